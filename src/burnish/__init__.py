@@ -1,0 +1,1 @@
+"""Burnish takes an unmodified PyTorch model and returns a faster one."""
