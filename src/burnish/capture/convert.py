@@ -1,0 +1,161 @@
+"""From a graph of ATen operators to a plan. Every way of capturing ends here."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from burnish.capture.internals import OpOverload
+from burnish.capture.recurrent import REAL_NAMES
+from burnish.core.plan import Call, Plan, Ref, Size, Spec, Symbol
+
+aten = torch.ops.aten
+
+_METADATA_ASSERTS = {aten._assert_tensor_metadata.default, aten.sym_constrain_range_for_size.default}
+_RESHAPES = {aten.view.default, aten._unsafe_view.default}
+_SIZE_ARITHMETIC: dict[Any, str] = {
+    operator.add: "aten.add.int",
+    operator.sub: "aten.sub.int",
+    operator.mul: "aten.mul.int",
+    operator.floordiv: "aten.floordiv.int",
+    operator.mod: "aten.remainder.int",
+}
+_CONSTANTS = (bool, int, float, complex, str, type(None), torch.dtype, torch.device, torch.layout, torch.memory_format)
+
+
+class Inexpressible(Exception):
+    """A plan cannot say what this code does. The message is a clause such as "it returns a sparse tensor"."""
+
+
+def to_plan(module: fx.GraphModule, weights: Collection[int], sizes: Mapping[Symbol, torch.SymInt]) -> Plan:
+    converter = _Converter(module, sizes)
+    *nodes, output = module.graph.nodes
+    for node in nodes:
+        converter.add(node)
+    inputs = tuple(node.name for node in nodes if node.op == "placeholder")
+    written = {call.reads[0] for call in converter.calls if call.op == "aten.copy_.default"}
+    return (
+        Plan(
+            inputs=inputs,
+            steps=tuple(converter.calls),
+            outputs=tuple(converter.values[node].name for node in output.args[0]),
+            specs=converter.specs,
+            weights=tuple(name for position, name in enumerate(inputs) if position in weights and name not in written),
+            symbols=tuple(sizes),
+        )
+        .pruned()
+        .canonical()
+    )
+
+
+class _Converter:
+    def __init__(self, module: fx.GraphModule, sizes: Mapping[Symbol, torch.SymInt]) -> None:
+        self.module = module
+        self.symbols = {size.node.expr: symbol.name for symbol, size in sizes.items()}
+        self.values: dict[fx.Node, Any] = {}  # what stands for each node among the arguments of a call
+        self.specs: dict[str, Spec] = {}
+        self.calls: list[Call] = []
+
+    def add(self, node: fx.Node) -> None:
+        example = node.meta.get("val")
+        if node.op == "placeholder":
+            self.values[node] = self.name(node.name, example, [])
+        elif node.op == "get_attr":
+            self.literal(node, getattr(self.module, str(node.target)))
+        elif node.target is aten.lift_fresh_copy.default:
+            self.values[node] = self.argument(node.args[0])
+        elif node.target is operator.getitem:
+            results, index = self.argument(node.args)
+            self.values[node] = results[index]
+        elif isinstance(example, torch.SymInt) and example.node.expr in self.symbols:
+            self.values[node] = Ref(self.symbols[example.node.expr])
+        elif node.target in _SIZE_ARITHMETIC:
+            self.call(node, _SIZE_ARITHMETIC[node.target])
+        elif not isinstance(node.target, OpOverload):
+            raise Inexpressible(f"it uses {getattr(node.target, '__name__', node.target)}, which is not an operator")
+        elif node.target not in _METADATA_ASSERTS:
+            self.call(node, REAL_NAMES.get(str(node.target), str(node.target)))
+
+    def call(self, node: fx.Node, op: str) -> None:
+        args = self.argument(node.args)
+        if node.target in _RESHAPES:
+            args = (args[0], self.inferring(args[1]))
+        kwargs = {key: self.argument(value) for key, value in node.kwargs.items()}
+        results = self.emit(node.name, node.meta.get("val"), op, args, kwargs, node.meta.get("origin", ""))
+        self.values[node] = args[0] if node.target is aten.copy_.default else results
+
+    def emit(self, name: str, example: Any, op: str, args: Any, kwargs: dict[str, Any], origin: str) -> Any:
+        writes: list[str] = []
+        results = None if example is None else self.name(name, example, writes)
+        self.calls.append(Call(op, args, kwargs, tuple(writes), origin))
+        return results
+
+    def inferring(self, shape: tuple[Any, ...]) -> tuple[Any, ...]:
+        """With -1 for a size that would have to be computed, where that leaves no doubt."""
+        computed = [size for size in shape if isinstance(size, Ref) and size.name not in self.symbols.values()]
+        if len(computed) != 1 or -1 in shape or 0 in shape:
+            return shape
+        return tuple(-1 if size in computed else size for size in shape)
+
+    def literal(self, node: fx.Node, value: Any) -> None:
+        """A tensor that the code spells out, as in `torch.tensor([1, 2])`, is spelled out in the plan too."""
+        if not isinstance(value, Tensor):
+            raise Inexpressible("it uses a higher-order operator, such as torch.cond")
+        if any(user.target is not aten.lift_fresh_copy.default for user in node.users):
+            raise Inexpressible("it reads a tensor that is neither an argument nor held by the model")
+        origin = node.meta.get("origin", "")
+        numbers, shape = tuple(value.flatten().tolist()), tuple(value.shape)
+        place = {"dtype": value.dtype, "device": value.device}
+        if len(numbers) == 1:
+            self.values[node] = self.emit(node.name, value, "aten.full.default", (shape, numbers[0]), place, origin)
+            return
+        flat = self.emit(f"{node.name}__flat", value.flatten(), "aten.tensor.default", (numbers,), place, origin)
+        self.values[node] = self.emit(node.name, value.contiguous(), "aten.view.default", (flat, shape), {}, origin)
+
+    def name(self, name: str, example: Any, names: list[str]) -> Any:
+        """Gives each result a name and a spec, and returns references in the results' own structure."""
+        if isinstance(example, tuple | list):
+            return tuple(self.name(f"{name}__{index}", item, names) for index, item in enumerate(example))
+        if isinstance(example, Tensor):
+            if example.layout != torch.strided or example.is_conj() or example.is_neg():
+                raise Inexpressible("it makes a sparse or lazily conjugated tensor")
+            shape, strides = (tuple(map(self.size, sizes)) for sizes in (example.shape, example.stride()))
+            self.specs[name] = Spec(shape, strides, example.dtype, str(example.device))
+        names.append(name)
+        return Ref(name)
+
+    def argument(self, value: Any) -> Any:
+        if isinstance(value, fx.Node):
+            return self.values[value]
+        if isinstance(value, tuple | list):
+            return tuple(map(self.argument, value))
+        if not isinstance(value, _CONSTANTS):
+            raise Inexpressible(f"it passes a {type(value).__name__} to an operator")
+        return value
+
+    def size(self, size: int | torch.SymInt) -> Size:
+        if isinstance(size, int):
+            return size
+        expression = size.node.expr
+        return int(expression) if expression.is_number else self.spelled(expression)
+
+    def spelled(self, expression: Any) -> str:
+        """A SymPy expression in the small language of `Size`."""
+        if expression.is_number:
+            return str(int(expression))
+        if expression in self.symbols:
+            return self.symbols[expression]
+        kind = type(expression).__name__
+        terms = [self.spelled(term) if term.is_Atom else f"({self.spelled(term)})" for term in expression.args]
+        if kind in ("Pow", "PowByNatural"):
+            return "*".join(terms[:1] * int(expression.args[1]))
+        if kind == "Max" and terms[0] == "1" and len(terms) == 2:  # PyTorch's stride beside a size that may be zero
+            return terms[1]
+        signs = {"Add": " + ", "Mul": "*", "FloorDiv": "//", "CleanDiv": "//", "Mod": "%", "PythonMod": "%"}
+        if kind not in signs:
+            raise Inexpressible(f"it has a size of {expression}")
+        return signs[kind].join(terms)

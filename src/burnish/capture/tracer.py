@@ -1,0 +1,114 @@
+"""Runs a function of tensors on fake ones, and records the ATen operators that eager PyTorch would have run."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import nullcontext
+from itertools import takewhile
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx.experimental.proxy_tensor import get_proxy_mode, make_fx
+from torch.overrides import TorchFunctionMode
+
+from burnish.capture import internals
+from burnish.capture.convert import Inexpressible, to_plan
+from burnish.capture.internals import FunctionalTensor
+from burnish.capture.origins import current_line
+from burnish.capture.recurrent import kept_whole
+from burnish.core.plan import Plan, Symbol
+
+
+def trace(
+    function: Callable[..., Any],
+    *examples: Tensor,
+    weights: Collection[int] = (),
+    symbols: Sequence[tuple[int, int, Symbol]] = (),
+    origin: Callable[[], str] = current_line,
+) -> Plan:
+    """The plan of a function that returns a tensor or a sequence of tensors. Nothing is computed or changed.
+
+    `weights` are positions among the arguments. Each of `symbols` is an argument, a dimension of it, and its size.
+    """
+    shapes = internals.ShapeEnv() if symbols else None
+    sizes = {symbol: internals.symbolic_size(shapes, symbol) for _, _, symbol in symbols if shapes}
+    with internals.FakeTensorMode(shape_env=shapes, allow_non_fake_inputs=True), torch.no_grad():
+        fakes = [
+            _fake(example, {dimension: sizes[symbol] for at, dimension, symbol in symbols if at == position})
+            for position, example in enumerate(examples)
+        ]
+        with internals.enable_python_dispatcher() if symbols else nullcontext():
+            graph = make_fx(_functional(function, origin))(*fakes)
+    return to_plan(graph, weights, sizes)
+
+
+def _fake(example: Tensor, varying: Mapping[int, torch.SymInt]) -> Tensor:
+    """Each has memory of its own, so that one example passed twice stands for two arguments."""
+    shape: list[Any] = list(example.shape)
+    strides: list[Any] = list(example.stride())
+    if varying:
+        for dimension, size in varying.items():
+            shape[dimension] = size
+        step = 1
+        for dimension in reversed(example.dim_order()):
+            strides[dimension], step = step, step * shape[dimension]
+    return torch.empty_strided(shape, strides, dtype=example.dtype, device=example.device)
+
+
+def _functional(function: Callable[..., Any], origin: Callable[[], str]) -> Callable[..., list[Tensor]]:
+    """The same function, which writes to its arguments only with closing copies."""
+
+    def functional(*inputs: Tensor) -> list[Tensor]:
+        with internals.FunctionalTensorMode():
+            wrapped = [FunctionalTensor.to_functional(tensor) for tensor in inputs]
+            with _Watcher(origin):
+                returned = function(*wrapped)
+            results = [returned] if isinstance(returned, Tensor) else list(returned)
+            if any(map(internals.was_reshaped, wrapped)):
+                raise Inexpressible("it changes the shape or the storage of an input in place")
+            written = [
+                (target, _unwrapped(tensor))
+                for target, tensor in zip(inputs, wrapped, strict=True)
+                if internals.was_written(tensor)
+            ]
+            outputs = [_unwrapped(result) for result in results]
+        outputs = [_rebased(output, written) for output in outputs]
+        for target, value in written:
+            target.copy_(value)
+        return outputs
+
+    return functional
+
+
+class _Watcher(TorchFunctionMode):
+    """Sees torch functions before they become operators, and marks those operators with the user's line."""
+
+    def __init__(self, origin: Callable[[], str]) -> None:
+        super().__init__()
+        self.origin = origin
+        self.graph = get_proxy_mode().tracer.graph  # type: ignore[union-attr]
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = kept_whole(func, args)(*args, **(kwargs or {}))
+        for node in takewhile(lambda node: "origin" not in node.meta, reversed(self.graph.nodes)):
+            node.meta["origin"] = self.origin()
+        return result
+
+
+def _unwrapped(tensor: Tensor) -> Tensor:
+    return tensor.from_functional() if isinstance(tensor, FunctionalTensor) else tensor
+
+
+def _rebased(output: Tensor, written: Sequence[tuple[Tensor, Tensor]]) -> Tensor:
+    """A result that views the new value of an input must view that input, as it does in eager."""
+    for target, value in written:
+        if output is value:
+            return target
+        if internals.shares_memory(output, value):
+            if value.stride() != target.stride() or output.dtype != target.dtype:
+                raise Inexpressible("it returns a view of an input that it wrote to, in another layout")
+            # Offsets count from the input's first element, which need not be the first of its storage.
+            start = output.storage_offset() - value.storage_offset()
+            return target.as_strided((start + 1,), (1,))[start:].as_strided(output.shape, output.stride())
+    return output
