@@ -1,0 +1,118 @@
+"""The least that a plan must move and compute, and so the least time that it can take."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from burnish.core.plan import Call, Plan, Step
+from burnish.core.source import typical
+
+# The position of the left operand, whose last dimension is summed over.
+_MATMULS = dict.fromkeys(("mm", "bmm", "mv", "dot", "matmul", "linear", "_int_mm"), 0) | dict.fromkeys(
+    ("addmm", "baddbmm", "addmv"), 1
+)
+_CONVOLUTIONS = ("convolution", "_convolution", "conv1d", "conv2d", "conv3d")
+_GATHERS = ("embedding", "gather", "index", "index_select", "take")
+
+
+@dataclass(frozen=True)
+class Work:
+    bytes: int  # inputs read once and outputs written once
+    flops: int  # of matmuls, convolutions and attention
+    dtype: torch.dtype = torch.float32  # of the operands of most of those
+
+
+@dataclass(frozen=True)
+class Ceilings:
+    """The best that a device was measured to do."""
+
+    bandwidth: float  # bytes a second, read and written
+    flops: Mapping[torch.dtype, float]  # a second, by the quickest means that is as exact as the type
+    launch_seconds: float
+
+    def floor(self, work: Work) -> float:
+        rate = self.flops.get(work.dtype) or max(self.flops.values(), default=math.inf)
+        return max(work.bytes / self.bandwidth, work.flops / rate, self.launch_seconds)
+
+
+def work(plan: Plan) -> Work:
+    """At the symbols' typical values. A kernel's arithmetic is unknown, so ask about the plan that it replaces."""
+    flops: Counter[torch.dtype] = Counter()
+    for step in plan.steps:
+        if isinstance(step, Call) and step.reads and plan.specs.keys() >= {step.reads[0], *step.writes[:1]}:
+            flops[plan.specs[step.reads[0]].dtype] += _flops(step, plan)
+    dtype = flops.most_common(1)[0][0] if flops.total() else torch.float32
+    return Work(_traffic(plan), flops.total(), dtype)
+
+
+def _traffic(plan: Plan) -> int:
+    """Walks backwards, with the bytes of each value that something needs."""
+    views = {name for step in plan.steps if isinstance(step, Call) and step.is_view for name in step.writes}
+    fresh = set(plan.outputs) - set(plan.inputs)
+    needed: Counter[str] = Counter()
+    roots = set(fresh)
+    for step in reversed(plan.steps):
+        if views.intersection(step.writes):
+            needed[step.reads[0]] += sum(min(needed[name], _bytes(name, plan)) for name in step.writes)
+            if roots.intersection(step.writes):
+                roots.add(step.reads[0])
+        else:
+            needed.update({name: _taken(name, step, plan) for name in step.reads})
+    read = sum(min(needed[name], _bytes(name, plan)) for name in plan.inputs)
+    return read + sum(_bytes(name, plan) for name in roots - views - set(plan.inputs))
+
+
+def _taken(name: str, step: Step, plan: Plan) -> int:
+    if isinstance(step, Call) and _name(step) in _GATHERS and name == step.reads[0] and step.writes[0] in plan.specs:
+        return _bytes(step.writes[0], plan)
+    return _bytes(name, plan)
+
+
+def _bytes(name: str, plan: Plan) -> int:
+    """A broadcast dimension takes no room."""
+    if (spec := plan.specs.get(name)) is None:
+        return 0
+    sizes = [size if stride else min(size, 1) for size, stride in zip(_shape(name, plan), spec.strides, strict=True)]
+    return math.prod(sizes) * spec.dtype.itemsize
+
+
+def _flops(call: Call, plan: Plan) -> int:
+    def shape(argument: Any) -> list[int]:
+        return _shape(argument.name, plan)
+
+    name = _name(call)
+    if not call.writes or not plan.specs.keys() >= set(call.reads):
+        return 0
+    results = math.prod(_shape(call.writes[0], plan))
+    if name in _MATMULS:
+        return 2 * results * shape(call.args[_MATMULS[name]])[-1]
+    if name in _CONVOLUTIONS or name.startswith("conv_transpose"):
+        is_transposed = "transpose" in name or (name.endswith("convolution") and call.args[6])
+        return 2 * (math.prod(shape(call.args[0])) if is_transposed else results) * math.prod(shape(call.args[1])[1:])
+    if "scaled_dot_product" in name and "backward" not in name:
+        query, key, value = map(shape, call.args[:3])
+        return 2 * math.prod(query[:-2]) * _scores(call, query[-2], key[-2]) * (query[-1] + value[-1])
+    return 0
+
+
+def _scores(attention: Call, queries: int, keys: int) -> int:
+    names = (argument.name for argument in attention.operator._schema.arguments)
+    if not (dict(zip(names, attention.args, strict=False)) | attention.kwargs).get("is_causal"):
+        return queries * keys
+    diagonal = min(queries, keys)
+    return diagonal * (diagonal + 1) // 2 + (queries - diagonal) * keys
+
+
+def _shape(name: str, plan: Plan) -> list[int]:
+    return [typical(size, plan) for size in plan.specs[name].shape]
+
+
+def _name(call: Call) -> str:
+    """Empty for an operator that is not ATen's."""
+    return call.op.split(".")[1] if call.op.startswith("aten.") else ""

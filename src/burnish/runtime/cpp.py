@@ -1,0 +1,105 @@
+"""Builds and loads C++ kernels."""
+
+from __future__ import annotations
+
+import ctypes
+import hashlib
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from burnish.core.errors import BuildError
+from burnish.core.plan import Kernel, digest
+from burnish.runtime.cache import entry, read, replacing
+
+_INCLUDE = Path(__file__).with_name("include")
+_FLAGS = ("-std=c++17", "-O2", "-fopenmp", "-fno-math-errno", "-ffp-contract=fast", "-shared", "-fPIC", "-pipe")
+_SECONDS_TO_BUILD = 300
+_SEAL_BYTES = hashlib.sha256().digest_size
+
+
+@dataclass(frozen=True)
+class Compiler:
+    command: tuple[str, ...]
+    identity: str  # of all that decides the machine code, beside the source
+
+
+def compiler() -> Compiler:
+    return _find(os.environ.get("CXX", ""), os.environ.get("PATH", os.defpath))
+
+
+@cache
+def _find(chosen: str, path: str) -> Compiler:
+    offers = [shlex.split(chosen)] if chosen.strip() else [["g++"], ["clang++"], ["c++"]]
+    for program, *options in offers:
+        if (found := shutil.which(program, path=path)) and (version := _version(found)):
+            native = "-mcpu=native" if platform.machine().lower() in ("aarch64", "arm64") else "-march=native"
+            flags = (*options, *_FLAGS, native)
+            headers = [header.read_bytes() for header in sorted(_INCLUDE.rglob("*.h"))]
+            return Compiler((found, *flags, f"-I{_INCLUDE}"), digest(version, flags, headers, _cpu_features()))
+    if chosen.strip():
+        raise BuildError(f"CXX is {chosen!r}, which is not a working C++ compiler. Correct it, or unset it.")
+    raise BuildError("No C++ compiler was found. Install g++ or clang++, or set CXX to one.")
+
+
+def _version(program: str) -> bytes:
+    try:
+        return subprocess.run([program, "--version"], capture_output=True, check=True, stdin=subprocess.DEVNULL).stdout
+    except (OSError, subprocess.CalledProcessError):
+        return b""
+
+
+def _cpu_features() -> str:
+    lines = read(Path("/proc/cpuinfo")).decode().splitlines()
+    return next((line for line in lines if line.startswith(("flags", "Features"))), platform.processor())
+
+
+def build(kernel: Kernel) -> Path:
+    """The kernel's library. It ends with a checksum of itself, because loading a damaged one would crash."""
+    tool = compiler()
+    library = entry(f"{digest(tool.identity, kernel.source)}.so")
+    contents = read(library)
+    if hashlib.sha256(contents[:-_SEAL_BYTES]).digest() != contents[-_SEAL_BYTES:]:
+        with replacing(library) as scratch:
+            _compile(tool, kernel, scratch)
+            contents = scratch.read_bytes()
+            scratch.write_bytes(contents + hashlib.sha256(contents).digest())
+    return library
+
+
+def _compile(tool: Compiler, kernel: Kernel, output: Path) -> None:
+    command = [*tool.command, "-x", "c++", "-", "-o", str(output)]
+    try:
+        done = subprocess.run(command, input=kernel.source.encode(), capture_output=True, timeout=_SECONDS_TO_BUILD)
+    except subprocess.TimeoutExpired:
+        raise BuildError(f"Kernel {kernel.name} did not compile in {_SECONDS_TO_BUILD} seconds.") from None
+    if done.returncode < 0:
+        raise BuildError(f"The compiler of kernel {kernel.name} was ended by signal {-done.returncode}.")
+    if done.returncode:
+        lines = done.stderr.decode(errors="replace").splitlines()
+        errors = [line for line in lines if "error" in line] or lines
+        raise BuildError(f"Kernel {kernel.name} did not compile: " + "\n".join(errors[:5]))
+
+
+def load(kernel: Kernel) -> Any:
+    """The kernel as a ctypes function. Its library asks for OpenMP by name, and so gets PyTorch's pool."""
+    library = build(kernel)
+    try:
+        return ctypes.CDLL(str(library))[kernel.name]
+    except (OSError, AttributeError) as error:
+        raise BuildError(f"Kernel {kernel.name} did not load: {error}") from None
+
+
+def address(kernel: Kernel) -> int:
+    """It stays valid: ctypes never unloads a library."""
+    return ctypes.cast(load(kernel), ctypes.c_void_p).value or 0
+
+
+def driver() -> Kernel:
+    return Kernel("drive", "cpp", Path(__file__).with_name("driver.cpp").read_text())

@@ -1,0 +1,118 @@
+"""A plan made ready to call."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+
+from burnish.core.device import Device
+from burnish.core.errors import BuildError, BurnishError
+from burnish.core.plan import Call, Launch, Plan
+from burnish.core.source import malformed
+from burnish.runtime import operators
+from burnish.runtime.graphs import Replay, graphable
+from burnish.runtime.hoist import hoist
+from burnish.runtime.kernels import build_cpp
+from burnish.runtime.program import Program
+
+Function = Callable[..., tuple[Any, ...]]
+
+
+class Executable:
+    """Runs a plan on the caller's stream, from any thread. It trusts its inputs to have their specs' shapes and types.
+
+    Live, it takes all of the plan's inputs. Given `frozen_weights`, in the order of `plan.weights`, it does the work
+    on those once and takes only the other inputs. With `cuda_graph` the first call records, and may raise BuildError.
+    """
+
+    run: Function  # what a call does, for those who count the cost of one more frame; `refresh` replaces it
+
+    def __init__(
+        self,
+        plan: Plan,
+        device: Device,
+        frozen_weights: Sequence[torch.Tensor] | None = None,
+        cuda_graph: bool = False,
+    ) -> None:
+        _check(plan)
+        build_cpp(plan)
+        self.plan, self.device, self.cuda_graph = plan, device, cuda_graph
+        self._is_on_card = any(spec.device.startswith("cuda") for spec in plan.specs.values())
+        self._weights = frozen_weights
+        prepare, self._steady = (None, plan) if frozen_weights is None else hoist(plan)
+        if cuda_graph and not graphable(self._steady):
+            raise BuildError("The plan does something that a CUDA graph cannot replay. Run it without one.")
+        self._prepare = prepare and self._on_device(Program(prepare, device).bind())
+        self._program = Program(self._steady, device, self._steady.weights if prepare else ())
+        self.refresh()
+
+    def __call__(self, *inputs: Any) -> tuple[Any, ...]:
+        return self.run(*inputs)
+
+    @property
+    def source(self) -> str:
+        """The function that a call runs."""
+        return self._program.source
+
+    def refresh(self, weights: Sequence[torch.Tensor] | None = None) -> None:
+        """Do the work on frozen weights again: on these, or on the present values of those given last."""
+        with torch.inference_mode(False), torch.no_grad():
+            run = self._program.bind(self._prepared(self._weights if weights is None else weights))
+        if self._prepare and self._is_on_card:
+            torch.cuda.synchronize(self.device.index)  # any stream may read the new constants, or still read the old
+        if self.cuda_graph:
+            is_weight = [] if self._prepare else [name in self.plan.weights for name in self.plan.inputs]
+            arguments = len(self.plan.inputs) - len(self.plan.weights)
+            run = Replay(run, is_weight or [False] * arguments, self.device.index)
+        self.run = self._on_device(run)
+
+    def _prepared(self, weights: Sequence[torch.Tensor] | None) -> tuple[Any, ...]:
+        if self._prepare is None or weights is None:
+            return ()
+        expected = [(self.plan.specs[name]) for name in self.plan.weights]
+        if [(tuple(weight.shape), weight.dtype, str(weight.device)) for weight in weights] != [
+            (spec.shape, spec.dtype, spec.device) for spec in expected
+        ]:
+            raise BurnishError("The weights have changed in number, shape, type or device. Optimise the model again.")
+        self._weights = tuple(weights)
+        # A detached weight holds on to its memory even when the parameter is given other data.
+        return self._prepare(*(weight.detach() for weight in weights))
+
+    def _on_device(self, function: Function) -> Function:
+        if self._is_on_card and torch.cuda.device_count() > 1:
+            return partial(_call_on, self.device.index, function)
+        return function
+
+
+def _call_on(index: int, function: Function, *inputs: Any) -> tuple[Any, ...]:
+    with torch.cuda.device(index):
+        return function(*inputs)
+
+
+def _check(plan: Plan) -> None:
+    """A plan may come from a file."""
+    names = [*plan.names(), *(symbol.name for symbol in plan.symbols)]
+    if len(set(names)) < len(names):
+        raise malformed("a name is given to two values")
+    known = {*plan.inputs, *(symbol.name for symbol in plan.symbols)}
+    for step in plan.steps:
+        if unknown := set(step.reads) - known:
+            raise malformed(f"{min(unknown)!r} is read before it is written")
+        if isinstance(step, Call):
+            operators.check(step)
+        else:
+            _check_launch(step, plan)
+        known.update(step.writes)
+    if not known.issuperset(plan.outputs) or not set(plan.inputs).intersection(plan.specs).issuperset(plan.weights):
+        raise malformed("an output or a weight does not exist")
+
+
+def _check_launch(launch: Launch, plan: Plan) -> None:
+    if unknown := set(launch.reads + launch.writes).difference(plan.specs):
+        raise malformed(f"kernel {launch.kernel.name!r} touches {min(unknown)!r}, which has no spec")
+    devices = {plan.specs[name].device for name in launch.reads + launch.writes}
+    if len(devices) > 1 or (launch.kernel.language == "cpp" and devices - {"cpu"}):
+        raise malformed(f"kernel {launch.kernel.name!r} cannot reach tensors on {' and '.join(sorted(devices))}")

@@ -1,0 +1,126 @@
+"""Builds and loads Triton kernels. Triton itself is imported only when one is met."""
+
+from __future__ import annotations
+
+import contextvars
+import re
+import subprocess
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+import torch
+
+from burnish.core.device import H100, Device
+from burnish.core.errors import BuildError
+from burnish.core.plan import Launch, Plan, digest
+from burnish.runtime.cache import entry, read, replacing
+from burnish.runtime.triton_pool import pool
+from burnish.runtime.triton_worker import Job, compile_job, explain
+
+_TYPES = {
+    torch.bool: "u1",
+    torch.uint8: "u8",
+    torch.uint16: "u16",
+    torch.uint32: "u32",
+    torch.uint64: "u64",
+    torch.int8: "i8",
+    torch.int16: "i16",
+    torch.int32: "i32",
+    torch.int64: "i64",
+    torch.float8_e4m3fn: "fp8e4nv",
+    torch.float8_e5m2: "fp8e5",
+    torch.float16: "fp16",
+    torch.bfloat16: "bf16",
+    torch.float32: "fp32",
+    torch.float64: "fp64",
+}
+
+
+@dataclass(frozen=True)
+class Resources:
+    """What one block of a Triton kernel takes of a multiprocessor."""
+
+    shared_bytes: int
+    registers: int  # of a thread
+    spilled_bytes: int  # of a thread
+
+
+def job_for(launch: Launch, plan: Plan, device: Device) -> Job:
+    """Also puts the source in a file, which is where Triton reads a kernel from."""
+    kernel = launch.kernel
+    path = entry(f"{digest(kernel.source)}.py")
+    if read(path) != kernel.source.encode():
+        with replacing(path) as scratch:
+            scratch.write_bytes(kernel.source.encode())
+    dtypes = [plan.specs[name].dtype for name in launch.reads + launch.writes]
+    if unknown := [dtype for dtype in dtypes if dtype not in _TYPES]:
+        raise BuildError(f"Kernel {kernel.name} takes {unknown[0]}, which Triton has no type for.")
+    types = tuple(f"*{_TYPES[dtype]}" for dtype in dtypes) + ("i64",) * len(launch.sizes)
+    capability = int(_card(device).arch.removeprefix("sm_"))
+    return Job(str(path), kernel.name, types, capability, kernel.warps, kernel.stages)
+
+
+def _card(device: Device) -> Device:
+    """A kernel that will only be interpreted is still compiled for a real card."""
+    return device if device.kind == "cuda" else H100
+
+
+def build(job: Job, device: Device) -> dict[str, Any]:
+    built = _build(job)
+    _check_fit(job, built["shared"], device)
+    return built
+
+
+@lru_cache(maxsize=4096)
+def _build(job: Job) -> dict[str, Any]:
+    built = pool().compile(job)
+    if "error" in built:
+        raise BuildError(f"Kernel {job.name} did not compile: {built['error']}")
+    return built
+
+
+def _check_fit(job: Job, shared: int, device: Device) -> None:
+    if shared > (limit := _card(device).local_bytes):
+        raise BuildError(f"Kernel {job.name} needs {shared} bytes of shared memory, and the card has {limit}.")
+
+
+def resources(job: Job, device: Device) -> Resources:
+    from triton import knobs
+
+    built = build(job, device)
+    command = [knobs.nvidia.cuobjdump.path, "-res-usage", built["cubin"]]
+    usage = dict(re.findall(r"(REG|STACK):(\d+)", subprocess.check_output(command, text=True)))
+    return Resources(built["shared"], int(usage["REG"]), int(usage["STACK"]))
+
+
+@lru_cache(maxsize=4096)
+def load(job: Job, device: Device) -> tuple[Callable[..., None], int, Any]:
+    """The launcher of a kernel on the card, with the function and the metadata that it is to be given."""
+    try:
+        compiled = compile_job(job)
+    except Exception as error:
+        raise BuildError(f"Kernel {job.name} did not compile: {explain(error)}") from None
+    _check_fit(job, compiled.metadata.shared, device)
+    try:
+        with torch.cuda.device(device.index):
+            torch.cuda.current_stream().query()  # makes the device's context current in this thread
+            launcher = compiled.run
+    except Exception as error:
+        raise BuildError(f"Kernel {job.name} did not load: {explain(error)}") from None
+    if compiled.metadata.global_scratch_size:
+        launcher = _with_scratch(launcher, device)
+    return launcher, compiled.function, compiled.packed_metadata
+
+
+def _with_scratch(launcher: Callable[..., None], device: Device) -> Callable[..., None]:
+    """Tensor descriptors need memory at each launch. The allocator is set in a context of ours, not the user's."""
+    import triton
+
+    def allocate(size: int, alignment: int, stream: int) -> torch.Tensor:
+        return torch.empty(size, dtype=torch.uint8, device=str(device))
+
+    context = contextvars.Context()
+    context.run(triton.set_allocator, allocate)
+    return lambda *arguments: context.copy().run(launcher, *arguments)

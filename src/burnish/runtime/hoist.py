@@ -1,0 +1,43 @@
+"""Freezing: all work on weights alone moves into a plan that runs once."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from burnish.core.plan import Call, Launch, Plan, Step
+from burnish.runtime.operators import mutated, sources
+
+
+def hoist(plan: Plan) -> tuple[Plan, Plan]:
+    """Split a plan into `prepare` and `run`.
+
+    `prepare` takes the weights. Its outputs are the weights of `run`, and follow the other inputs there.
+    """
+    changed = [name for step in plan.steps if isinstance(step, Call) for name in mutated(step)]
+    private = sources(plan, [*plan.outputs, *changed])  # each call must have its own
+    constant = set(plan.weights) - sources(plan, changed)
+    early: list[Step] = []
+    late: list[Step] = []
+    for step in plan.steps:
+        if constant.issuperset(step.reads) and private.isdisjoint(step.writes) and _is_repeatable(step, plan):
+            constant.update(step.writes)
+            early.append(step)
+        else:
+            late.append(step)
+
+    needed = {name for step in late for name in step.reads}.union(plan.outputs)
+    kept = tuple(name for name in plan.names() if name in needed and (name in constant or name in plan.weights))
+    arguments = tuple(name for name in plan.inputs if name not in plan.weights)
+    prepare = Plan(plan.weights, tuple(early), kept, plan.specs, plan.weights)
+    run = replace(plan, inputs=arguments + kept, steps=tuple(late), weights=kept)
+    return prepare.pruned(), run.renamed({})
+
+
+def _is_repeatable(step: Step, plan: Plan) -> bool:
+    """Whether the same operands give the same results at every call."""
+    specs = [plan.specs[name] for name in step.writes if name in plan.specs]
+    if any(isinstance(size, str) for spec in specs for size in spec.shape + spec.strides):
+        return False
+    if isinstance(step, Launch):
+        return not step.sizes and isinstance(step.grid, int)
+    return not step.has_effects

@@ -1,0 +1,34 @@
+"""All that the runtime takes from PyTorch's private modules."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch._ops import OpOverload as OpOverload
+
+
+def allocator(kind: str) -> Callable[..., torch.Tensor]:
+    """`empty_strided(shape, strides, dtype)` on the current device, past the dispatcher. It is what Inductor calls."""
+    return getattr(torch._C._dynamo.guards, f"_empty_strided_{kind}")
+
+
+def stream_getter() -> Callable[[int], int]:
+    """From a device's index to the handle of this thread's current stream, without making a `Stream`."""
+    return torch._C._cuda_getCurrentRawStream
+
+
+def native(operator: OpOverload) -> Callable[..., Any]:
+    return operator._op
+
+
+def schema(operator: OpOverload) -> torch.FunctionSchema:
+    return operator._schema
+
+
+def is_composite(operator: OpOverload) -> bool:
+    """Whether it is written in other operators, in which case nothing holds it to its schema's word on aliasing."""
+    return operator._can_decompose()
+
+
+def drop_cublas_workspaces() -> None:
+    torch._C._cuda_clearCublasWorkspaces()

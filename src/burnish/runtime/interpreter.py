@@ -1,0 +1,105 @@
+"""Runs Triton kernels on CPU tensors, so that they can be tested with no GPU.
+
+`TRITON_INTERPRET` would turn the whole process over to the interpreter. Here it holds for one launch at a time.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from functools import partial
+from typing import Any
+from unittest.mock import patch
+
+import numpy as np
+import torch
+import triton.language as tl
+from triton.language import core  # noqa: F401 (`_patch_lang` patches the modules that it finds in these globals)
+from triton.language.extra import libdevice
+from triton.runtime import interpreter
+from triton.runtime.jit import JITFunction
+
+from burnish.core.errors import BuildError
+from burnish.runtime.triton_worker import Job, explain, load_module
+
+_PATCHING = threading.Lock()
+
+# The interpreter has no libdevice. PyTorch has these functions under the same names, and a few under others.
+_SAME = (
+    "abs acos acosh asin asinh atan atan2 atanh ceil copysign cos cosh erf erfc erfinv exp exp2 expm1 floor fmod hypot "
+    "isinf isnan lgamma log log10 log1p log2 nextafter pow rsqrt signbit sin sinh sqrt tan tanh trunc"
+)
+_LIBDEVICE = {name: getattr(torch, name) for name in _SAME.split()} | {
+    "rint": torch.round,
+    "nearbyint": torch.round,
+    "div_rn": torch.div,
+    "sqrt_rn": torch.sqrt,
+    "fast_expf": torch.exp,
+    "fast_logf": torch.log,
+    "fast_dividef": torch.div,
+}
+
+
+def load(job: Job) -> Callable[..., None]:
+    """A function of the grid, the tensors' addresses and the sizes."""
+    try:
+        kernel = getattr(load_module(job.path), job.name)
+    except Exception as error:
+        raise BuildError(f"Kernel {job.name} did not compile: {explain(error)}") from None
+    return partial(_launch, kernel, job)
+
+
+def _launch(kernel: Any, job: Job, grid: int, *values: int) -> None:
+    builder = interpreter.interpreter_builder
+    with _PATCHING, _interpreting(), np.errstate(all="ignore"):
+        arguments = [_scalar(value, kind) for value, kind in zip(values, job.types, strict=True)]
+        builder.set_grid_dim(grid, 1, 1)
+        for block in range(grid):
+            builder.set_grid_idx(block, 0, 0)
+            kernel(*arguments)
+
+
+def _scalar(value: int, kind: str) -> Any:
+    dtype = tl.str_to_ty(kind, None)
+    return tl.tensor(
+        interpreter.TensorHandle(np.array([value], np.uint64 if dtype.is_ptr() else np.int64), dtype), dtype
+    )
+
+
+@contextmanager
+def _interpreting() -> Iterator[None]:
+    builder = interpreter.interpreter_builder
+    with ExitStack() as stack:
+        stack.callback(interpreter._patch_lang(_launch).restore)
+        stack.enter_context(patch.multiple(JITFunction, __call__=_call, __get__=_bind, create=True))
+        options = replace(builder.options, debug=True, sanitize_overflow=False)
+        stack.enter_context(patch.multiple(builder, options=options, create_assert=_assert))
+        functions = {name: partial(_elementwise, function) for name, function in _LIBDEVICE.items()}
+        for module in (libdevice, tl.extra.cuda.libdevice):
+            stack.enter_context(patch.dict(vars(module), functions))
+        yield
+
+
+def _call(function: Any, *args: Any, **kwargs: Any) -> Any:
+    rewritten = interpreter.InterpretedFunction.rewritten_fn.get(function.fn)
+    return (rewritten or interpreter.InterpretedFunction(function.fn).rewrite())(*args, **kwargs)
+
+
+def _bind(function: Any, tensor: Any, owner: type) -> Any:
+    """Some methods of Triton's tensors, such as `sum`, are themselves jitted functions."""
+    return function if tensor is None else partial(function, tensor)
+
+
+def _assert(condition: Any, message: str) -> None:
+    if not condition.data.all():
+        raise IndexError(message)
+
+
+def _elementwise(function: Callable[..., torch.Tensor], *operands: Any) -> Any:
+    tensors = [interpreter.interpreter_semantic.to_tensor(operand) for operand in operands]
+    result = function(*(torch.from_numpy(np.array(tensor.handle.data)) for tensor in tensors)).numpy()
+    dtype = tl.int1 if result.dtype == bool else tensors[0].dtype
+    kind = tl.block_type(dtype, list(result.shape)) if any(tensor.type.is_block() for tensor in tensors) else dtype
+    return tl.tensor(interpreter.TensorHandle(result, dtype), kind)

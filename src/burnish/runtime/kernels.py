@@ -1,0 +1,68 @@
+"""Builds a plan's kernels, whatever their language."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache, partial
+from importlib import import_module, util
+
+from burnish.core.device import Device
+from burnish.core.errors import BuildError
+from burnish.core.plan import Kernel, Launch, Plan
+from burnish.runtime import cpp, gpu
+from burnish.runtime.gpu import Resources as Resources
+from burnish.runtime.triton_pool import cores
+from burnish.runtime.triton_worker import Job
+
+
+def toolchain(device: Device) -> str:
+    """A name for the tools that build this device's kernels. It changes when their output may."""
+    return cpp.compiler().identity if device.kind == "cpu" else _triton()
+
+
+@cache
+def _triton() -> str:
+    if util.find_spec("triton") is None:
+        raise BuildError("Triton is not installed, and GPU kernels need it. Run `pip install triton`.")
+    return f"triton {import_module('triton').__version__}"
+
+
+def missing_toolchain(device: Device) -> str | None:
+    """Why no kernel can be built for this device, and the remedy."""
+    try:
+        toolchain(device)
+    except BuildError as error:
+        return str(error)
+    return None
+
+
+def build(plan: Plan, device: Device) -> None:
+    """Compile every kernel into the cache on disk, side by side. It needs no GPU, and threads may call it at once."""
+    jobs = dict.fromkeys(job for _, job in _jobs(plan, device))
+    _run_all([*_cpp_builds(plan), *(partial(gpu.build, job, device) for job in jobs)])
+
+
+def build_cpp(plan: Plan) -> None:
+    _run_all(_cpp_builds(plan))
+
+
+def resources(plan: Plan, device: Device) -> dict[Kernel, Resources]:
+    """What each Triton kernel takes of the card. It needs no GPU."""
+    build(plan, device)
+    return {kernel: gpu.resources(job, device) for kernel, job in dict(_jobs(plan, device)).items()}
+
+
+def _cpp_builds(plan: Plan) -> list[Callable[[], object]]:
+    kernels = [kernel for kernel in plan.kernels if kernel.language == "cpp"]
+    return [partial(cpp.build, kernel) for kernel in (*kernels, cpp.driver())] if kernels else []
+
+
+def _jobs(plan: Plan, device: Device) -> Iterable[tuple[Kernel, Job]]:
+    launches = (step for step in plan.steps if isinstance(step, Launch) and step.kernel.language == "triton")
+    return ((launch.kernel, gpu.job_for(launch, plan, device)) for launch in launches)
+
+
+def _run_all(builds: list[Callable[[], object]]) -> None:
+    with ThreadPoolExecutor(cores()) as threads:
+        list(threads.map(lambda build: build(), builds))

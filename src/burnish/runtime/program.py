@@ -1,0 +1,205 @@
+"""Turns a plan into one Python function with no loop and no lookup in it."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cache, partial
+from itertools import groupby
+from typing import Any
+
+import torch
+
+from burnish.core import source
+from burnish.core.device import Device
+from burnish.core.plan import Call, Launch, Plan, Size, Step
+from burnish.runtime import cpp, gpu, internals, operators
+from burnish.runtime.memory import KERNEL_ALIGNMENT, Arena, conform
+
+# An integer that a kernel is given: an expression of the generated function, plus a constant.
+Operand = tuple[str, int]
+
+
+class Program:
+    """The function for a plan. `constants` are the inputs that are bound once, and not passed at each call.
+
+    In its source `v3` is a value, `v3_at` its address, and `v3_laid` the same value laid out as its spec says.
+    The plan's own names never reach the source.
+    """
+
+    def __init__(self, plan: Plan, device: Device, constants: Sequence[str] = ()) -> None:
+        self._plan, self._device = plan, device
+        self._symbols = {symbol.name: f"s{number}" for number, symbol in enumerate(plan.symbols)}
+        self._names = {name: f"v{number}" for number, name in enumerate(plan.names())} | self._symbols
+        self._arena = Arena(plan)
+        self._scope: dict[str, Any] = {"torch": torch, "conform": conform, "threads": torch.get_num_threads}
+        self._kernel_address = cache(cpp.address)
+        self._constants = constants
+        self._setup: list[str] = []  # runs when the constants are bound
+        self._body: list[str] = []
+        self._addressed: set[str] = set()
+        self._held: dict[str, set[str]] = {}  # the local variables that keep each value's memory
+        self.source = self._write()
+        self._code = compile(self.source, "<burnish plan>", "exec", dont_inherit=True)
+
+    def bind(self, constants: Sequence[Any] = ()) -> Callable[..., tuple[Any, ...]]:
+        scope = self._scope | dict(zip(map(self._name, self._constants), constants, strict=True))
+        exec(self._code, scope)
+        return scope.pop("run")  # a cycle through its globals would keep the weights until the collector runs
+
+    def _write(self) -> str:
+        plan, arena = self._plan, self._arena
+        parameters = [name for name in plan.inputs if name not in self._constants]
+        self._bind_symbols(parameters)
+        if any(isinstance(step, Launch) and self._is_on_card(step) for step in plan.steps):
+            self._emit(f"stream = {self._share(internals.stream_getter(), 'stream')}({self._device.index:d})")
+        if arena.size:
+            frame = ", ".join(["_", "arena", *map(self._name, arena.lent)])
+            self._emit(f"{frame} = frame = {self._share(arena.acquire, 'acquire')}()")
+        self._write_steps()
+        if arena.size and arena.is_kept:
+            self._emit(f"{self._share(arena.idle.append, 'release')}(frame)")
+        self._emit(f"return {source.group([self._name(name) for name in plan.outputs])}")
+        header = f"def run({', '.join(map(self._name, parameters))}):"
+        return "\n".join([*self._setup, header, *(f"    {line}" for line in self._body), ""])
+
+    def _bind_symbols(self, parameters: Sequence[str]) -> None:
+        shapes = {name: self._plan.specs[name].shape for name in parameters if name in self._plan.specs}
+        for symbol, variable in self._symbols.items():
+            name = next((name for name, shape in shapes.items() if symbol in shape), None)
+            if name is None:
+                raise source.malformed(f"no input has a dimension of size {symbol!r}")
+            self._emit(f"{variable} = {self._name(name)}.shape[{shapes[name].index(symbol)}]")
+
+    def _write_steps(self) -> None:
+        batches = list(_batches(self._plan.steps))
+        last = {name: index for index, batch in enumerate(batches) for step in batch for name in step.reads}
+        for index, batch in enumerate(batches):
+            if isinstance(batch[0], Call):
+                self._call(batch[0])
+            elif batch[0].kernel.language == "cpp":
+                self._drive(batch)
+            else:
+                self._launch(batch[0])
+            dead = [name for name in self._held if last.get(name, 0) <= index and name not in self._plan.outputs]
+            if dead and index + 1 < len(batches):
+                self._emit(f"del {', '.join(variable for name in dead for variable in sorted(self._held.pop(name)))}")
+
+    def _call(self, call: Call) -> None:
+        function = self._share(operators.function(call), call.operator.overloadpacket.__name__)
+        expression = f"{function}({source.arguments(call, self._name)})"
+        is_list = [isinstance(result.type, torch.ListType) for result in internals.schema(call.operator).returns]
+        targets = ", ".join(self._hold(name, self._name(name)) for name in call.writes)
+        if not targets:
+            self._emit(expression)
+        elif is_list == [False]:
+            self._emit(f"{targets} = {expression}")
+        elif len(is_list) > 1 and any(is_list):
+            self._emit(f"{targets}, = {self._share(_flatten, 'flatten')}({expression})")
+        else:
+            self._emit(f"{targets}, = {expression}")
+        if operators.mutated(call):  # a copy that was made for a kernel may now be stale
+            self._addressed.intersection_update(self._constants)
+
+    def _launch(self, launch: Launch) -> None:
+        grid, *arguments = (f"{base} + {offset}" if offset else base for base, offset in self._operands(launch))
+        job = gpu.job_for(launch, self._plan, self._device)
+        if self._is_on_card(launch):
+            launcher, function, metadata = gpu.load(job, self._device)
+            head = f"{grid}, 1, 1, stream, {function:d}, {self._share(metadata, 'metadata')}, None, None, None"
+        else:
+            from burnish.runtime import interpreter
+
+            launcher, head = interpreter.load(job), grid
+        if launch.grid != 0:  # the launchers themselves skip a grid that turns out empty
+            self._emit(f"{self._share(launcher, 'launch')}({', '.join([head, *arguments])})")
+
+    def _drive(self, launches: Sequence[Launch]) -> None:
+        """One native call for them all. The table's layout is described in driver.cpp."""
+        registers: dict[str, int] = {}
+        table: list[int] = []
+        for launch in launches:
+            table += [self._kernel_address(launch.kernel), len(launch.reads + launch.writes), len(launch.sizes)]
+            for base, offset in self._operands(launch):
+                table += [registers.setdefault(base, len(registers)), offset]
+        if "drive" not in self._scope:
+            self._scope["drive"] = cpp.load(cpp.driver())
+        packed = self._share(struct.pack(f"{len(table) + 1}q", *table, 0), "table")
+        pack = self._share(struct.Struct(f"{len(registers)}q").pack, "pack")
+        error = self._share(partial(_index_error, [launch.kernel.name for launch in launches]), "error")
+        self._emit(f"if failed := drive({packed}, {pack}({', '.join(registers)}), threads()): raise {error}(failed)")
+
+    def _operands(self, launch: Launch) -> list[Operand]:
+        """Allocates what a launch writes, and gives its grid, addresses and sizes."""
+        for name in launch.writes:
+            if name not in self._arena.offsets:
+                self._allocate(name, zeroed=name in launch.zeroed)
+        addresses = [self._address(name) for name in launch.reads + launch.writes]
+        return [(self._size(launch.grid), 0), *addresses, *((self._size(name), 0) for name in launch.sizes)]
+
+    def _allocate(self, name: str, zeroed: bool) -> None:
+        empty = self._share(internals.allocator(torch.device(self._plan.specs[name].device).type), "empty")
+        value = self._hold(name, self._name(name))
+        self._emit(f"{value} = {empty}({', '.join(self._layout(name))}){'.zero_()' * zeroed}")
+        self._emit(f"{value}_at = {value}.data_ptr()")
+        self._addressed.add(name)
+
+    def _address(self, name: str) -> Operand:
+        if name in self._arena.offsets:
+            return "arena", self._arena.offsets[name]
+        value = self._name(name)
+        if name not in self._addressed:
+            self._addressed.add(name)
+            shape, strides, dtype = self._layout(name)
+            conformed = f"{value}_laid = conform({value}, {shape}, {strides}, {dtype}); "
+            conformed += f"{value}_at = {value}_laid.data_ptr()"
+            if name in self._constants:
+                self._setup.append(conformed)
+            else:
+                unfit = f"{value}_at % {KERNEL_ALIGNMENT} or {value}.stride() != {strides}"
+                if name not in self._plan.inputs:  # the guards vouch for the type of an input
+                    unfit += f" or {value}.dtype is not {dtype}"
+                self._emit(f"{self._hold(name, f'{value}_laid')} = None; {value}_at = {value}.data_ptr()")
+                self._emit(f"if {unfit}: {conformed}")
+        return f"{value}_at", 0
+
+    def _layout(self, name: str) -> tuple[str, str, str]:
+        spec = self._plan.specs[name]
+        shape, strides = (source.group([self._size(size) for size in sizes]) for sizes in (spec.shape, spec.strides))
+        return shape, strides, source.literal(spec.dtype, self._name)
+
+    def _is_on_card(self, launch: Launch) -> bool:
+        return any(self._plan.specs[name].device != "cpu" for name in launch.reads + launch.writes)
+
+    def _size(self, size: Size) -> str:
+        return source.size(size, self._symbols)
+
+    def _name(self, name: str) -> str:
+        return self._names[name]
+
+    def _hold(self, name: str, variable: str) -> str:
+        self._held.setdefault(name, set()).add(variable)
+        return variable
+
+    def _share(self, value: Any, hint: str) -> str:
+        """Makes an object visible to the function."""
+        name = f"{hint if hint.isidentifier() else 'object'}_{len(self._scope)}"
+        self._scope[name] = value
+        return name
+
+    def _emit(self, line: str) -> None:
+        self._body.append(line)
+
+
+def _batches(steps: Iterable[Step]) -> Iterator[list[Any]]:
+    """Each run of C++ launches together, and every other step alone."""
+    for is_native, run in groupby(steps, lambda step: isinstance(step, Launch) and step.kernel.language == "cpp"):
+        yield from [list(run)] if is_native else ([step] for step in run)
+
+
+def _flatten(results: Iterable[Any]) -> list[Any]:
+    return [item for result in results for item in (result if isinstance(result, list) else [result])]
+
+
+def _index_error(kernels: Sequence[str], failed: int) -> IndexError:
+    return IndexError(f"index out of range in kernel {kernels[failed - 1]}")

@@ -1,0 +1,88 @@
+"""Compiles Triton kernels, with no GPU.
+
+Run as a script, it serves one JSON job a line. It imports neither PyTorch nor Burnish, so that it starts quickly.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import signal
+import sys
+from pathlib import Path
+from types import ModuleType
+from typing import Any, NamedTuple
+
+
+class Job(NamedTuple):
+    path: str
+    name: str
+    types: tuple[str, ...]  # of the parameters, such as "*fp32" and "i64"
+    capability: int
+    warps: int
+    stages: int
+
+
+def load_module(path: str) -> ModuleType:
+    module = ModuleType("burnish_kernel")
+    module.__file__ = path
+    exec(compile(Path(path).read_bytes(), path, "exec", dont_inherit=True), vars(module))
+    return module
+
+
+def compile_job(job: Job) -> Any:
+    import triton
+    from triton.backends.compiler import GPUTarget
+    from triton.compiler import ASTSource
+
+    function = getattr(load_module(job.path), job.name)
+    if len(function.arg_names) != len(job.types):
+        raise TypeError(f"it takes {len(function.arg_names)} arguments, and its launch gives {len(job.types)}")
+    aligned = {(index,): [["tt.divisibility", 16]] for index, kind in enumerate(job.types) if kind.startswith("*")}
+    source = ASTSource(function, dict(zip(function.arg_names, job.types, strict=True)), attrs=aligned)
+    options = {
+        "num_warps": job.warps,
+        "num_stages": job.stages,
+        "debug": b"device_assert" in Path(job.path).read_bytes(),
+        "sanitize_overflow": False,
+    }
+    return triton.compile(source, target=GPUTarget("cuda", job.capability, 32), options=options)
+
+
+def explain(error: BaseException) -> str:
+    """Triton wraps an error once for each function that it passes through. The innermost says the most."""
+    while error.__cause__ is not None:
+        error = error.__cause__
+    return f"{type(error).__name__}: {str(error).strip()[-600:]}"
+
+
+def _build_launcher(compiled: Any) -> None:
+    """Triton compiles a C stub at a kernel's first launch. Where there is a driver, do it now, off the device."""
+    from triton.backends.nvidia.driver import CudaLauncher, CudaUtils
+
+    with contextlib.suppress(Exception):
+        CudaUtils()
+        CudaLauncher(compiled.src, compiled.metadata)
+
+
+def _answer(job: Job) -> dict[str, Any]:
+    try:
+        compiled = compile_job(job)
+    except Exception as error:
+        return {"error": explain(error)}
+    _build_launcher(compiled)
+    cubin = next(path for name, path in compiled.metadata_group.items() if name.endswith(".cubin"))
+    return {"shared": compiled.metadata.shared, "cubin": cubin}
+
+
+def serve() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides; its end closes the pipe
+    with os.fdopen(os.dup(1), "w") as answers:
+        os.dup2(2, 1)  # what a compiler prints must not pass for an answer
+        for line in sys.stdin:
+            print(json.dumps(_answer(Job(*json.loads(line)))), file=answers, flush=True)
+
+
+if __name__ == "__main__":
+    serve()
