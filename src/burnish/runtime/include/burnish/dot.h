@@ -22,7 +22,6 @@ constexpr int BLOCK_ROWS = 2;
 #endif
 
 constexpr int BUSY_SUMS = 8;  // independent sums that keep two multiply-add units with a latency of 4 busy
-constexpr int UNROLL = 4;
 
 // Where a walk down one column of blocks stands.
 struct Cursor {
@@ -41,7 +40,10 @@ template <int HEIGHT, int WIDTH>
 BURNISH_INLINE void add_outer_product(floats (&sums)[HEIGHT][WIDTH], const float* a, const float* b, Layout layout) {
     floats row[WIDTH];
 #pragma GCC unroll 16
-    for (int j = 0; j < WIDTH; j++) row[j] = load(b + j / PANEL_VECTORS * layout.b_panel + j % PANEL_VECTORS * LANES);
+    for (int j = 0; j < WIDTH; j++) {
+        row[j] = load(b + j / PANEL_VECTORS * layout.b_panel + j % PANEL_VECTORS * LANES);
+        if (HEIGHT > 1) target::keep_in_register(row[j]);
+    }
 #pragma GCC unroll 16
     for (int i = 0; i < HEIGHT; i++) {
         floats element = splat(a[i * layout.a_row]);
@@ -55,15 +57,13 @@ BURNISH_INLINE void add_outer_product(floats (&sums)[HEIGHT][WIDTH], const float
 template <int HEIGHT, int WIDTH> static __attribute__((noinline)) void blocks(Cursor& at, int count, Layout layout) {
     for (; count > 0; count--, at.a += HEIGHT * layout.a_row, at.c += HEIGHT * layout.c_row) {
         floats sums[HEIGHT][WIDTH] = {};
-        const float *a = at.a, *b = at.b, *end = a + layout.depth;
         uintptr_t ahead = at.ahead;
-        for (; end - a >= UNROLL; a += UNROLL, b += UNROLL * PANEL, ahead += layout.prefetch_step) {
-            __builtin_prefetch(reinterpret_cast<const void*>(ahead), 0, 2);
-#pragma GCC unroll 16
-            for (int k = 0; k < UNROLL; k++) add_outer_product(sums, a + k, b + k * PANEL, layout);
-        }
+        // Unrolling gains nothing here, and tempts GCC to keep an offset for each row and step on the stack.
 #pragma GCC unroll 1
-        for (; a < end; a++, b += PANEL) add_outer_product(sums, a, b, layout);
+        for (int64_t k = 0; k < layout.depth; k++, ahead += layout.prefetch_step) {
+            __builtin_prefetch(reinterpret_cast<const void*>(ahead), 0, 2);
+            add_outer_product(sums, at.a + k, at.b + k * PANEL, layout);
+        }
         at.ahead = ahead;
         float* c = at.c;
 #pragma GCC unroll 16
@@ -113,7 +113,7 @@ BURNISH_INLINE void dot(float* c, int64_t c_row, const float* a, int64_t a_row, 
     // Blocks of nearly equal height: 128 rows are 18 x 6 + 4 x 5, since a last block of 2 would leave the units idle.
     constexpr int TALLEST = ROWS < BLOCK_ROWS ? ROWS : BLOCK_ROWS;
     int count = (rows + TALLEST - 1) / TALLEST, height = (rows + count - 1) / count, lower = count * height - rows;
-    Layout layout{c_row, a_row, b_panel, depth, (UNROLL * PANEL * int(sizeof(float)) + count - 1) / count, accumulate};
+    Layout layout{c_row, a_row, b_panel, depth, (PANEL * int(sizeof(float)) + count - 1) / count, accumulate};
     for (int n = thin<ROWS, COLUMNS>(c, a, b, rows, columns, layout); n < columns; n += PANEL) {
         const float* panel = b + n / PANEL * b_panel;
         Cursor at{c + n, a, panel, uintptr_t(panel + b_panel)};

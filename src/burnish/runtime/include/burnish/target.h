@@ -80,6 +80,13 @@ BURNISH_INLINE floats multiply_add(floats a, floats b, floats c) {
 #endif
 }
 
+// Stops GCC from loading x again for each of its uses, which makes a matrix product wait for the load units.
+BURNISH_INLINE void keep_in_register([[maybe_unused]] floats& x) {
+#if defined(__AVX__)
+    asm("" : "+v"(x));
+#endif
+}
+
 BURNISH_INLINE floats square_root(floats x) {
 #if defined(__AVX__)
     asm("vsqrtps %1, %0" : "=v"(x) : "v"(x));
