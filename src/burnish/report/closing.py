@@ -1,0 +1,95 @@
+"""The closing table of one optimisation."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from rich.console import Group, RenderableType
+from rich.text import Text
+
+from burnish.core.report import Contender, RegionReport, Report
+from burnish.report import text
+
+_REGIONS_SHOWN = 8
+
+
+def summary(report: Report) -> RenderableType:
+    """For `rich.print`."""
+    parts: list[RenderableType] = [Text(f"{report.device}, {text.mode(report.frozen)}", style="bold")]
+    if report.regions:
+        parts += _regions(report.regions)
+    headers = ("", ">time", ">over eager", ">error against float64", "")
+    parts.append(text.table(headers, (_contender(each, report) for each in report.contenders)))
+    parts.append(Text(_outcome(report), style="bold"))
+    return Group(*parts, *map(Text, _remarks(report)))
+
+
+def _regions(regions: tuple[RegionReport, ...]) -> Iterator[RenderableType]:
+    ranked = sorted(regions, key=lambda region: -(region.reference_seconds or 0) * region.count)
+    rows = (
+        (
+            text.operators(region.ops),
+            str(region.count),
+            text.duration(region.reference_seconds),
+            text.duration(region.seconds if region.kernels else None),
+            str(region.tried),
+            text.counted(len(region.kernels), "kernel") if region.kernels else f"PyTorch: {region.reason}",
+        )
+        for region in ranked[:_REGIONS_SHOWN]
+    )
+    table = text.table(("region", ">count", ">PyTorch", ">Burnish", ">tried", "runs as"), rows)
+    if len(ranked) > _REGIONS_SHOWN:
+        table.caption = f"and {text.counted(len(ranked) - _REGIONS_SHOWN, 'smaller region')}"
+    yield table
+
+
+def _contender(contender: Contender, report: Report) -> tuple[str, ...]:
+    eager = next((each.seconds for each in report.contenders if each.name == "eager"), None)
+    verdict = contender.verdict
+    marks = {
+        "best PyTorch": contender.name == report.best_pytorch,
+        "chosen": contender.name == report.winner,
+        verdict.status if verdict else "": verdict is not None and not verdict.passed,
+    }
+    return (
+        _name(contender.name),
+        text.duration(contender.seconds),
+        text.times(eager / contender.seconds if eager and contender.seconds else None),
+        text.error(_error(contender, report)),
+        ", ".join(mark for mark, applies in marks.items() if applies),
+    )
+
+
+def _error(contender: Contender, report: Report) -> float | None:
+    if contender.verdict and contender.verdict.error is not None:
+        return contender.verdict.error
+    # Eager is the yardstick, so its error comes with the others' verdicts.
+    errors = (each.verdict.reference_error for each in report.contenders if each.verdict and contender.name == "eager")
+    return next((error for error in errors if error is not None), None)
+
+
+def _outcome(report: Report) -> str:
+    chosen = f"You get {_name(report.winner)}."
+    if report.speedup is None or report.best_pytorch is None:
+        return chosen
+    speed = f"{text.times(report.speedup.value)} the speed of {report.best_pytorch}"
+    return f"{chosen} Burnish runs at {speed} (95% interval {text.interval(report.speedup)})."
+
+
+def _remarks(report: Report) -> Iterator[str]:
+    kernels = text.counted(len(report.kernels), "kernel")
+    yield (
+        f"{report.kernel_share:.0%} of the time is in Burnish's {kernels}. "
+        f"The search took {text.duration(report.search_seconds)}."
+    )
+    if report.left_to_pytorch:
+        left = ", ".join(f"{op} ({count})" for op, count in report.left_to_pytorch.items())
+        yield f"Left to PyTorch: {left}."
+    for each in report.contenders:
+        if each.verdict and not each.verdict.passed and not any(each.verdict.reason in note for note in report.notes):
+            yield f"{_name(each.name)}, {each.verdict.status}: {each.verdict.reason}"
+    yield from report.notes
+
+
+def _name(contender: str) -> str:
+    return "Burnish" if contender == "burnish" else contender
