@@ -1,5 +1,6 @@
 """Small plans with kernels written by hand, for the tests of the runtime and the search."""
 
+import pytest
 import torch
 
 from burnish.core.device import H100, Device
@@ -62,3 +63,10 @@ class Target:
 
     def randn(self, *shape):
         return torch.randn(shape or (4, 8), device=self.where)
+
+
+TARGETS = [
+    pytest.param(("cpp", "cpu"), id="cpp"),
+    pytest.param(("triton", "cpu"), id="interpreter"),
+    pytest.param(("triton", "cuda"), id="triton", marks=pytest.mark.gpu),
+]

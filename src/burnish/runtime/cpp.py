@@ -19,7 +19,10 @@ from burnish.core.plan import Kernel, digest
 from burnish.runtime.cache import entry, read, replacing
 
 _INCLUDE = Path(__file__).with_name("include")
-_FLAGS = ("-std=c++17", "-O2", "-fopenmp", "-fno-math-errno", "-ffp-contract=fast", "-shared", "-fPIC", "-pipe")
+_FLAGS = (
+    *("-std=c++17", "-O2", "-fopenmp", "-shared", "-fPIC", "-pipe", "-Wno-psabi"),
+    *("-fno-math-errno", "-ffp-contract=fast", "-fwrapv"),  # integers wrap as in PyTorch; NaN and order are respected
+)
 _SECONDS_TO_BUILD = 300
 _SEAL_BYTES = hashlib.sha256().digest_size
 

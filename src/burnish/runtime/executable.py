@@ -72,7 +72,7 @@ class Executable:
     def _prepared(self, weights: Sequence[torch.Tensor] | None) -> tuple[Any, ...]:
         if self._prepare is None or weights is None:
             return ()
-        expected = [(self.plan.specs[name]) for name in self.plan.weights]
+        expected = [self.plan.specs[name] for name in self.plan.weights]
         if [(tuple(weight.shape), weight.dtype, str(weight.device)) for weight in weights] != [
             (spec.shape, spec.dtype, spec.device) for spec in expected
         ]:

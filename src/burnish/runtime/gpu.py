@@ -95,9 +95,16 @@ def resources(job: Job, device: Device) -> Resources:
     return Resources(built["shared"], int(usage["REG"]), int(usage["STACK"]))
 
 
+def warm_up() -> None:
+    from triton.runtime import cache, driver
+
+    cache.triton_key()  # hashes all of Triton
+    _ = driver.active.utils
+
+
 @lru_cache(maxsize=4096)
-def load(job: Job, device: Device) -> tuple[Callable[..., None], int, Any]:
-    """The launcher of a kernel on the card, with the function and the metadata that it is to be given."""
+def load(job: Job, device: Device) -> tuple[Callable[..., None], Any]:
+    """The launcher of a kernel on the card, and Triton's `CompiledKernel`, which must be kept as long as it is."""
     try:
         compiled = compile_job(job)
     except Exception as error:
@@ -111,7 +118,7 @@ def load(job: Job, device: Device) -> tuple[Callable[..., None], int, Any]:
         raise BuildError(f"Kernel {job.name} did not load: {explain(error)}") from None
     if compiled.metadata.global_scratch_size:
         launcher = _with_scratch(launcher, device)
-    return launcher, compiled.function, compiled.packed_metadata
+    return launcher, compiled
 
 
 def _with_scratch(launcher: Callable[..., None], device: Device) -> Callable[..., None]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -128,13 +129,27 @@ def _capture(run: Callable[[], tuple[Any, ...]]) -> tuple[Any, tuple[Any, ...]]:
     torch.cuda.current_stream().synchronize()
     # cuBLAS must take its workspace from the graph's own pool. `torch.compile` frees the shared one when it records.
     internals.drop_cublas_workspaces()
+    torch.cuda.empty_cache()  # a recording cannot reclaim cached memory
     graph = torch.cuda.CUDAGraph()
-    graph.capture_begin(capture_error_mode="thread_local")
+    with _not_collecting():
+        graph.capture_begin(capture_error_mode="thread_local")
+        try:
+            return graph, run()
+        finally:
+            graph.capture_end()
+            internals.drop_cublas_workspaces()
+
+
+@contextmanager
+def _not_collecting() -> Iterator[None]:
+    """Destroying another graph in the middle of a recording would spoil it."""
+    was_enabled = gc.isenabled()
+    gc.disable()
     try:
-        return graph, run()
+        yield
     finally:
-        graph.capture_end()
-        internals.drop_cublas_workspaces()
+        if was_enabled:
+            gc.enable()
 
 
 @contextmanager

@@ -37,6 +37,16 @@ def missing_toolchain(device: Device) -> str | None:
     return None
 
 
+def warm_up(device: Device) -> None:
+    """Do now, perhaps while waiting for something else, what the first `Executable` of a process would have to."""
+    if missing_toolchain(device):
+        return
+    if device.kind == "cpu":
+        cpp.build(cpp.driver())
+    else:
+        gpu.warm_up()
+
+
 def build(plan: Plan, device: Device) -> None:
     """Compile every kernel into the cache on disk, side by side. It needs no GPU, and threads may call it at once."""
     jobs = dict.fromkeys(job for _, job in _jobs(plan, device))

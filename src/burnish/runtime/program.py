@@ -105,8 +105,10 @@ class Program:
         grid, *arguments = (f"{base} + {offset}" if offset else base for base, offset in self._operands(launch))
         job = gpu.job_for(launch, self._plan, self._device)
         if self._is_on_card(launch):
-            launcher, function, metadata = gpu.load(job, self._device)
-            head = f"{grid}, 1, 1, stream, {function:d}, {self._share(metadata, 'metadata')}, None, None, None"
+            launcher, compiled = gpu.load(job, self._device)
+            self._share(compiled, "kernel")
+            metadata = self._share(compiled.packed_metadata, "metadata")
+            head = f"{grid}, 1, 1, stream, {compiled.function:d}, {metadata}, None, None, None"
         else:
             from burnish.runtime import interpreter
 
@@ -194,7 +196,8 @@ class Program:
 def _batches(steps: Iterable[Step]) -> Iterator[list[Any]]:
     """Each run of C++ launches together, and every other step alone."""
     for is_native, run in groupby(steps, lambda step: isinstance(step, Launch) and step.kernel.language == "cpp"):
-        yield from [list(run)] if is_native else ([step] for step in run)
+        batch = list(run)
+        yield from [batch] if is_native else ([step] for step in batch)
 
 
 def _flatten(results: Iterable[Any]) -> list[Any]:
