@@ -21,6 +21,7 @@ from burnish.core.plan import Ref
 T = TypeVar("T")
 
 _ENUMERATIONS = (torch.dtype, torch.layout, torch.memory_format)
+_hints: Callable[[Any], dict[str, Any]] = cache(get_type_hints)
 
 
 def encode(value: Any) -> Any:
@@ -126,11 +127,6 @@ def _require(value: Any, holds: bool, expected: str) -> Any:
     if not holds:
         raise ValueError(f"{value!r:.60} is not {expected}")
     return value
-
-
-@cache
-def _hints(kind: Any) -> dict[str, Any]:
-    return get_type_hints(kind)
 
 
 _TAGS: dict[str, Callable[[Any], Any]] = {

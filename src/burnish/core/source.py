@@ -25,8 +25,8 @@ def size(value: Size, symbols: Mapping[str, str]) -> str:
     if type(value) is int:
         return str(value)
     try:
-        tree = ast.parse(value, mode="eval").body  # type: ignore[call-overload]
-    except (SyntaxError, TypeError, ValueError):
+        tree = ast.parse(str(value), mode="eval").body
+    except (SyntaxError, ValueError):
         raise malformed(f"{value!r} is not a size") from None
     for node in ast.walk(tree):
         if isinstance(node, ast.Name) and node.id in symbols:

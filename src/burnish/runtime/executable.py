@@ -10,7 +10,7 @@ import torch
 
 from burnish.core.device import Device
 from burnish.core.errors import BuildError, BurnishError
-from burnish.core.plan import Call, Launch, Plan
+from burnish.core.plan import Call, Launch, Plan, Spec
 from burnish.core.source import malformed
 from burnish.runtime import operators
 from burnish.runtime.graphs import Replay, graphable
@@ -42,11 +42,13 @@ class Executable:
         self.plan, self.device, self.cuda_graph = plan, device, cuda_graph
         self._is_on_card = any(spec.device.startswith("cuda") for spec in plan.specs.values())
         self._weights = frozen_weights
-        prepare, self._steady = (None, plan) if frozen_weights is None else hoist(plan)
-        if cuda_graph and not graphable(self._steady):
+        prepare, steady = (None, plan) if frozen_weights is None else hoist(plan)
+        if cuda_graph and not graphable(steady):
             raise BuildError("The plan does something that a CUDA graph cannot replay. Run it without one.")
-        self._prepare = prepare and self._on_device(Program(prepare, device).bind())
-        self._program = Program(self._steady, device, self._steady.weights if prepare else ())
+        constants = () if prepare is None else steady.weights
+        self._prepare = None if prepare is None else self._on_device(Program(prepare, device).bind())
+        self._program = Program(steady, device, constants)
+        self._is_weight = [name in steady.weights for name in steady.inputs if name not in constants]
         self.refresh()
 
     def __call__(self, *inputs: Any) -> tuple[Any, ...]:
@@ -61,21 +63,17 @@ class Executable:
         """Do the work on frozen weights again: on these, or on the present values of those given last."""
         with torch.inference_mode(False), torch.no_grad():
             run = self._program.bind(self._prepared(self._weights if weights is None else weights))
-        if self._prepare and self._is_on_card:
+        if self._prepare is not None and self._is_on_card:
             torch.cuda.synchronize(self.device.index)  # any stream may read the new constants, or still read the old
         if self.cuda_graph:
-            is_weight = [] if self._prepare else [name in self.plan.weights for name in self.plan.inputs]
-            arguments = len(self.plan.inputs) - len(self.plan.weights)
-            run = Replay(run, is_weight or [False] * arguments, self.device.index)
+            run = Replay(run, self._is_weight, self.device.index)
         self.run = self._on_device(run)
 
     def _prepared(self, weights: Sequence[torch.Tensor] | None) -> tuple[Any, ...]:
         if self._prepare is None or weights is None:
             return ()
-        expected = [self.plan.specs[name] for name in self.plan.weights]
-        if [(tuple(weight.shape), weight.dtype, str(weight.device)) for weight in weights] != [
-            (spec.shape, spec.dtype, spec.device) for spec in expected
-        ]:
+        specs = [self.plan.specs[name] for name in self.plan.weights]
+        if len(weights) != len(specs) or not all(map(_fits, weights, specs)):
             raise BurnishError("The weights have changed in number, shape, type or device. Optimise the model again.")
         self._weights = tuple(weights)
         # A detached weight holds on to its memory even when the parameter is given other data.
@@ -85,6 +83,10 @@ class Executable:
         if self._is_on_card and torch.cuda.device_count() > 1:
             return partial(_call_on, self.device.index, function)
         return function
+
+
+def _fits(weight: torch.Tensor, spec: Spec) -> bool:
+    return (weight.shape, weight.dtype, str(weight.device)) == (spec.shape, spec.dtype, spec.device)
 
 
 def _call_on(index: int, function: Function, *inputs: Any) -> tuple[Any, ...]:

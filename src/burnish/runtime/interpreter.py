@@ -31,7 +31,7 @@ _SAME = (
     "abs acos acosh asin asinh atan atan2 atanh ceil copysign cos cosh erf erfc erfinv exp exp2 expm1 floor fmod hypot "
     "isinf isnan lgamma log log10 log1p log2 nextafter pow rsqrt signbit sin sinh sqrt tan tanh trunc"
 )
-_LIBDEVICE = {name: getattr(torch, name) for name in _SAME.split()} | {
+_LIBDEVICE: dict[str, Any] = {name: getattr(torch, name) for name in _SAME.split()} | {
     "rint": torch.round,
     "nearbyint": torch.round,
     "div_rn": torch.div,

@@ -1,0 +1,9 @@
+"""Finds the quickest right answer to each problem within a budget, and remembers all that it measured."""
+
+from burnish.search.calibrate import ceilings
+from burnish.search.history import Outcome
+from burnish.search.loop import Task, search
+from burnish.search.policy import HillClimb, Policy
+from burnish.search.store import Store
+
+__all__ = ["HillClimb", "Outcome", "Policy", "Store", "Task", "ceilings", "search"]

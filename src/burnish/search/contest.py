@@ -1,0 +1,111 @@
+"""The candidates for one problem, before the judge."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import cached_property
+
+from burnish.core.problem import Candidate
+from burnish.core.roofline import Ceilings, work
+from burnish.core.verdict import Timing, Verdict
+from burnish.judge import Trial
+from burnish.search.history import History, Outcome
+from burnish.search.policy import Policy
+
+_SECONDS_A_PLAN = {"cpu": 0.03, "cuda": 0.01}  # at a first look
+_SECOND_LOOK = 3  # times as long
+_CLOSE = 1.08  # of the best time in a round: these get a second look, and the rest are dropped
+_TIE = 0.99  # of the leader's time: what a challenger must beat, lest noise pass for progress
+_AT_THE_FLOOR = 1.03
+_REJECTIONS_PAST_BUDGET = 2
+
+
+class Contest:
+    def __init__(self, history: History, policy: Policy, count: int, open_trial: Callable[[], Trial]) -> None:
+        self.history, self.policy, self.count = history, policy, count
+        self._open_trial = open_trial
+        self._work = work(history.problem.reference)
+        self._fault = ""
+        self._late_checks = 0
+
+    @cached_property
+    def _trial(self) -> Trial:
+        return self._open_trial()
+
+    @property
+    def is_abandoned(self) -> bool:
+        """The judge cannot decide on this problem, so no other candidate would fare better."""
+        return bool(self._fault or self.history.verdicts("inconclusive"))
+
+    @property
+    def seconds(self) -> float:
+        """What the problem costs the model at present."""
+        return self.count * (self.history.seconds(self.history.leader) or 0.0)
+
+    def room(self, ceilings: Ceilings) -> float:
+        """The most that the model could still gain here."""
+        device, least = self.history.problem.device, self._work
+        if device.kind == "cpu" and least.bytes <= device.cache_bytes:
+            least = replace(least, bytes=0)  # the cache is quicker than the memory that was measured
+        floor = self.count * ceilings.floor(least)
+        is_unanswered = self.history.force and self.history.leader is self.history.reference
+        if is_unanswered or self.seconds < 0.9 * floor:  # a floor that was broken through says nothing
+            return self.seconds / 2
+        return max(0.0, self.seconds - _AT_THE_FLOOR * floor)
+
+    def race(self, challengers: Sequence[Candidate]) -> None:
+        """Time them beside the leader: briefly, and then at length those that are too close to call."""
+        leader = self.history.leader
+        seconds = _SECONDS_A_PLAN[self.history.problem.device.kind]
+        timed = self._time(leader, challengers, seconds)
+        times = [self.history.seconds(candidate) or 0.0 for candidate in timed]
+        close = [candidate for candidate, time in zip(timed, times, strict=True) if time <= _CLOSE * min(times)]
+        if len(close) > 1:
+            self._time(close[0], close[1:], _SECOND_LOOK * seconds)
+
+    def _time(self, anchor: Candidate, others: Sequence[Candidate], seconds: float) -> list[Candidate]:
+        """Records each time as its ratio to the anchor's. Returns those that ran."""
+        history, field = self.history, [anchor, *others]
+        base, *results = self._trial.time([candidate.plan for candidate in field], seconds * len(field))
+        if isinstance(base, Verdict):
+            if anchor is history.reference:
+                self._fault = base.reason
+                return []
+            history.add_verdict(anchor, base)
+            return self._time(history.leader, [other for other in others if other is not history.leader], seconds)
+        if (known := history.seconds(anchor)) is None:
+            history.add_time(anchor, known := base.seconds)
+        for candidate, result in zip(others, results, strict=True):
+            if isinstance(result, Verdict):
+                history.add_verdict(candidate, result)
+            else:
+                ratio = result.seconds / base.seconds
+                history.add_time(candidate, known * (1.0 if _TIE < ratio < 1 else ratio))
+        return [anchor, *(other for other, result in zip(others, results, strict=True) if isinstance(result, Timing))]
+
+    def verify(self, is_late: bool) -> bool:
+        """Give the full check to the candidate that would win, unless it has had it. Returns whether there was one.
+
+        Past the budget, a fault that all candidates share must not have every one of them checked.
+        """
+        contenders = [] if self.is_abandoned else self.history.contenders()
+        if self._late_checks > _REJECTIONS_PAST_BUDGET:
+            defaults = {default.plan.key for default in self.policy.defaults()}
+            contenders = [one for one in contenders if one.plan.key in defaults or self.history.verdict(one)]
+        if not contenders or self.history.verdict(contenders[0]):
+            return False
+        self.history.add_verdict(contenders[0], self._trial.check(contenders[0].plan))
+        self._late_checks += is_late
+        return True
+
+    def outcome(self) -> Outcome:
+        outcome = self.history.outcome()
+        if self._fault and not outcome.winner:
+            return replace(outcome, reason=f"PyTorch's own code could not be timed: {self._fault}")
+        return outcome
+
+    @property
+    def may_conclude(self) -> bool:
+        """A reference that failed, perhaps for want of memory, deserves another try in the next run."""
+        return not self._fault

@@ -1,0 +1,215 @@
+"""The search: waves of candidates, built on all cores and timed one at a time, and then the winners' checks."""
+
+from __future__ import annotations
+
+import time
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+
+from burnish import runtime
+from burnish.core.device import Device
+from burnish.core.errors import BuildError
+from burnish.core.plan import digest
+from burnish.core.problem import Candidate, Problem, Proposer
+from burnish.core.report import Listener, Progress
+from burnish.core.verdict import Verdict
+from burnish.judge import Judge, Trial, hold, released
+from burnish.search.calibrate import ceilings
+from burnish.search.contest import Contest
+from burnish.search.history import History, Outcome
+from burnish.search.policy import HillClimb, Policy
+from burnish.search.store import Store
+
+_LEAST_WAVE = 4
+_LARGEST_ROUND = 8  # of one problem: a climb learns more from two small rounds than from one large one
+_NEGLIGIBLE = 0.005  # of the time of all problems together
+
+Wave = dict[Contest, list[Candidate]]
+
+
+@dataclass(frozen=True)
+class Task:
+    problem: Problem
+    inputs: tuple[torch.Tensor, ...]  # real values for all of the reference's inputs
+    count: int = 1  # how often the problem occurs in the model
+
+
+def search(
+    tasks: Sequence[Task],
+    proposers: Sequence[Proposer],
+    judge: Judge,
+    store: Store,
+    budget: float,
+    force: bool = False,
+    listener: Listener | None = None,
+    policy: type[Policy] = HillClimb,
+) -> dict[str, Outcome]:
+    """The best checked answer to each problem, by its key. All of them must be for the judge's device.
+
+    The defaults are tried, and the winners checked, even when the budget's seconds have run out.
+    """
+    if not tasks:
+        return {}
+    device = tasks[0].problem.device
+    if fault := runtime.missing_toolchain(device):
+        return {task.problem.key: Outcome(None, reason=fault) for task in tasks}
+
+    with hold(device), ExitStack() as trials, _builders() as builders:
+
+        def open_trial(task: Task) -> Trial:
+            return trials.enter_context(judge.trial(task.problem, task.inputs))
+
+        contests: dict[str, Contest] = {}
+        for task in tasks:
+            if task.problem.key not in contests:
+                history = History(task.problem, store, force)
+                contests[task.problem.key] = Contest(history, policy(history, proposers), 0, partial(open_trial, task))
+            contests[task.problem.key].count += task.count
+
+        terms = (force, policy.__name__, [proposer.name for proposer in proposers])
+        keys = {contest: digest(contest.history.key, terms) for contest in contests.values()}
+        pending = [contest for contest, key in keys.items() if not store.has_concluded(key, budget)]
+        _Search(list(keys), pending, device, store, builders, budget, listener).run()
+        for contest in pending:
+            if contest.may_conclude:
+                store.conclude(keys[contest], budget)
+    return {key: contest.outcome() for key, contest in contests.items()}
+
+
+@contextmanager
+def _builders() -> Iterator[ThreadPoolExecutor]:
+    """Each thread waits on a compiler's process. Ctrl-C does not wait for them."""
+    threads = ThreadPoolExecutor(runtime.cores(), "burnish-build")
+    try:
+        yield threads
+    finally:
+        threads.shutdown(wait=False, cancel_futures=True)
+
+
+@dataclass
+class _Search:
+    contests: list[Contest]
+    pending: list[Contest]  # those that no earlier run concluded
+    device: Device
+    store: Store
+    builders: ThreadPoolExecutor
+    budget: float
+    listener: Listener | None
+
+    def __post_init__(self) -> None:
+        self._deadline = time.monotonic() + self.budget
+
+    def run(self) -> None:
+        self._try(self._opening(), is_optional=False)
+        while self._explore() or self._verify():
+            pass
+
+    @property
+    def _seconds_left(self) -> float:
+        return max(0.0, self._deadline - time.monotonic())
+
+    def _opening(self) -> Wave:
+        """The defaults. Other starting points come along on the cores that those leave idle."""
+        with released(self.device):
+            wave = {contest: list(contest.policy.defaults()) for contest in self.pending if not contest.is_abandoned}
+            wave = {contest: [one for one in wave[contest] if one not in contest.history] for contest in wave}
+            wave = {contest: candidates for contest, candidates in wave.items() if candidates}
+            if wave and self._seconds_left:
+                spare = (runtime.cores() - sum(map(len, wave.values()))) // len(wave)
+                for contest, candidates in wave.items():
+                    size = min(len(candidates) + spare, _LARGEST_ROUND)
+                    candidates += _distinct([*candidates, *contest.policy.suggest()])[len(candidates) : max(size, 0)]
+        return wave
+
+    def _explore(self) -> bool:
+        """Try one more wave, if there is time and something to gain. Returns whether it did."""
+        open_contests = [contest for contest in self.pending if not contest.is_abandoned]
+        if not open_contests or not self._seconds_left:
+            return False
+        limits = ceilings(self.device, self.store)
+        least = _NEGLIGIBLE * sum(contest.seconds for contest in self.contests)
+        rooms = {contest: contest.room(limits) for contest in open_contests}
+        # One whose defaults did not even build has no time yet, and may have any room.
+        rooms = {
+            contest: room or least or 1.0 for contest, room in rooms.items() if room > least or not contest.seconds
+        }
+        with released(self.device):
+            offers = {contest: _distinct(contest.policy.suggest())[:_LARGEST_ROUND] for contest in rooms}
+        wave = _apportion(offers, rooms, max(_LEAST_WAVE, runtime.cores()))
+        self._try(wave, is_optional=True)
+        return bool(wave)
+
+    def _verify(self) -> bool:
+        for number, contest in enumerate(self.pending, 1):
+            if contest.verify(is_late=not self._seconds_left):
+                self._tell(f"checked the best of region {number} of {len(self.pending)}")
+                return True
+        return False
+
+    def _try(self, wave: Wave, is_optional: bool) -> None:
+        builds = {contest: [self._build(candidate) for candidate in wave[contest]] for contest in wave}
+        every = [build for futures in builds.values() for build in futures]
+        if every:
+            self._tell(f"compiling {len(every)} candidates")
+        for contest, futures in builds.items():
+            # On a CPU the compilers would compete with what is being timed.
+            self._await(every if self.device.kind == "cpu" else futures, is_optional)
+            built = []
+            for candidate, build in zip(wave[contest], futures, strict=True):
+                if build.cancelled():
+                    continue
+                if failure := build.result():
+                    contest.history.add_verdict(candidate, failure)
+                else:
+                    built.append(candidate)
+            if built:
+                contest.race(built)
+            self._tell(f"tried {sum(len(one.history.attempts) for one in self.contests)} candidates")
+
+    def _build(self, candidate: Candidate) -> Future[Verdict | None]:
+        def build() -> Verdict | None:
+            try:
+                runtime.build(candidate.plan, self.device)
+            except BuildError as error:
+                return Verdict("rejected", str(error))
+            return None
+
+        return self.builders.submit(build)
+
+    def _await(self, builds: Sequence[Future[Verdict | None]], is_optional: bool) -> None:
+        if all(build.done() for build in builds):
+            return
+        with released(self.device):
+            if is_optional:
+                wait(builds, min(self._seconds_left, 3600))
+                builds = [build for build in builds if not build.cancel()]
+            wait(builds)
+
+    def _tell(self, detail: str) -> None:
+        if self.listener:
+            spent = 1 - self._seconds_left / self.budget if 0 < self.budget < float("inf") else None
+            self.listener(Progress("search", detail, spent))
+
+
+def _distinct(candidates: Sequence[Candidate]) -> list[Candidate]:
+    found: dict[str, Candidate] = {}
+    for candidate in candidates:
+        found.setdefault(candidate.plan.key, candidate)
+    return list(found.values())
+
+
+def _apportion(offers: Wave, rooms: dict[Contest, float], seats: int) -> Wave:
+    """Each seat goes to the most room for each candidate tried, so that in time tries are in proportion to room."""
+    claims = [
+        (rooms[contest] / (len(contest.history.attempts) + place), contest)
+        for contest, candidates in offers.items()
+        for place in range(1, len(candidates) + 1)
+    ]
+    won = Counter(contest for _, contest in sorted(claims, key=lambda claim: -claim[0])[:seats])
+    return {contest: offers[contest][:count] for contest, count in won.items()}

@@ -1,0 +1,90 @@
+"""What to try next. A policy only suggests: the loop builds, times, checks and decides."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial
+from itertools import zip_longest
+from typing import Protocol
+
+from burnish.core.problem import Candidate, Proposer
+from burnish.search.history import History, calls_pytorch
+
+_PATIENCE = 12  # neighbours in a row that bring nothing
+_WORTHWHILE = 0.98  # of the best time so far
+
+
+class Policy(Protocol):
+    """For one problem. It draws its conclusions from the history alone, so that a search can resume at any point."""
+
+    def __init__(self, history: History, proposers: Sequence[Proposer]) -> None: ...
+
+    def defaults(self) -> Sequence[Candidate]:
+        """Those that are tried whatever the budget."""
+
+    def suggest(self) -> Sequence[Candidate]:
+        """Untried candidates, the most promising first. Empty when it expects no more gain."""
+
+
+class HillClimb:
+    """Every starting point, then the neighbours of the best so far, until none is left or they stop paying."""
+
+    def __init__(self, history: History, proposers: Sequence[Proposer]) -> None:
+        self._history = history
+        self._proposers = {proposer.name: proposer for proposer in proposers}
+        self._neighbours: dict[str, list[Candidate]] = {}
+
+    def defaults(self) -> Sequence[Candidate]:
+        firsts = [offers[0] for offers in self._offers if offers]
+        if self._history.force and all(calls_pytorch(first.plan) for first in firsts):
+            firsts += [start for start in self._starts if not calls_pytorch(start.plan)][:1]
+        return firsts
+
+    def suggest(self) -> Sequence[Candidate]:
+        return self._untried(self._starts) or self._untried(self._around_best())
+
+    @cached_property
+    def _offers(self) -> list[list[Candidate]]:
+        problem = self._history.problem
+        return [self._ask(name, partial(proposer.propose, problem)) for name, proposer in self._proposers.items()]
+
+    @cached_property
+    def _starts(self) -> list[Candidate]:
+        return [start for equals in zip_longest(*self._offers) for start in equals if start]
+
+    def _around_best(self) -> list[Candidate]:
+        history = self._history
+        ours = [attempt for attempt in history.standing() if attempt.candidate.proposer in self._proposers]
+        if not ours or self._fruitless() >= _PATIENCE:
+            return []
+        best = min(ours, key=history.rank).candidate
+        if best.plan.key not in self._neighbours:
+            question = partial(self._proposers[best.proposer].neighbours, history.problem, best)
+            self._neighbours[best.plan.key] = self._ask(best.proposer, question)
+        return self._neighbours[best.plan.key]
+
+    def _fruitless(self) -> int:
+        """How many neighbours were tried since the last worthwhile gain."""
+        starts = {start.plan.key for start in self._starts}
+        standing = {attempt.candidate.plan.key for attempt in self._history.standing()}
+        count, bar = 0, (True, float("inf"))
+        for attempt in self._history.attempts:
+            key, (tier, seconds) = attempt.candidate.plan.key, self._history.rank(attempt)
+            if key in standing and (tier, seconds) < bar:
+                count, bar = 0, (tier, seconds * _WORTHWHILE)
+            elif key not in starts:
+                count += 1
+        return count
+
+    def _untried(self, candidates: Sequence[Candidate]) -> list[Candidate]:
+        return [candidate for candidate in candidates if candidate not in self._history]
+
+    def _ask(self, name: str, question: Callable[[], Sequence[Candidate]]) -> list[Candidate]:
+        """A proposer that breaks costs its offers for this problem, and not the whole model."""
+        try:
+            offers = question()
+        except Exception as error:
+            warnings.warn(f"Proposer {name!r} failed on a region: {error!r}", RuntimeWarning, stacklevel=1)
+            return []
+        return [offer for offer in offers if self._history.admits(offer)]

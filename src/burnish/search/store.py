@@ -1,0 +1,155 @@
+"""One SQLite file of everything that was measured. Each write is committed at once; processes may share it."""
+
+from __future__ import annotations
+
+import json
+import sqlite3
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self, TypeVar
+
+from filelock import FileLock
+
+from burnish.core.codec import decode, encode
+from burnish.core.errors import BurnishError
+from burnish.core.home import home
+from burnish.core.problem import Candidate
+from burnish.core.roofline import Ceilings
+from burnish.core.verdict import Verdict
+
+T = TypeVar("T")
+
+FORMAT = 1
+_APPLICATION = int.from_bytes(b"Burn")
+_SECONDS_TO_WAIT = 60
+_SCHEMA = f"""
+BEGIN IMMEDIATE;
+CREATE TABLE attempts (
+    problem TEXT NOT NULL, plan TEXT NOT NULL, seconds REAL, verdict TEXT, candidate TEXT NOT NULL,
+    UNIQUE (problem, plan)
+);
+CREATE TABLE searches (search TEXT PRIMARY KEY, budget REAL NOT NULL);
+CREATE TABLE ceilings (device TEXT PRIMARY KEY, ceilings TEXT NOT NULL);
+PRAGMA application_id = {_APPLICATION};
+PRAGMA user_version = {FORMAT};
+COMMIT;
+"""
+_REMEDY = "Move it away, or set BURNISH_HOME to another folder."
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """What is known of one candidate."""
+
+    candidate: Candidate
+    seconds: float | None = None  # None when it did not build or run
+    verdict: Verdict | None = None  # None until it has failed, or was worth the full check
+
+
+class Store:
+    def __init__(self, path: Path | str | None = None) -> None:
+        self.path = Path(path).absolute() if path else home() / "store.sqlite"
+        with self._explained(), FileLock(f"{self.path}.lock"):
+            is_blank = not self.path.exists() or self.path.stat().st_size == 0
+            if not is_blank:
+                self._inspect()
+            self._connection = sqlite3.connect(self.path, timeout=_SECONDS_TO_WAIT, isolation_level=None)
+            if is_blank:
+                self._connection.executescript(_SCHEMA)
+            self._connection.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL;")
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._connection.close()
+
+    def attempts(self, problem: str) -> list[Attempt]:
+        """In the order in which they were first made."""
+        rows = self._run("SELECT candidate, seconds, verdict FROM attempts WHERE problem = ? ORDER BY rowid", problem)
+        return [
+            Attempt(self._load(candidate, Candidate), seconds, verdict and self._load(verdict, Verdict))
+            for candidate, seconds, verdict in rows
+        ]
+
+    def add_attempt(self, problem: str, attempt: Attempt) -> None:
+        """A later time replaces an earlier one. A verdict is never erased by a process that had not heard of it."""
+        self._run(
+            "INSERT INTO attempts VALUES (?, ?, ?, ?, ?) ON CONFLICT (problem, plan) "
+            "DO UPDATE SET seconds = excluded.seconds, verdict = coalesce(excluded.verdict, verdict)",
+            problem,
+            attempt.candidate.plan.key,
+            attempt.seconds,
+            attempt.verdict and _dump(attempt.verdict),
+            _dump(attempt.candidate),
+        )
+
+    def has_concluded(self, search: str, budget: float) -> bool:
+        """Whether this search has run to its end with at least this budget."""
+        return bool(self._run("SELECT 1 FROM searches WHERE search = ? AND budget >= ?", search, budget))
+
+    def conclude(self, search: str, budget: float) -> None:
+        self._run(
+            "INSERT INTO searches VALUES (?, ?) "
+            "ON CONFLICT (search) DO UPDATE SET budget = max(budget, excluded.budget)",
+            search,
+            budget,
+        )
+
+    def ceilings(self, device: str) -> Ceilings | None:
+        rows = self._run("SELECT ceilings FROM ceilings WHERE device = ?", device)
+        return self._load(rows[0][0], Ceilings) if rows else None
+
+    def add_ceilings(self, device: str, ceilings: Ceilings) -> None:
+        self._run("INSERT OR REPLACE INTO ceilings VALUES (?, ?)", device, _dump(ceilings))
+
+    def _inspect(self) -> None:
+        """The file is opened for reading only until it is known to be ours, and sound."""
+        with closing(sqlite3.connect(f"{self.path.as_uri()}?mode=ro", uri=True, timeout=_SECONDS_TO_WAIT)) as file:
+            application, version, health = (
+                file.execute(f"PRAGMA {name}").fetchone()[0]
+                for name in ("application_id", "user_version", "quick_check(1)")
+            )
+        if application != _APPLICATION:
+            raise BurnishError(f"{self.path} is not a Burnish store. {_REMEDY}")
+        if version != FORMAT:
+            raise BurnishError(
+                f"The store {self.path} has format {version}, and this Burnish reads format {FORMAT}. "
+                "Use the Burnish that wrote it, or set BURNISH_HOME to another folder."
+            )
+        if health != "ok":
+            raise self._damaged(" ".join(health.split()))
+
+    def _run(self, statement: str, *parameters: object) -> list[Any]:
+        with self._explained():
+            return self._connection.execute(statement, parameters).fetchall()
+
+    def _load(self, text: str, kind: type[T]) -> T:
+        try:
+            return decode(json.loads(text), kind)
+        except (BurnishError, TypeError, ValueError):
+            raise self._damaged(f"a {kind.__name__} in it cannot be read") from None
+
+    def _damaged(self, fault: object) -> BurnishError:
+        return BurnishError(f"The store {self.path} is damaged ({fault}). It holds only measurements. {_REMEDY}")
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except (sqlite3.OperationalError, OSError) as error:
+            raise BurnishError(
+                f"Cannot use the store {self.path}: {error}. "
+                "Check its permissions and the free space, or set BURNISH_HOME to another folder."
+            ) from None
+        except sqlite3.DatabaseError as error:
+            raise self._damaged(error) from None
+
+
+def _dump(value: object) -> str:
+    return json.dumps(encode(value), allow_nan=False, separators=(",", ":"))

@@ -1,0 +1,265 @@
+"""The loop's decisions, under a judge whose times and verdicts are scripted, and then under the real one."""
+
+from contextlib import nullcontext
+from dataclasses import replace
+
+import pytest
+import torch
+from handmade import CPU, Target, call, cpp
+
+from burnish.core.device import Device
+from burnish.core.plan import Launch
+from burnish.core.problem import Candidate, Problem
+from burnish.core.roofline import Ceilings
+from burnish.core.verdict import Timing, Verdict
+from burnish.judge import Judge
+from burnish.search import Store, Task, ceilings, loop, search
+
+CPP = Target("cpp", "cpu")
+WRONG, CRASHED = Verdict("rejected", "wrong"), Verdict("rejected", "crashed")
+FLOOR = 1.0
+
+
+def task(alpha=1, count=1):
+    reference = CPP.plan("xw", [call("add.Tensor", "x", "w", to="y", alpha=alpha)], "y")
+    return Task(Problem(reference, CPU), (CPP.randn(), CPP.randn()), count)
+
+
+class Line:
+    """Candidates on a number line. The number is the grid, which changes the plan and not the kernel."""
+
+    name = "line"
+
+    def __init__(self, starts=(1,), reach=1):
+        self.starts, self.reach = starts, reach
+
+    def candidate(self, problem, number):
+        steps = (replace(CPP.add("x", "w", "y"), grid=number),)
+        return Candidate(replace(problem.reference, steps=steps), self.name, {"number": number})
+
+    def propose(self, problem):
+        return [self.candidate(problem, number) for number in self.starts]
+
+    def neighbours(self, problem, candidate):
+        here = candidate.settings["number"]
+        return [self.candidate(problem, number) for number in range(max(1, here - 1), here + self.reach + 1)]
+
+
+class Script:
+    """A judge. The reference is number 0."""
+
+    def __init__(self, cost, verdicts=None, slowing=1.0):
+        self.cost, self.verdicts, self.slowing = cost, verdicts or {}, slowing
+        self.rounds, self.checked = [], []
+
+    def trial(self, problem, inputs):
+        return nullcontext(self)
+
+    def time(self, plans, seconds):
+        numbers = [getattr(plan.steps[-1], "grid", 0) for plan in plans]
+        costs, drift = [self.cost(number) for number in numbers], self.slowing ** len(self.rounds)
+        self.rounds.append(numbers)
+        return [cost if isinstance(cost, Verdict) else Timing((cost * drift,)) for cost in costs]
+
+    def check(self, plan):
+        self.checked.append(plan.steps[-1].grid)
+        return self.verdicts.get(self.checked[-1], Verdict("passed"))
+
+
+def valley(number):
+    return 100.0 if number == 0 else 10.0 + 5 * abs(number - 4)
+
+
+@pytest.fixture
+def store(tmp_path):
+    with Store(tmp_path / "store") as store:
+        yield store
+
+
+@pytest.fixture
+def run(store, monkeypatch):
+    def run(judge, proposer=None, budget=600, force=False, **options):
+        (outcome,) = search([task()], [proposer or Line()], judge, store, budget, force, **options).values()
+        return outcome
+
+    monkeypatch.setattr(loop, "ceilings", lambda device, store: Ceilings(1e9, {}, FLOOR))
+    monkeypatch.setattr(loop.runtime, "cores", lambda: 4)
+    return run
+
+
+def number(outcome):
+    return outcome.winner and outcome.winner.settings["number"]
+
+
+def test_it_climbs_to_the_best_though_the_machine_slows_and_checks_only_that(run):
+    judge, news = Script(valley, slowing=2), []
+    outcome = run(judge, listener=news.append)
+    assert (number(outcome), outcome.seconds, outcome.reference_seconds) == (4, pytest.approx(10), 100)
+    assert (outcome.tried, judge.checked) == (5, [4])
+    assert {progress.stage for progress in news} == {"search"}
+
+
+def test_with_no_budget_the_default_is_still_tried_and_checked(run):
+    judge = Script(valley)
+    assert number(run(judge, Line(starts=(2, 4)), budget=0)) == 2
+    assert (judge.rounds, judge.checked) == ([[0, 2]], [2])
+
+
+def test_only_close_rivals_are_timed_again(run):
+    judge = Script({0: 100, 1: 50, 2: 1.01, 3: 1.0, 4: 70}.get)
+    run(judge, Line(starts=(1, 2, 3, 4)))
+    assert judge.rounds[-1] == [2, 3]
+
+
+def test_a_rejected_winner_gives_way_to_the_next_best(run):
+    outcome = run(judge := Script(valley, {4: WRONG}))
+    assert (number(outcome), outcome.rejections, judge.checked) == (3, ("wrong",), [4, 3])
+
+
+def test_past_the_budget_a_common_fault_is_not_checked_in_every_candidate(run, store):
+    def interrupted(plan):
+        raise KeyboardInterrupt
+
+    first = Script(lambda number: 100 - 5 * min(number, 9))
+    first.check = interrupted
+    with pytest.raises(KeyboardInterrupt):
+        run(first)
+    second = Script(None, dict.fromkeys(range(2, 99), WRONG))
+    assert number(run(second, budget=0)) == 1
+    assert len(second.checked) == 4
+
+
+def test_an_inconclusive_check_keeps_pytorch(run):
+    outcome = run(judge := Script(valley, {4: Verdict("inconclusive", "All is zero.")}), force=True)
+    assert (outcome.winner, outcome.seconds, judge.checked) == (None, 100, [4])
+    assert "All is zero." in outcome.reason
+
+
+def test_a_quicker_reference_stays_unchecked_unless_forced(run):
+    judge = Script(lambda number: valley(number) if number else 5)
+    outcome = run(judge)
+    assert (outcome.winner, outcome.reason, judge.checked) == (None, "PyTorch is faster.", [])
+    assert number(run(judge, force=True)) == 4
+
+
+def test_force_prefers_kernels_alone(run):
+    class Mixing(Line):
+        def candidate(self, problem, number):
+            pure = super().candidate(problem, number)
+            helped = replace(pure.plan, steps=(call("neg.default", "x", to="n"), *pure.plan.steps))
+            return replace(pure, plan=helped) if number == 4 else pure
+
+    assert number(run(Script(valley), Mixing(starts=(4, 9)), budget=0, force=True)) == 9
+    assert number(run(Script(valley), Mixing(starts=(4, 9)), budget=0)) == 4
+
+
+def test_candidates_that_do_not_build_or_that_crash_cost_only_themselves(run):
+    class Broken(Line):
+        def candidate(self, problem, number):
+            good = super().candidate(problem, number)
+            steps = (Launch(cpp("broken", "undeclared()"), ("x", "w"), ("y",)),)
+            return replace(good, plan=replace(good.plan, steps=steps)) if number == 9 else good
+
+    outcome = run(Script(lambda number: CRASHED if number == 8 else valley(number)), Broken(starts=(9, 8, 1)))
+    assert number(outcome) == 4
+    assert ["did not compile" in outcome.rejections[0], outcome.rejections[1:]] == [True, ("crashed",)]
+
+
+def test_a_leader_that_crashes_later_is_dropped(run):
+    judge = Script(
+        lambda number: CRASHED if number == 4 and any(4 in past for past in judge.rounds) else valley(number)
+    )
+    outcome = run(judge)
+    assert (number(outcome), outcome.rejections) == (3, ("crashed",))
+
+
+def test_a_reference_that_cannot_be_timed_stays_and_is_tried_again_next_time(run):
+    assert "crashed" in run(Script(lambda number: CRASHED)).reason
+    assert number(run(Script(valley))) == 4
+
+
+def test_a_proposer_that_raises_is_reported(run):
+    with pytest.warns(RuntimeWarning, match="'line' failed"):
+        assert run(Script(valley), Line(starts=None)).reason == "No kernel was proposed."
+
+
+def test_it_stops_at_the_floor(run):
+    assert number(run(Script(lambda number: max(FLOOR, 4.0 - number) - number / 1000))) == 3
+
+
+def test_it_stops_when_neighbours_bring_nothing(run):
+    assert 13 <= run(Script(lambda number: 10 if number else 100), Line(reach=500)).tried <= 21
+
+
+def test_the_budget_goes_where_the_time_is(run, store):
+    def stop_after_a_while(progress):
+        if sum(map(len, judge.rounds)) > 60:
+            raise KeyboardInterrupt
+
+    tasks = [task(1, count=1000), task(2, count=100), task(3, count=1)]
+    judge = Script(lambda number: 1000 * 0.97**number)
+    with pytest.raises(KeyboardInterrupt):
+        search(tasks, [Line(reach=8)], judge, store, 600, False, stop_after_a_while)
+    large, small, negligible = (outcome.tried for outcome in search(tasks, [Line()], judge, store, 0).values())
+    assert large > 3 * small > 3 * negligible == 3
+
+
+def test_a_second_run_measures_nothing(run):
+    first, idle = run(Script(valley, {4: WRONG})), Script(None)
+    assert run(idle) == run(idle, budget=6000) == first
+    assert idle.rounds == idle.checked == []
+
+
+def test_a_larger_budget_goes_on_from_where_a_smaller_one_ended(run):
+    run(Script(valley), budget=0)
+    assert number(run(judge := Script(valley))) == 4
+    assert judge.rounds[0] == [1, 2]
+
+
+def test_an_interrupted_search_resumes(run):
+    def cost(number):
+        if number == 4:
+            raise KeyboardInterrupt
+        return valley(number)
+
+    with pytest.raises(KeyboardInterrupt):
+        run(Script(cost))
+    assert number(run(judge := Script(valley))) == 4
+    assert judge.rounds == [[3, 4], [4, 5]]
+
+
+def test_with_no_compiler_pytorch_stays_and_the_reason_says_so(run, monkeypatch):
+    monkeypatch.setenv("CXX", "no-such-c++")
+    assert "not a working C++ compiler" in run(Script(None)).reason
+
+
+def test_ceilings_are_measured_once_and_draw_no_random_numbers(store, device):
+    state = torch.get_rng_state()
+    measured = ceilings(Device.of(device), store)
+    assert min(measured.bandwidth, measured.launch_seconds, *measured.flops.values()) > 0
+    assert ceilings(Device.of(device), store) == measured
+    assert torch.equal(state, torch.get_rng_state())
+
+
+def test_the_real_judge_lets_only_the_right_kernel_win(store):
+    class Offers:
+        name = "offers"
+
+        def propose(self, problem):
+            kernels = [
+                cpp("wrong", "for (int i = 0; i < 32; ++i) c[i] = a[i]"),
+                cpp("crashing", "__builtin_trap()"),
+                cpp(
+                    "right", "for (volatile int n = 0; n < 99999; ++n); for (int i = 0; i < 32; ++i) c[i] = a[i] + b[i]"
+                ),
+            ]
+            plans = [replace(problem.reference, steps=(Launch(kernel, ("x", "w"), ("y",)),)) for kernel in kernels]
+            return [Candidate(plan, self.name) for plan in plans]
+
+        def neighbours(self, problem, candidate):
+            return []
+
+    with Judge(CPU) as judge:
+        (outcome,) = search([task()], [Offers()], judge, store, 600, force=True).values()
+    assert [kernel.name for kernel in outcome.winner.plan.kernels] == ["right"]
+    assert len(outcome.rejections) == 2
