@@ -1,0 +1,136 @@
+"""The results of a benchmark suite, and the figures that follow from them."""
+
+from __future__ import annotations
+
+import statistics
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+
+from burnish.core.verdict import Speedup
+
+CAP = 10.0
+THRESHOLDS = (1.0, 1.5, 2.0, 4.0)
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Results belong together only when all of this is equal."""
+
+    suite: str  # the folder's name
+    device: str  # the card's or processor's name
+    versions: dict[str, str]
+    budget: float
+    frozen: bool
+    force: bool
+    max_autotune: bool
+
+
+@dataclass(frozen=True)
+class Result:
+    problem: str  # the file's path inside the folder, without ".py"
+    digest: str  # of the file
+    frozen: bool
+    failure: str = ""
+    depends_on_input: bool = True
+    times: dict[str, float] = field(default_factory=dict)  # seconds a call, by contender
+    best_pytorch: str = ""
+    winner: str = ""
+    speedup: Speedup | None = None  # of Burnish's own plan over best PyTorch, whoever won
+    tf32_seconds: float | None = None  # eager PyTorch with TF32 on
+    error: float | None = None  # against float64
+    reference_error: float | None = None
+    kernels: int = 0
+    kernel_share: float = 0.0
+    search_seconds: float = 0.0
+    wall_seconds: float = 0.0  # waiting for the device included
+    notes: tuple[str, ...] = ()
+
+    @property
+    def seconds(self) -> float:
+        """A call of what the user got. When PyTorch won, that is its best time."""
+        return self.times["burnish" if self.winner == "burnish" else self.best_pytorch]
+
+    def over(self, baseline: str) -> float:
+        return 1.0 if self.failure else self.times[baseline] / self.seconds
+
+    @property
+    def figure(self) -> float:
+        return self.over(self.best_pytorch)
+
+
+@dataclass(frozen=True)
+class Run:
+    command: str
+    started: str  # ISO 8601
+    seconds: float = 0.0
+
+
+@dataclass(frozen=True)
+class Suite:
+    settings: Settings
+    problems: tuple[str, ...] = ()  # all that were asked for, with a result or not
+    runs: tuple[Run, ...] = ()
+    results: tuple[Result, ...] = ()
+
+    def joined(self, newer: Suite) -> Suite:
+        runs = {(run.started, run.command): run for run in self.runs + newer.runs}
+        results = {(result.problem, result.frozen): result for result in self.results + newer.results}
+        problems = dict.fromkeys(self.problems + newer.problems)
+        return Suite(self.settings, tuple(problems), tuple(runs.values()), tuple(results.values()))
+
+    def of(self, problems: Sequence[str]) -> Suite:
+        results = tuple(result for result in self.results if result.problem in problems)
+        return replace(self, problems=tuple(problems), results=results)
+
+    def rows(self) -> list[Result]:
+        """One result for each problem, in the suite's own mode."""
+        frozen = self.settings.frozen
+        found = {result.problem: result for result in self.results if result.frozen == frozen}
+        return [found.get(name) or Result(name, "", frozen, failure="It has not been run.") for name in self.problems]
+
+
+@dataclass(frozen=True)
+class Scores:
+    """Means are geometric, and None when they are over no problem."""
+
+    counted: int
+    mean: float | None  # over best PyTorch
+    capped: float | None
+    over_eager: float | None
+    lowest: float | None
+    fast_p: dict[str, float]  # the share of problems that are right and more than p times as fast as best PyTorch
+    tf32_count: int
+    over_tf32: float | None
+    live_count: int
+    live: float | None
+    live_sample_frozen: float | None  # the same problems, frozen
+    failed: tuple[str, ...]
+    independent: tuple[str, ...]  # of their input, and so outside every mean
+
+
+def score(suite: Suite) -> Scores:
+    rows = suite.rows()
+    counted = {row.problem: row for row in rows if row.depends_on_input}
+    figures = [row.figure for row in counted.values()]
+    tf32 = [row.tf32_seconds / row.seconds for row in counted.values() if row.tf32_seconds and not row.failure]
+    live = [each for each in suite.results if suite.settings.frozen and not each.frozen and each.problem in counted]
+    return Scores(
+        counted=len(figures),
+        mean=_mean(figures),
+        capped=_mean(min(figure, CAP) for figure in figures),
+        over_eager=_mean(row.over("eager") for row in counted.values()),
+        lowest=min(figures, default=None),
+        fast_p={f"{p:g}": statistics.fmean(figure > p for figure in figures) for p in THRESHOLDS if figures},
+        tf32_count=len(tf32),
+        over_tf32=_mean(tf32),
+        live_count=len(live),
+        live=_mean(each.figure for each in live),
+        live_sample_frozen=_mean(counted[each.problem].figure for each in live),
+        failed=tuple(row.problem for row in rows if row.failure),
+        independent=tuple(row.problem for row in rows if not row.depends_on_input),
+    )
+
+
+def _mean(ratios: Iterable[float]) -> float | None:
+    values = list(ratios)
+    return statistics.geometric_mean(values) if values else None
