@@ -13,6 +13,7 @@ from burnish.core.problem import Candidate, Problem
 from burnish.core.roofline import Ceilings
 from burnish.core.verdict import Timing, Verdict
 from burnish.judge import Judge
+from burnish.judge.memory import SHORT
 from burnish.search import Store, Task, ceilings, loop, search
 
 CPP = Target("cpp", "cpu")
@@ -176,6 +177,11 @@ def test_a_leader_that_crashes_later_is_dropped(run):
 def test_a_reference_that_cannot_be_timed_stays_and_is_tried_again_next_time(run):
     assert "crashed" in run(Script(lambda number: CRASHED)).reason
     assert number(run(Script(valley))) == 4
+
+
+def test_a_check_that_lacked_memory_is_tried_again_next_time(run):
+    assert run(Script(valley, {4: Verdict("inconclusive", SHORT)})).reason == SHORT
+    assert number(run(Script(None))) == 4
 
 
 def test_a_proposer_that_raises_is_reported(run):

@@ -32,3 +32,24 @@ def is_composite(operator: OpOverload) -> bool:
 
 def drop_cublas_workspaces() -> None:
     torch._C._cuda_clearCublasWorkspaces()
+
+
+is_autocasting = torch._C._is_any_autocast_enabled
+without_autocast: Callable[[], Any] = torch._C._DisableAutocast
+function_modes = torch._C._len_torch_function_stack
+
+
+def is_transforming() -> bool:
+    """Whether something other than plain execution must see each operator: a dispatch mode, vmap, a tracer."""
+    return bool(
+        torch._C._len_torch_dispatch_stack()
+        or torch._C._are_functorch_transforms_active()
+        or torch.autograd.forward_ad._current_level >= 0
+        or torch._C._is_tracing()  # type: ignore[attr-defined]
+    )
+
+
+def function_mode_names() -> tuple[str, ...]:
+    """`torch.set_default_device` installs a mode too, which is named after its device."""
+    modes = torch.overrides._get_current_function_mode_stack()
+    return tuple(str(mode.device) if type(mode).__name__ == "DeviceContext" else repr(mode) for mode in modes)

@@ -10,6 +10,7 @@ from burnish.core.problem import Candidate
 from burnish.core.roofline import Ceilings, work
 from burnish.core.verdict import Timing, Verdict
 from burnish.judge import Trial
+from burnish.judge.memory import SHORT
 from burnish.search.history import History, Outcome
 from burnish.search.policy import Policy
 
@@ -26,7 +27,7 @@ class Contest:
         self.history, self.policy, self.count = history, policy, count
         self._open_trial = open_trial
         self._work = work(history.problem.reference)
-        self._fault = ""
+        self._fault = ""  # ends this run's work on the problem; it may pass, so it is not stored
         self._late_checks = 0
 
     @cached_property
@@ -69,7 +70,7 @@ class Contest:
         history, field = self.history, [anchor, *others]
         base, *results = self._trial.time([candidate.plan for candidate in field], seconds * len(field))
         if isinstance(base, Verdict):
-            if anchor is history.reference:
+            if anchor is history.reference or base.status == "inconclusive":
                 self._fault = base.reason
                 return []
             history.add_verdict(anchor, base)
@@ -78,7 +79,7 @@ class Contest:
             history.add_time(anchor, known := base.seconds)
         for candidate, result in zip(others, results, strict=True):
             if isinstance(result, Verdict):
-                history.add_verdict(candidate, result)
+                history.add_verdict(candidate, replace(result, status="rejected"))
             else:
                 ratio = result.seconds / base.seconds
                 history.add_time(candidate, known * (1.0 if _TIE < ratio < 1 else ratio))
@@ -95,17 +96,20 @@ class Contest:
             contenders = [one for one in contenders if one.plan.key in defaults or self.history.verdict(one)]
         if not contenders or self.history.verdict(contenders[0]):
             return False
-        self.history.add_verdict(contenders[0], self._trial.check(contenders[0].plan))
+        verdict = self._trial.check(contenders[0].plan)
+        if verdict.reason == SHORT:
+            self._fault = verdict.reason
+        else:
+            self.history.add_verdict(contenders[0], verdict)
         self._late_checks += is_late
         return True
 
     def outcome(self) -> Outcome:
         outcome = self.history.outcome()
         if self._fault and not outcome.winner:
-            return replace(outcome, reason=f"PyTorch's own code could not be timed: {self._fault}")
+            return replace(outcome, reason=self._fault)
         return outcome
 
     @property
     def may_conclude(self) -> bool:
-        """A reference that failed, perhaps for want of memory, deserves another try in the next run."""
         return not self._fault
