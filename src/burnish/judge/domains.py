@@ -1,0 +1,148 @@
+"""The values that each input may take, inferred from the example and from what the function does with it."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from torch import Generator, Tensor
+
+from burnish.judge import operators
+from burnish.judge.trace import Step, Trace, Value
+
+_DRAWABLE = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+_SIGNED = (torch.int8, torch.int16, torch.int32, torch.int64)
+
+# They assert on values. On a GPU a failed assertion ends the context, so trying other values is out of the question.
+_ASSERTING = {"binary_cross_entropy", "multinomial", "masked_scatter", "_assert_async", "poisson", "_ctc_loss"}
+_INDEXING = ("index", "embedding", "gather", "scatter", "take", "nll_loss", "bincount", "repeat_interleave")
+
+
+@dataclass(frozen=True)
+class Real:
+    """Floats, which take the hazards."""
+
+    scale: float  # of the example
+    was_nonnegative: bool
+    bound: Literal["none", "positive", "fraction"]
+    masked: Tensor | None = None  # the example, when it has infinities or the like; they stay where they are
+
+    def confine(self, tensor: Tensor, generator: Generator) -> None:
+        if self.bound == "fraction":
+            tensor.uniform_(0.01, 0.99, generator=generator)
+        elif self.bound == "positive":
+            tensor.abs_().masked_fill_(tensor == 0, 1.0)
+        if self.masked is not None:
+            tensor.copy_(torch.where(self.masked.abs() < _giant(tensor), tensor, self.masked))
+
+
+@dataclass(frozen=True)
+class TwoValued:
+    """A mask of any type, or labels."""
+
+    low: float
+    high: float
+
+    def fill(self, tensor: Tensor, generator: Generator, whole_rows: bool) -> None:
+        chosen = torch.empty_like(tensor, dtype=torch.bool).bernoulli_(0.5, generator=generator)
+        if whole_rows and tensor.ndim and tensor.numel():  # either value may be the one that hides
+            chosen[(0,) * (tensor.ndim - 1)] = True
+            chosen[(-1,) * (tensor.ndim - 1)] = False
+        tensor.fill_(self.low).masked_fill_(chosen, self.high)
+
+
+@dataclass(frozen=True)
+class Integers:
+    """Integers that are only computed with."""
+
+    largest: int
+    has_zero: bool
+
+    def fill(self, tensor: Tensor, generator: Generator, whole_rows: bool) -> None:
+        tensor.random_(-self.largest, self.largest, generator=generator)
+        if not self.has_zero:
+            tensor.masked_fill_(tensor == 0, self.largest)
+
+
+@dataclass(frozen=True)
+class Shuffled:
+    """Indices: the example's slices in another order, which keeps every range, sentinel and uniqueness."""
+
+    example: Tensor
+
+    def fill(self, tensor: Tensor, generator: Generator, whole_rows: bool) -> None:
+        dim = max(range(tensor.ndim), key=tensor.size)
+        order = torch.randperm(tensor.size(dim), generator=generator, device=tensor.device)
+        tensor.copy_(self.example.index_select(dim, order))
+
+
+@dataclass(frozen=True)
+class Fixed:
+    example: Tensor
+
+    def fill(self, tensor: Tensor, generator: Generator, whole_rows: bool) -> None:
+        tensor.copy_(self.example)
+
+
+Domain = Real | TwoValued | Integers | Shuffled | Fixed
+
+
+def drawable(tensor: Tensor) -> Tensor:
+    """The view of an input through which it is filled."""
+    tensor = operators.distinct(tensor)
+    return torch.view_as_real(tensor) if tensor.is_complex() else tensor
+
+
+def infer(example: Tensor, trace: Trace) -> Domain:
+    """A float that is nonnegative starts out bounded as it was. The draws find out whether it has to be."""
+    if example.numel() == 0 or example.dtype not in (*_DRAWABLE, *_SIGNED, torch.uint8, torch.bool):
+        return Fixed(example.clone())
+    low, high = (extreme.item() for extreme in example.aminmax())
+    is_fragile = _is_fragile(trace.steps)
+    if example.dtype in _DRAWABLE and not is_fragile:
+        is_two_valued = example.numel() > 2 and low < high and bool(((example == low) | (example == high)).all())
+        return TwoValued(low, high) if is_two_valued else _real(example, low, high)
+    if not is_fragile and (example.dtype == torch.bool or (low >= 0 and high == 1 and example.numel() > 2)):
+        return TwoValued(0, 1)
+    if example.dtype in _SIGNED and all(map(_only_computes, trace.steps)) and (low, high) != (0, 0):
+        return Integers(min(max(-low, high, 2), torch.iinfo(example.dtype).max), bool((example == 0).any()))
+    is_sorted = example.ndim == 0 or (example.ndim == 1 and bool((example[1:] >= example[:-1]).all()))  # offsets
+    return Fixed(example.clone()) if is_sorted else Shuffled(example.clone())
+
+
+def _real(example: Tensor, low: float, high: float) -> Real:
+    is_masked = not (-_giant(example) < low and high < _giant(example))
+    ordinary = example.where(example.abs() < _giant(example), 0) if is_masked else example
+    norm = float(torch.linalg.vector_norm(ordinary, dtype=torch.promote_types(example.dtype, torch.float32)))
+    scale = norm / math.sqrt(example.numel()) if 0 < norm < math.inf else 1.0
+    is_fraction = low >= -1 and high <= 1
+    bound: Literal["none", "positive", "fraction"] = "fraction" if is_fraction else "positive" if low >= 0 else "none"
+    return Real(scale, low >= 0, bound, example.clone() if is_masked else None)
+
+
+def _giant(tensor: Tensor) -> float:
+    return min(1e30, torch.finfo(tensor.dtype).max / 2)
+
+
+def _is_fragile(steps: list[Step]) -> bool:
+    """Whether values other than the example's might fail an assertion, or become an index out of range."""
+    indexes = any(word in step.name for step in steps for word in _INDEXING)
+    return any(step.name in _ASSERTING or _draws_with_odds(step) or (indexes and _truncates(step)) for step in steps)
+
+
+def _draws_with_odds(step: Step) -> bool:
+    return step.name == "bernoulli" and not isinstance(step.arguments.get("p"), float)
+
+
+def _truncates(step: Step) -> bool:
+    source = step.arguments.get("self")
+    from_float = isinstance(source, Value) and source.dtype.is_floating_point
+    return step.name == "_to_copy" and from_float and step.arguments.get("dtype") in _SIGNED
+
+
+def _only_computes(step: Step) -> bool:
+    if "shift" in step.name or step.name == "pow":
+        return False
+    return operators.is_pointwise(step.op) or operators.is_view(step.op) or step.name in operators.REDUCTIONS

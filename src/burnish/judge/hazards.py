@@ -1,0 +1,77 @@
+"""Values that bring out faults. Each hazard turns standard normal noise into them, in place."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Generator, Tensor
+
+Hazard = Callable[[Tensor, Generator], object]
+
+
+def reach(tensor: Tensor) -> float:
+    """The share of the hazards' range of exponents that a dtype has room for."""
+    return 0.25 if tensor.dtype == torch.float16 else 1.0
+
+
+def powers_of_two(shape: tuple[int, ...], span: float, like: Tensor, generator: Generator) -> Tensor:
+    exponents = torch.empty(shape, dtype=torch.float32, device=like.device).uniform_(-span, span, generator=generator)
+    return (exponents * reach(like)).round_().exp2_().to(like.dtype)
+
+
+def signed(tensor: Tensor, generator: Generator) -> None:
+    """Noise as it is."""
+
+
+def tiny(tensor: Tensor, generator: Generator) -> None:
+    """A variance far below any epsilon."""
+    tensor.mul_(2.0 ** (-13 * reach(tensor)))
+
+
+def huge(tensor: Tensor, generator: Generator) -> None:
+    """Beyond where exp overflows."""
+    tensor.mul_(2.0 ** (10 * reach(tensor)))
+
+
+def above(tensor: Tensor, generator: Generator) -> None:
+    tensor.add_(_offset(tensor))
+
+
+def below(tensor: Tensor, generator: Generator) -> None:
+    tensor.sub_(_offset(tensor))
+
+
+def heavy(tensor: Tensor, generator: Generator) -> None:
+    tensor.mul_(1 + 1.5 * reach(tensor) ** 2).sinh_()
+
+
+def rows(tensor: Tensor, generator: Generator) -> None:
+    shape = (*tensor.shape[:-1], 1) if tensor.ndim > 1 else tuple(tensor.shape)
+    tensor.mul_(powers_of_two(shape, 20, tensor, generator))
+
+
+def ties(tensor: Tensor, generator: Generator) -> None:
+    tensor.clamp_(-2, 2).round_().add_(0.0)  # the sum turns -0.0 into 0.0
+
+
+def nans(tensor: Tensor, generator: Generator) -> None:
+    """One at the very end, where a tail is handled, and one anywhere."""
+    if tensor.numel():
+        anywhere = [torch.randint(size, (), generator=generator, device=tensor.device) for size in tensor.shape]
+        tensor[tuple(map(int, anywhere))] = tensor[(-1,) * tensor.ndim] = math.nan
+
+
+def banded(tensor: Tensor, generator: Generator) -> None:
+    """Several hazards in one draw, each in a band of rows."""
+    hazards = (signed, tiny, huge, above, below, heavy, rows, ties)
+    if tensor.ndim:
+        dim = next((dim for dim, size in enumerate(tensor.shape) if size >= len(hazards)), 0)
+        for hazard, band in zip(hazards, tensor.tensor_split(len(hazards), dim), strict=True):
+            hazard(band, generator)
+
+
+def _offset(tensor: Tensor) -> float:
+    """Far from zero, yet near enough for the dtype to hold the noise."""
+    return 1000.0 if tensor.itemsize > 2 else 12.0

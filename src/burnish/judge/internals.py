@@ -1,0 +1,55 @@
+"""All that the judge takes from PyTorch's private modules."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch._decomp import decomposition_table
+from torch._ops import OpOverload as OpOverload
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves as tree_leaves
+from torch.utils._pytree import tree_map as tree_map
+from torch.utils._pytree import tree_map_only as tree_map_only
+
+
+class Mode(TorchDispatchMode):
+    """Sees every operator that runs inside it. Arguments come by their names in the schema."""
+
+    supports_higher_order_operators = True
+
+    def handle(self, op: OpOverload, arguments: dict[str, Any]) -> Any:
+        raise NotImplementedError
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if not isinstance(op, OpOverload):
+            return op(*args, **kwargs)
+        if torch.is_inference_mode_enabled() and op._can_decompose():  # elsewhere autograd has done this already
+            with self:
+                return op.decompose(*args, **kwargs)
+        names = (parameter.name for parameter in op._schema.arguments)
+        return self.handle(op, dict(zip(names, args, strict=False)) | kwargs)
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # or the first operator imports Dynamo, which takes seconds
+
+
+def decomposed(op: OpOverload, arguments: dict[str, Any]) -> Any:
+    """Runs PyTorch's own definition of an operator in simpler ones."""
+    definition: Callable[..., Any] = decomposition_table[op]
+    given = [parameter for parameter in op._schema.arguments if parameter.name in arguments]
+    positional = [arguments[parameter.name] for parameter in given if not parameter.kwarg_only]
+    return definition(*positional, **{item.name: arguments[item.name] for item in given if item.kwarg_only})
+
+
+def can_decompose(op: OpOverload) -> bool:
+    return op in decomposition_table
+
+
+def declared_writes(op: OpOverload) -> list[str]:
+    return [item.name for item in op._schema.arguments if item.alias_info and item.alias_info.is_write]
+
+
+def parameters(op: OpOverload) -> list[str]:
+    return [item.name for item in op._schema.arguments]

@@ -1,0 +1,181 @@
+"""The truth: a function run in float64, one operator at a time.
+
+The function itself runs on its ordinary tensors, so it sees the dtypes, `finfo` constants and random numbers that it
+always sees. Each storage that it fills gets a float64 shadow, and each operator runs a second time on the shadows.
+A view is the same view of the shadow, which makes aliasing and mutation come out right with no more ado.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from burnish.judge import operators
+from burnish.judge.internals import Mode, OpOverload, tree_map_only
+from burnish.judge.operators import Arguments
+from burnish.judge.rounding import Rounding
+
+
+class Oracle(Mode):
+    """Run a function inside it, then ask for the `truth` of its results. A `rounding` disturbs every operator."""
+
+    def __init__(self, rounding: Rounding | None = None) -> None:
+        super().__init__()
+        self._rounding = rounding
+        self._shadows: WeakKeyDictionary[UntypedStorage, tuple[torch.dtype, Tensor]] = WeakKeyDictionary()
+
+    def truth(self, tensor: Tensor) -> Tensor:
+        """In float64; for integers and masks, what follows from float64."""
+        shadow = self._shadow(tensor)
+        return tensor.detach().to(_wide(tensor.dtype)) if shadow is None else shadow
+
+    def handle(self, op: OpOverload, arguments: Arguments) -> Any:
+        operands = operators.tensors(arguments)
+        if operators.is_view(op) or not all(map(operators.is_plain, operands)):
+            return op(**arguments)
+        with _same_draws(op, arguments):
+            wide = self._run_wide(op, arguments, operands)
+        result = op(**arguments)
+        if wide is None:
+            return result
+        if isinstance(result, float | int):  # `item`: the function goes on from the true number
+            return wide
+        for narrow, shadow in zip(operators.tensors(result), operators.tensors(wide), strict=False):
+            is_new = operators.is_plain(narrow) and all(_storage(narrow) is not _storage(old) for old in operands)
+            if is_new and narrow.shape == shadow.shape and _wide(narrow.dtype) == _wide(shadow.dtype):
+                self._keep(narrow, shadow)
+        return result
+
+    def _run_wide(self, op: OpOverload, arguments: Arguments, operands: list[Tensor]) -> Any:
+        """The operator's result on the shadows, or None when the ordinary result is as good."""
+        has_shadow = any(self._shadow(operand) is not None for operand in operands)
+        inexact = [operand.dtype for operand in operands if operators.is_inexact(operand.dtype)]
+        # Draws depend on the dtype, and a custom kernel that is handed doubles may read them as floats.
+        can_widen = op.namespace in ("aten", "prims") and not operators.is_random(op, arguments)
+        if not has_shadow and not (inexact and can_widen and operators.name(op) not in operators.EXACT):
+            return None
+        targets = operators.tensors([arguments[key] for key in operators.written(op, arguments)])
+        for target in targets:
+            if self._shadow(target) is None:
+                self._start_shadow(target)
+        try:
+            if can_widen:
+                return self._run_promoted(op, arguments, max(inexact, key=_precision, default=torch.float32))
+        except torch.OutOfMemoryError:
+            raise
+        except (RuntimeError, TypeError):  # no float64 kernel
+            pass
+        return self._run_narrow(op, arguments, targets)
+
+    def _run_promoted(self, op: OpOverload, arguments: Arguments, dtype: torch.dtype) -> Any:
+        wide = tree_map_only(torch.dtype, _wide, tree_map_only(Tensor, self.truth, arguments))
+        if "half_to_float" in wide:
+            wide["half_to_float"] = False
+        if operators.name(op) in ("_to_copy", "copy"):
+            return _cast(op, arguments, wide)
+        if operators.name(op).startswith("_scaled_dot_product"):
+            op, wide = _plain_attention(wide)
+        return self._rounding.run(op, wide, dtype) if self._rounding else op(**wide)
+
+    def _run_narrow(self, op: OpOverload, arguments: Arguments, targets: list[Tensor]) -> Any:
+        """In its own dtype, on the truth so far."""
+        copies = {id(tensor): self._narrowed(tensor) for tensor in operators.tensors(arguments)}
+        result = op(**tree_map_only(Tensor, lambda tensor: copies[id(tensor)], arguments))
+        for target in targets:
+            if target.shape == copies[id(target)].shape:
+                self.truth(target).copy_(copies[id(target)])
+        return result
+
+    def _narrowed(self, tensor: Tensor) -> Tensor:
+        shadow = self._shadow(tensor)
+        if shadow is None:
+            return tensor
+        copy = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device)
+        operators.distinct(copy).copy_(operators.distinct(shadow))
+        return copy
+
+    def _shadow(self, tensor: Tensor) -> Tensor | None:
+        if not operators.is_plain(tensor) or _storage(tensor) not in self._shadows:
+            return None
+        dtype, flat = self._shadows[_storage(tensor)]
+        if dtype != tensor.dtype.to_real() or flat.numel() * dtype.itemsize != _storage(tensor).nbytes():
+            return None  # its bits are being read as another type, or it was resized
+        if tensor.is_complex():
+            flat = flat[: flat.numel() // 2 * 2].view(torch.complex128)
+        view = flat.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+        return view.conj() if tensor.is_conj() else view
+
+    def _start_shadow(self, tensor: Tensor) -> None:
+        real = tensor.dtype.to_real()
+        flat = operators.whole_storage(tensor.conj() if tensor.is_conj() else tensor).view(real)
+        self._shadows[_storage(tensor)] = real, flat.to(_wide(real), copy=True)
+
+    def _keep(self, narrow: Tensor, shadow: Tensor) -> None:
+        if shadow.dtype == _wide(narrow.dtype) and _layout(shadow) == _layout(narrow) and not narrow.is_complex():
+            self._shadows[_storage(narrow)] = narrow.dtype, operators.whole_storage(shadow)
+        else:
+            self._start_shadow(narrow)
+            operators.distinct(self.truth(narrow)).copy_(shadow[tuple(map(slice, operators.distinct(narrow).shape))])
+
+
+def _cast(op: OpOverload, arguments: Arguments, wide: Arguments) -> Tensor:
+    """A cast that narrows is part of the function, so the truth keeps it."""
+    if "src" in arguments:
+        source, target = getattr(arguments["src"], "dtype", torch.float64), arguments["self"].dtype
+    else:
+        source, target = arguments["self"].dtype, arguments.get("dtype") or arguments["self"].dtype
+    result = op(**wide)
+    widens = source.is_floating_point and source.itemsize < target.itemsize
+    if target.is_floating_point and source != target and not widens:
+        result.copy_(result.to(target))
+    return result
+
+
+def _plain_attention(wide: Arguments) -> tuple[OpOverload, Arguments]:
+    """The fused kernels of a GPU have no float64."""
+    query, key = wide["query"], wide["key"]
+    return torch.ops.aten.scaled_dot_product_attention.default, {
+        "query": query,
+        "key": key,
+        "value": wide["value"],
+        "attn_mask": wide.get("attn_mask", wide.get("attn_bias")),
+        "dropout_p": 0.0,
+        "is_causal": wide.get("is_causal", False),
+        "scale": wide.get("scale"),
+        "enable_gqa": query.shape[:-2] != key.shape[:-2],
+    }
+
+
+@contextmanager
+def _same_draws(op: OpOverload, arguments: Arguments) -> Iterator[None]:
+    """Winds the generators back afterwards, so that the ordinary run draws the same numbers."""
+    generators = []
+    if torch.Tag.nondeterministic_seeded in op.tags or op.namespace != "aten":
+        cards = {tensor.device.index for tensor in operators.tensors(arguments) if tensor.is_cuda}
+        generators = [arguments.get("generator") or torch.default_generator]
+        generators += [torch.cuda.default_generators[index] for index in cards]
+    states = [generator.get_state() for generator in generators]
+    yield
+    for generator, state in zip(generators, states, strict=True):
+        generator.set_state(state)
+
+
+def _wide(dtype: torch.dtype) -> torch.dtype:
+    return torch.complex128 if dtype.is_complex else torch.float64 if dtype.is_floating_point else dtype
+
+
+def _precision(dtype: torch.dtype) -> float:
+    return -torch.finfo(dtype).eps
+
+
+def _storage(tensor: Tensor) -> UntypedStorage:
+    return tensor.untyped_storage()
+
+
+def _layout(tensor: Tensor) -> tuple[Any, ...]:
+    return tensor.stride(), tensor.storage_offset(), _storage(tensor).nbytes() // tensor.itemsize

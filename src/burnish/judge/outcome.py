@@ -1,0 +1,96 @@
+"""What a caller can see of one call: the results' values, and their form."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator, Mapping, Sequence
+from enum import Enum
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from burnish.judge import operators
+
+Form = dict[str, dict[str, Any]]  # for each result by its name, all that must be exactly as in eager
+
+_FINGERPRINT_ROW = 1 << 10
+
+
+def leaves(item: Any, path: str = "", parents: tuple[int, ...] = ()) -> Iterator[tuple[str, Any]]:
+    """Looks into containers, dataclasses and other objects that hold tensors, such as a cache."""
+    if isinstance(item, Tensor | Enum | ModuleType) or callable(item) or id(item) in parents:
+        yield path, item
+        return
+    if isinstance(item, Mapping):
+        children = {f"[{key!r}]": child for key, child in item.items()}
+    elif isinstance(item, tuple | list):
+        children = {f"[{index}]": child for index, child in enumerate(item)}
+    elif dataclasses.is_dataclass(item):
+        children = {f".{field.name}": getattr(item, field.name, None) for field in dataclasses.fields(item)}
+    else:
+        children = {f".{key}": child for key, child in getattr(item, "__dict__", {}).items()}
+    found = [leaf for key, child in children.items() for leaf in leaves(child, path + key, (*parents, id(item)))]
+    is_container = isinstance(item, Mapping | tuple | list) or dataclasses.is_dataclass(item)
+    yield from found if is_container else [pair for pair in found if isinstance(pair[1], Tensor)] or [(path, item)]
+
+
+def values(returned: Any) -> dict[str, Tensor]:
+    """The numbers in a result. A Python float came from a tensor, so it is judged as one."""
+    found = {}
+    for path, leaf in leaves(returned, "output"):
+        if isinstance(leaf, float):
+            found[path] = torch.tensor(leaf, dtype=torch.float32, device="cpu")
+        elif isinstance(leaf, Tensor):
+            found[path] = leaf if leaf.layout == torch.strided else leaf.to_dense()
+    return found
+
+
+def form(returned: Any, inputs: Sequence[Tensor]) -> Form:
+    owners = {_memory(tensor): f"input {index}" for index, tensor in enumerate(inputs) if _memory(tensor)}
+    described: Form = {}
+    for path, leaf in leaves(returned, "output"):
+        if isinstance(leaf, Tensor):
+            described[path] = _describe(leaf, owners.get(_memory(leaf)))
+            if _memory(leaf):
+                owners.setdefault(_memory(leaf), path)
+        else:
+            is_constant = isinstance(leaf, int | str | Enum | torch.dtype | torch.device)
+            described[path] = {"type": type(leaf).__name__, "value": leaf if is_constant else None}
+    return described
+
+
+def difference(expected: Form, actual: Form) -> str | None:
+    if expected.keys() != actual.keys():
+        odd = min(expected.keys() ^ actual.keys())
+        return f"{odd} is missing" if odd in expected else f"eager has no {odd}"
+    for path, facts in expected.items():
+        for fact, value in facts.items():
+            if actual[path].get(fact) != value:
+                return f"{path} has {fact} {actual[path].get(fact)} where eager has {value}"
+    return None
+
+
+def fingerprint(tensor: Tensor) -> int:
+    """Changes when any bit does, and when rows change places, at the cost of reading the memory once."""
+    if not operators.is_plain(tensor):
+        return 0
+    flat = operators.whole_storage(tensor).view(torch.uint8)
+    body = len(flat) // (8 * _FINGERPRINT_ROW) * (8 * _FINGERPRINT_ROW)
+    rows = flat[:body].view(torch.int64).view(-1, _FINGERPRINT_ROW) if body else flat.new_zeros(0, 1).long()
+    sums = torch.cat([rows.sum(1), flat[body:].long()])
+    sums ^= sums >> 32  # or a change in the highest bits alone could be lost in the products
+    return int((sums * torch.arange(1, 2 * len(sums) + 1, 2, device=sums.device)).sum())
+
+
+def _describe(tensor: Tensor, owner: str | None) -> dict[str, Any]:
+    facts = {"type": "Tensor", "dtype": tensor.dtype, "shape": tuple(tensor.shape), "device": str(tensor.device)}
+    if not _memory(tensor):
+        return facts
+    strides = tuple(stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if size > 1)
+    return facts | {"strides": strides, "memory": f"shared with {owner}" if owner else "of its own"}
+
+
+def _memory(tensor: Tensor) -> int:
+    return tensor.untyped_storage().data_ptr() if operators.is_plain(tensor) and tensor.numel() else 0

@@ -1,0 +1,205 @@
+"""What rounding may do to a result, as noise added to a float64 run.
+
+Eager's own error is one sample of what a right implementation does, and often a lucky one. A run under `Rounding` is
+another: each operator's result is moved by about the error that a right kernel makes there, whatever its order of
+summation and its polynomials. What comes out at the far end has met the function's real conditioning: cancellation,
+saturation, thresholds and ties. All errors below are standard deviations, in units of the roundoff.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from burnish.core.precision import Precision
+from burnish.judge import internals, operators
+from burnish.judge.internals import Mode, OpOverload
+from burnish.judge.operators import Arguments
+
+# The noise is this much larger than the error that it models, so that it flips any choice that a kernel might.
+GAIN = 3.0
+
+_ARITHMETIC = 1.5  # a division to 2 ulp, or a product with a rounded constant
+_FUNCTION = 3.0  # a polynomial to 3 ulp
+_STORED = 0.5  # a result written out in a 16-bit type
+_TF32 = 0.6 * 2.0**-11  # a product of two rounded operands; a share of the product
+_ALWAYS_SEQUENTIAL, _LONGEST_CHAIN, _FEWEST_LANES = 8192, 65536, 8  # how many terms one accumulator may take
+
+# Approximated after a change of argument, as exp(x) is by exp2(x * log2(e)), which costs a rounding of the argument.
+_FUNCTIONS = {
+    *("exp", "exp2", "expm1", "sigmoid", "tanh", "sinh", "cosh", "erf", "erfc", "pow", "sin", "cos"),
+    *("silu", "softplus", "mish", "elu", "log_sigmoid_forward", "scaled_dot_product_attention"),
+    *("cumsum", "avg_pool2d", "avg_pool3d", "_adaptive_avg_pool2d", "upsample_bilinear2d"),
+}
+
+# Their errors arise inside, in sums and cancellations.
+_COMPOSITES = {
+    *("_softmax", "_log_softmax", "_safe_softmax", "logsumexp", "linalg_vector_norm", "gelu", "hardswish"),
+    *("native_layer_norm", "native_group_norm", "_fused_rms_norm", "hardsigmoid"),
+    *("native_batch_norm", "_native_batch_norm_legit", "_native_batch_norm_legit_no_training", "cudnn_batch_norm"),
+    *("mse_loss", "huber_loss", "smooth_l1_loss", "nll_loss_forward", "nll_loss2d_forward", "binary_cross_entropy"),
+}
+
+
+def roundoff(dtype: torch.dtype) -> float:
+    return torch.finfo(dtype).eps / 2
+
+
+def working(dtype: torch.dtype) -> torch.dtype:
+    """The type in which kernels compute values of this one."""
+    return torch.float64 if dtype.to_real() == torch.float64 else torch.float32
+
+
+def to_tf32(tensor: Tensor) -> Tensor:
+    rounded = ((tensor.float().view(torch.int32) + 0x1000) & ~0x1FFF).view(torch.float32)
+    return torch.where(tensor.isfinite(), rounded, tensor)
+
+
+class Rounding(Mode):
+    """Runs 0 and 1 have opposite noise, as have 2 and 3, and so on, so a near tie falls both ways within a pair.
+
+    With no `run` there is no noise, and all that is left is the rounding of operands that `precision` permits.
+    """
+
+    def __init__(self, precision: Precision, run: int | None = None) -> None:
+        super().__init__()
+        self._precision = precision
+        self._gain = 0.0 if run is None else GAIN * (-1) ** run
+        self._pair = (run or 0) // 2
+        self._generators: dict[torch.device, torch.Generator] = {}
+        self._dtype = torch.float32
+
+    def run(self, op: OpOverload, arguments: Arguments, dtype: torch.dtype) -> Any:
+        """An operator on float64 arguments that stand for ones of `dtype`."""
+        self._dtype = dtype
+        result = self.handle(op, arguments)
+        if self._gain and dtype.itemsize < 4 and operators.name(op) not in operators.EXACT:
+            for tensor in _floats(result):
+                self._round(tensor, dtype, _STORED)
+        return result
+
+    def handle(self, op: OpOverload, arguments: Arguments) -> Any:
+        name = operators.name(op)
+        operands = operators.tensors(arguments)
+        if any(operand.is_complex() for operand in operands):
+            return op(**arguments)
+        if name in operators.PRODUCTS and _floats(arguments) and "out" not in arguments:
+            return self._product(op, arguments)
+        if not self._gain or not _floats(arguments) or operators.is_view(op) or name in operators.EXACT:
+            return op(**arguments)
+        if not operators.written(op, arguments):
+            if name in ("sum", "mean"):
+                return self._sum(op, arguments)
+            if name in ("var", "std", "var_mean", "std_mean"):
+                return self._variance(op, arguments)
+            if name in _COMPOSITES and internals.can_decompose(op):
+                return self._composite(op, arguments)
+        return self._function(op, arguments) if name in _FUNCTIONS else self._arithmetic(op, arguments)
+
+    @property
+    def _unit(self) -> float:
+        return roundoff(working(self._dtype))
+
+    def _arithmetic(self, op: OpOverload, arguments: Arguments) -> Any:
+        result = op(**arguments)
+        for tensor in _floats(result):
+            self._round(tensor, working(self._dtype), _ARITHMETIC)
+        return result
+
+    def _function(self, op: OpOverload, arguments: Arguments) -> Any:
+        key, operand = next(iter(arguments.items()))
+        if _floats(operand):
+            operand = operand if key in operators.written(op, arguments) else operand.clone()
+            arguments = arguments | {key: self._disturb(operand, operand.abs().mul_(_ARITHMETIC * self._unit))}
+        result = op(**arguments)
+        for tensor in _floats(result):
+            flushed = tensor.abs().clamp_(max=torch.finfo(working(self._dtype)).tiny)
+            self._disturb(tensor, flushed.add_(tensor.abs(), alpha=_FUNCTION * self._unit))
+        return result
+
+    def _composite(self, op: OpOverload, arguments: Arguments) -> Any:
+        with self:
+            return internals.decomposed(op, arguments)
+
+    def _sum(self, op: OpOverload, arguments: Arguments) -> Tensor:
+        terms, result = arguments["self"], op(**arguments)
+        if not terms.numel() or not _floats(result):
+            return result
+        error = self._summation_error(_as_rows(terms, arguments)).view(result.shape)
+        return self._disturb(result, error * (result.numel() / terms.numel() if operators.name(op) == "mean" else 1))
+
+    def _variance(self, op: OpOverload, arguments: Arguments) -> Any:
+        result = op(**arguments)
+        if not arguments["self"].numel():
+            return result
+        spread, *means = operators.tensors(result)
+        rows = _as_rows(arguments["self"], arguments)
+        count, mean = rows.shape[1], rows.mean(1)
+        squares = (rows - mean[:, None]).square_()
+        variance = squares.mean(1)
+        mean_error = self._summation_error(rows) / count
+        # Welford's running mean is rounded at each step, and two passes square the error of theirs.
+        error = self._summation_error(squares) / count + 2 * self._unit * mean.abs() * variance.sqrt() + mean_error**2
+        self._disturb(spread, spread * (error / variance).view(spread.shape))
+        for tensor in means:
+            self._disturb(tensor, mean_error.view(tensor.shape))
+        return result
+
+    def _summation_error(self, rows: Tensor) -> Tensor:
+        """Of each row's sum, when long chains of terms go into one accumulator each."""
+        count = rows.shape[1]
+        longest = min(count, max(_ALWAYS_SEQUENTIAL, min(count // _FEWEST_LANES, _LONGEST_CHAIN)))
+        length = max(1, longest >> self._pair % 4)
+        chains = torch.nn.functional.pad(rows, (0, -count % length)).reshape(len(rows), -1, length)
+        partial = chains.cumsum(-1)
+        chance = 0.6 * torch.linalg.vector_norm(partial, dim=(1, 2)) + 2 * torch.linalg.vector_norm(rows, dim=1)
+        # Terms that are alike are rounded alike, and then their errors add up where others' would cancel.
+        exact = partial.sub_(chains).float() + chains
+        bias = exact.sub_(exact.float()).sum((1, 2)).abs_() / roundoff(torch.float32)
+        return (chance + bias.nan_to_num_(0.0, 0.0)) * self._unit
+
+    def _product(self, op: OpOverload, arguments: Arguments) -> Tensor:
+        name = operators.name(op)
+        left, right = operators.PRODUCTS[name]
+        permitted = self._precision.tf32_convolution if name == "convolution" else self._precision.tf32_matmul
+        is_tf32 = permitted and self._dtype == torch.float32
+        if is_tf32:
+            arguments = arguments | {key: to_tf32(arguments[key]) for key in (left, right)}
+        if not self._gain:
+            return op(**arguments)
+        squares = {key: value**2 if _is_factor(key, value) else value for key, value in arguments.items()}
+        spread = op(**squares).sqrt_()  # the size of a sum of these terms with random signs
+        terms = math.prod(arguments[right].shape[1:]) if name == "convolution" else arguments[left].shape[-1]
+        result = op(**arguments)
+        error = torch.hypot(spread, result).mul_((2 + math.sqrt(terms) / 3) * self._unit)
+        return self._disturb(result, error.add_(spread, alpha=_TF32 * is_tf32))
+
+    def _round(self, tensor: Tensor, dtype: torch.dtype, size: float) -> None:
+        """A value that `dtype` holds exactly was computed exactly, by any kernel."""
+        error = tensor.abs().clamp_(min=torch.finfo(dtype).tiny).mul_(size * roundoff(dtype))
+        self._disturb(tensor, error.mul_(tensor != (0 if dtype == torch.float64 else tensor.to(dtype))))
+
+    def _disturb(self, tensor: Tensor, error: Tensor) -> Tensor:
+        """In place, by a half to one and a half times the error: noise that is never near zero is never lucky."""
+        if tensor.device not in self._generators:
+            self._generators[tensor.device] = torch.Generator(tensor.device).manual_seed(self._pair)
+        noise = torch.empty_like(tensor, dtype=torch.float32).uniform_(-1, 1, generator=self._generators[tensor.device])
+        return tensor.addcmul_(error.nan_to_num_(0.0, 0.0, 0.0), noise.add_(noise.sign(), alpha=0.5), value=self._gain)
+
+
+def _floats(tree: Any) -> list[Tensor]:
+    return [tensor for tensor in operators.tensors(tree) if tensor.dtype == torch.float64]
+
+
+def _is_factor(key: str, value: Any) -> bool:
+    return isinstance(value, Tensor) or key in ("alpha", "beta")
+
+
+def _as_rows(tensor: Tensor, arguments: Arguments) -> Tensor:
+    """One row for each result of a reduction."""
+    dims = operators.reduced_dims(arguments, tensor.ndim)
+    last = tensor.movedim(dims, list(range(tensor.ndim - len(dims), tensor.ndim))) if dims else tensor
+    return last.reshape(-1, math.prod(tensor.shape[dim] for dim in dims))

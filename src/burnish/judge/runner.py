@@ -1,0 +1,234 @@
+"""The candidates' worker. It sees inputs and makes outputs, and never learns what they should be."""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+
+import torch
+from torch import Tensor
+
+from burnish.core.device import Device
+from burnish.core.plan import Launch, Plan
+from burnish.core.problem import Problem
+from burnish.core.verdict import Timing
+from burnish.judge import memory, outcome, timing
+from burnish.judge.memory import Handle, Layout, Shared
+from burnish.judge.outcome import Form
+from burnish.judge.timing import Work
+from burnish.judge.worker import Settings
+from burnish.runtime import Executable, warm_up
+
+_KEPT_PLANS = 16  # for each trial
+_GRAPH_SECONDS = 1e-3  # longer work keeps the host ahead by itself, and a graph would pin its large outputs
+_COLD_BYTES = 1 << 18  # weights of this size and more will have left a CPU's cache by the time a model needs them again
+
+
+@dataclass
+class _Bench:
+    """What one trial's timings share."""
+
+    problem: Problem
+    inputs: list[Tensor]
+    reference_seconds: float
+    outputs: list[Layout]
+    ready: OrderedDict[str, tuple[Executable, Work]] = field(default_factory=OrderedDict)
+
+
+@dataclass
+class _Check:
+    problem: Problem
+    plan: Plan
+    inputs: list[Tensor]
+    outputs: list[Tensor]
+    executable: Executable | None = None
+
+
+class Runner:
+    def __init__(self, device: Device) -> None:
+        self._device = device
+        self._benches: OrderedDict[int, _Bench] = OrderedDict()
+        self._check: _Check | None = None
+        self._shared: list[Shared] = []
+        warm_up(device)
+
+    def allocate(self, layouts: Sequence[Layout]) -> None:
+        """The tensors of the next `open_bench` or `begin`."""
+        self._shared = []
+        self._make_room(4 * sum(layout.extent * layout.dtype.itemsize for layout in layouts))
+        self._shared = [Shared(layout) for layout in layouts]
+
+    def handles(self, count: int | None = None) -> list[Handle]:
+        return [shared.handle() for shared in self._shared[:count]]
+
+    # Timing
+
+    def has_bench(self, trial: int, settings: Settings) -> bool:
+        settings.apply()
+        return trial in self._benches
+
+    def open_bench(self, trial: int, problem: Problem) -> None:
+        inputs = self._take_shared()
+        if self._device.kind == "cpu":  # mapped files have small pages, unlike the tensors of a real call
+            inputs = [_private(tensor) for tensor in inputs]
+        _, work = _built(problem, problem.reference, inputs)
+        outputs = [Layout.of(output) for output in work()]
+        self._benches[trial] = _Bench(problem, inputs, timing.WallClock(self._device)(work, 1), outputs)
+
+    def measures(self, trial: int) -> tuple[float, list[Layout]]:
+        """Roughly how long the reference takes, and what it returns."""
+        self._benches.move_to_end(trial)
+        return self._benches[trial].reference_seconds, self._benches[trial].outputs
+
+    def prepare(self, trial: int, plan: Plan, batch: Sequence[str]) -> None:
+        """Makes a plan ready to be timed together with those whose keys are in `batch`, and runs it."""
+        bench = self._benches[trial]
+        if plan.key not in bench.ready:
+            size = sum(tensor.untyped_storage().nbytes() for tensor in bench.inputs)
+            if self._make_room(4 * size, keep=trial) or len(bench.ready) >= _KEPT_PLANS:
+                bench.ready = OrderedDict((key, item) for key, item in bench.ready.items() if key in batch)
+            executable, work = _built(bench.problem, plan, bench.inputs)
+            work()
+            if self._device.kind == "cuda" and bench.reference_seconds < _GRAPH_SECONDS and not _waits_for_device(work):
+                work = self._stream_clock.captured(work)
+            bench.ready[plan.key] = executable, work
+
+    def time(self, trial: int, keys: Sequence[str], seconds: float) -> list[Timing]:
+        bench = self._benches[trial]
+        timings = timing.rounds([bench.ready[key][1] for key in keys], self._clock(bench), seconds)
+        memory.release()
+        return timings
+
+    def close_bench(self, trial: int) -> None:
+        self._benches.pop(trial, None)
+        memory.release()
+
+    # Checking
+
+    def begin(self, problem: Problem, plan: Plan, settings: Settings) -> None:
+        settings.apply()
+        tensors = self._take_shared()
+        self._check = _Check(problem, plan, tensors[: len(plan.inputs)], tensors[len(plan.inputs) :])
+
+    def run(self) -> Form:
+        """Runs the candidate on what the inputs now hold, and copies its results out at once."""
+        check = self._check
+        assert check is not None
+        form = self._snapshot(self._run_poisoned(check), check)
+        if self._device.kind == "cuda" and torch.cuda.memory_reserved() > memory.available(self._where) // 4:
+            memory.release()
+        return form
+
+    def end(self) -> None:
+        self._check, self._shared = None, []
+        memory.release()
+
+    def _run_poisoned(self, check: _Check) -> tuple[Tensor, ...]:
+        weights, arguments = _split(check.problem, check.plan, check.inputs)
+        with memory.poisoned(_written(check.plan)):
+            if check.executable is None:
+                check.executable = Executable(check.plan, check.problem.device, weights)
+            elif weights is not None:
+                check.executable.refresh()
+            return check.executable(*arguments)
+
+    def _snapshot(self, results: tuple[Tensor, ...], check: _Check) -> Form:
+        timing.synchronize(self._device)
+        for output, result in zip(check.outputs, results, strict=False):
+            if isinstance(result, Tensor) and result.shape == output.shape:
+                memory.fill(output, result)
+        return outcome.form(results, check.inputs)
+
+    @property
+    def _where(self) -> torch.device:
+        return torch.device(str(self._device))
+
+    @cached_property
+    def _stream_clock(self) -> timing.StreamClock:
+        return timing.StreamClock(self._device)
+
+    @cached_property
+    def _evictor(self) -> timing.Evictor:
+        return timing.Evictor(self._device)
+
+    def _clock(self, bench: _Bench) -> timing.Clock:
+        if self._device.kind == "cuda":
+            return self._stream_clock
+        plan = bench.problem.reference
+        inputs = dict(zip(plan.inputs, bench.inputs, strict=True))
+        if sum(inputs[name].nbytes for name in plan.weights) < _COLD_BYTES:
+            return timing.WallClock(self._device)
+
+        def cool_weights() -> None:
+            self._evictor()
+            for name in inputs.keys() - plan.weights:  # the step before has only just written these
+                outcome.fingerprint(inputs[name])
+
+        return timing.WallClock(self._device, cool_weights)
+
+    def _take_shared(self) -> list[Tensor]:
+        tensors, self._shared = [shared.tensor for shared in self._shared], []
+        return tensors
+
+    def _make_room(self, size: int, keep: int | None = None) -> bool:
+        """Closes the benches that were used longest ago. True when memory is short all the same."""
+        for trial in [trial for trial in self._benches if trial != keep]:
+            if not self._is_short(size):
+                return False
+            self.close_bench(trial)
+        return self._is_short(size)
+
+    def _is_short(self, size: int) -> bool:
+        """A quarter of the memory is all that benches may keep: other processes need the card too."""
+        free = memory.available(self._where)
+        if self._device.kind == "cuda":
+            kept = torch.cuda.memory_allocated()
+        else:
+            kept = sum(
+                tensor.nbytes * (1 + len(bench.ready)) for bench in self._benches.values() for tensor in bench.inputs
+            )
+        return free < size or 4 * kept > free
+
+
+def _built(
+    problem: Problem, plan: Plan, inputs: Sequence[Tensor]
+) -> tuple[Executable, Callable[[], tuple[Tensor, ...]]]:
+    weights, arguments = _split(problem, plan, inputs)
+    executable = Executable(plan, problem.device, weights)
+    return executable, partial(executable.run, *arguments)
+
+
+def _split(problem: Problem, plan: Plan, inputs: Sequence[Tensor]) -> tuple[list[Tensor] | None, list[Tensor]]:
+    """Into the weights that an executable is made with, and the arguments that it is called with."""
+    if not problem.frozen:
+        return None, list(inputs)
+    named = dict(zip(plan.inputs, inputs, strict=True))
+    return [named[name] for name in plan.weights], [named[name] for name in plan.inputs if name not in plan.weights]
+
+
+def _waits_for_device(work: Work) -> bool:
+    """Such work cannot be captured, and a capture that fails half-way leaves the allocator unusable."""
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        work()
+    except RuntimeError as error:
+        if "synchroniz" not in str(error):
+            raise
+        return True
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    return False
+
+
+def _written(plan: Plan) -> list[Layout]:
+    specs = [plan.specs[name] for step in plan.steps if isinstance(step, Launch) for name in step.writes]
+    fixed = [spec for spec in specs if all(isinstance(size, int) for size in spec.shape + spec.strides)]
+    return [Layout(spec.shape, spec.strides, spec.dtype, spec.device) for spec in fixed]  # type: ignore[arg-type]
+
+
+def _private(tensor: Tensor) -> Tensor:
+    copy = memory.blank(tensor)
+    memory.fill(copy, tensor)
+    return copy

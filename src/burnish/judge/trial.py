@@ -1,0 +1,230 @@
+"""The judge as the search sees it: plans go in, timings and verdicts come out, and no fault gets through."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from burnish.core.device import Device
+from burnish.core.errors import BuildError, BurnishError
+from burnish.core.plan import Plan
+from burnish.core.problem import Problem
+from burnish.core.verdict import Timing, Verdict
+from burnish.judge import memory
+from burnish.judge.memory import Layout
+from burnish.judge.timing import synchronize
+from burnish.judge.worker import Fault, Settings, Worker
+from burnish.runtime import build
+
+_TRUSTED_SECONDS = 3600  # for work in which no candidate has a part
+_SLOWEST = 100  # times the reference; a candidate that takes longer still is taken to hang
+_CALLS_TO_TIME = 12  # for each plan, however short the time allowed
+
+
+class Judge:
+    """Two warm workers for one device. `patience` is the seconds that even the smallest candidate may take."""
+
+    def __init__(self, device: Device | torch.device | str, patience: float = 30.0) -> None:
+        self.device = device if isinstance(device, Device) else Device.of(device)
+        self.patience = patience
+        self.examiner, self.runner = Worker("examiner", self.device), Worker("runner", self.device)
+        self._numbers = itertools.count()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self.examiner.stop()
+        self.runner.stop()
+
+    def trial(self, problem: Problem, inputs: Sequence[Tensor]) -> Trial:
+        """`inputs` are the values of all the reference's inputs. They are only ever read."""
+        return Trial(self, next(self._numbers), problem, tuple(inputs))
+
+    def wait_until_ready(self) -> None:
+        self.examiner.start()
+        self.runner.wait_until_ready()
+        self.examiner.wait_until_ready()
+
+
+class Trial:
+    """The workers keep only what can be made again from here, so a trial outlives their crashes."""
+
+    def __init__(self, judge: Judge, number: int, problem: Problem, inputs: tuple[Tensor, ...]) -> None:
+        self.problem = problem
+        self._judge, self._number, self._inputs = judge, number, inputs
+        self._runner, self._examiner = judge.runner, judge.examiner
+        self._reference_seconds: float | None = None
+        self._outputs: Sequence[Layout] = ()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        if self._runner.is_ready:
+            with suppress(Fault):
+                self._runner.ask("close_bench", self._number, seconds=self._judge.patience)
+
+    def time(self, plans: Sequence[Plan], seconds: float) -> list[Timing | Verdict]:
+        """Interleaved, for about `seconds` in all. A plan that cannot be timed gets a verdict that says why."""
+        results: dict[str, Timing | Verdict] = {plan.key: unfit for plan in plans if (unfit := self._unfit(plan))}
+        batch = {plan.key: plan for plan in plans if plan.key not in results}
+        screened: set[str] = set()
+        while batch:
+            try:
+                results |= self._time_together(list(batch.values()), seconds)
+                break
+            except _Blamed as blamed:
+                failed = self._find_culprits(batch, blamed, screened)
+            results |= failed
+            batch = {key: plan for key, plan in batch.items() if key not in failed}
+        return [results[plan.key] for plan in plans]
+
+    def check(self, plan: Plan) -> Verdict:
+        """On the user's inputs, then on fresh draws of arguments and weights."""
+        if unfit := self._unfit(plan):
+            return unfit
+        try:
+            if self._reference_seconds is None:
+                self._open_bench()
+            with self._checking(plan):
+                self._examine()
+                return self._examiner.ask("verdict", seconds=_TRUSTED_SECONDS)
+        except Fault as fault:
+            reason = memory.TOO_LITTLE_MEMORY if fault.cause == "memory" else f"The check itself {fault.account}."
+            return Verdict("inconclusive", reason)
+
+    @property
+    def _deadline(self) -> float:
+        return self._judge.patience + _SLOWEST * (self._reference_seconds or 0.0)
+
+    def _unfit(self, plan: Plan) -> Verdict | None:
+        """Kernels are built here, so that no compiler's time counts as a hang. Mostly they are in the cache."""
+        if len(plan.inputs) != len(self._inputs):
+            return Verdict("rejected", f"It takes {len(plan.inputs)} inputs, and the reference {len(self._inputs)}.")
+        try:
+            build(plan, self.problem.device)
+        except BuildError as error:
+            return Verdict("rejected", str(error))
+        return None
+
+    def _time_together(self, plans: Sequence[Plan], seconds: float) -> dict[str, Timing | Verdict]:
+        keys, running = [plan.key for plan in plans], None
+        try:
+            self._open_bench()
+        except Fault as fault:
+            reason = memory.TOO_LITTLE_MEMORY if fault.cause == "memory" else f"The reference {fault.account}."
+            return dict.fromkeys(keys, Verdict("inconclusive", reason))
+        try:
+            for plan in plans:
+                running = plan.key
+                self._runner.ask("prepare", self._number, plan, keys, seconds=self._deadline)
+            running = None
+            calls = _CALLS_TO_TIME * len(plans) * (self._deadline - self._judge.patience)
+            timings = self._runner.ask(
+                "time", self._number, keys, seconds, seconds=2 * seconds + self._deadline + calls
+            )
+        except Fault as fault:
+            raise _Blamed(fault, running) from None
+        return dict(zip(keys, timings, strict=True))
+
+    def _find_culprits(self, batch: dict[str, Plan], blamed: _Blamed, screened: set[str]) -> dict[str, Verdict]:
+        """A crash may be the work of a plan that ran earlier, so it counts only once it has happened to one alone."""
+        if blamed.key and (blamed.fault.cause != "crashed" or blamed.key in screened):
+            return {blamed.key: _verdict(blamed.fault)}
+        if screened.issuperset(batch):
+            return dict.fromkeys(
+                batch, Verdict("inconclusive", f"Timed together with others, it {blamed.fault.account}.")
+            )
+        for key in sorted(batch.keys() - screened, key=lambda key: key != blamed.key):
+            screened.add(key)
+            try:
+                self._time_together([batch[key]], 0.0)
+            except _Blamed as alone:
+                return {key: _verdict(alone.fault)}
+        return {}
+
+    def _open_bench(self) -> None:
+        self._judge.wait_until_ready()
+        ask = self._ask_runner
+        if not ask("has_bench", self._number, Settings.current(self.problem.precision)):
+            self._send_inputs(())
+            self._unlink()
+            ask("open_bench", self._number, self.problem)
+        self._reference_seconds, self._outputs = ask("measures", self._number)
+
+    @contextmanager
+    def _checking(self, plan: Plan) -> Iterator[None]:
+        self._judge.wait_until_ready()
+        settings, count = Settings.current(self.problem.precision), len(self._inputs)
+        try:
+            self._send_inputs(self._outputs)
+            handles = self._ask_runner("handles")
+            self._examiner.ask(
+                "begin", self.problem, settings, handles[:count], handles[count:], seconds=_TRUSTED_SECONDS
+            )
+            self._ask_runner("begin", self.problem, plan, settings)
+            self._unlink()
+            yield
+        finally:
+            self._unlink()
+            if not self._examiner.is_ready:  # memory that it had open would never be freed
+                self._runner.stop()
+            for worker in (self._examiner, self._runner):
+                with suppress(Fault):
+                    worker.ask("end", seconds=_TRUSTED_SECONDS)
+
+    def _examine(self) -> None:
+        while self._examiner.ask("advance", seconds=_TRUSTED_SECONDS):
+            try:
+                form = self._runner.ask("run", seconds=self._deadline)
+            except Fault as fault:
+                if fault.cause == "memory":
+                    raise
+                self._examiner.ask("reject", f"it {fault.account}", seconds=_TRUSTED_SECONDS)
+                return
+            self._examiner.ask("grade", form, seconds=_TRUSTED_SECONDS)
+
+    def _send_inputs(self, outputs: Sequence[Layout]) -> None:
+        memory.release()
+        self._ask_runner("allocate", [*map(Layout.of, self._inputs), *outputs])
+        for handle, tensor in zip(self._ask_runner("handles", len(self._inputs)), self._inputs, strict=True):
+            try:
+                target = handle.open()
+            except RuntimeError as error:
+                raise BurnishError(
+                    f"Cannot share memory with the judge's workers: {error}. On a GPU, use PyTorch's native allocator."
+                ) from None
+            memory.fill(target, tensor)
+            synchronize(self._judge.device)
+
+    def _unlink(self) -> None:
+        if self._runner.pid:
+            memory.unlink(self._runner.pid)
+
+    def _ask_runner(self, method: str, *args: Any) -> Any:
+        return self._runner.ask(method, *args, seconds=_TRUSTED_SECONDS)
+
+
+class _Blamed(Exception):
+    """A fault, with the key of the plan that was running, if one alone was."""
+
+    def __init__(self, fault: Fault, key: str | None) -> None:
+        self.fault, self.key = fault, key
+
+
+def _verdict(fault: Fault) -> Verdict:
+    if fault.cause == "memory":
+        return Verdict("inconclusive", memory.TOO_LITTLE_MEMORY)
+    return Verdict("rejected", f"It {fault.account}.")
