@@ -7,4 +7,5 @@
 #include "dot.h"
 #include "math.h"
 #include "memory.h"
+#include "tile.h"
 #include "vector.h"

@@ -1,0 +1,6 @@
+"""Burnish's own compiler: Triton for GPUs, vectorised C++ for CPUs."""
+
+from burnish.compiler.proposer import Compiler
+from burnish.compiler.regions import assemble, partition
+
+__all__ = ["Compiler", "assemble", "partition"]

@@ -1,0 +1,31 @@
+"""From a tile program to a launch of a kernel."""
+
+from __future__ import annotations
+
+from burnish.compiler.emit import cpp, triton
+from burnish.compiler.emit.writer import variables
+from burnish.compiler.ir.reducers import Extreme, OnlineSoftmax, Plain, Welford
+from burnish.compiler.tiles import Program
+from burnish.core.device import Device
+from burnish.core.plan import Kernel, Launch
+
+_LABELS = {Plain: "reduce", Extreme: "argmax", Welford: "moments", OnlineSoftmax: "softmax"}
+
+
+def launch_of(program: Program, device: Device) -> Launch:
+    nest, schedule = program.nest, program.schedule
+    labels = (_LABELS.get(type(reduce.reducer), "matmul") for reduce in nest.reduces)
+    name = "_".join(dict.fromkeys(labels)) or "elementwise"
+    name += "_kernel"
+    if device.kind == "cuda":
+        kernel = Kernel(name, "triton", triton.emit(program, name), schedule.warps, schedule.stages)
+    else:
+        kernel = Kernel(name, "cpp", cpp.emit(program, name, device))
+    return Launch(
+        kernel,
+        reads=tuple(buffer.name for buffer in nest.reads),
+        writes=tuple(buffer.name for buffer in nest.writes),
+        sizes=tuple(variable.symbol.name for variable in variables(program)),
+        grid=program.number.extent.size,
+        zeroed=tuple(store.buffer.name for store in nest.stores if store.accumulate),
+    )

@@ -1,0 +1,178 @@
+"""Prints expressions as C++, for one point or for one vector of points along an axis."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import torch
+
+from burnish.compiler.emit.writer import Writer, grouped, shortest
+from burnish.compiler.ir.index import Atom, Axis, Division, Index, Variable
+from burnish.compiler.ir.node import Node, walk
+from burnish.compiler.ir.values import (
+    BOOL,
+    EVERYWHERE,
+    FLOAT,
+    INT,
+    LONG,
+    Const,
+    Load,
+    Lookup,
+    Mask,
+    Op,
+    Position,
+    Value,
+)
+from burnish.compiler.tiles import Program, Var
+
+TYPES = {
+    **{FLOAT: "float", torch.bfloat16: "bf16", torch.float16: "f16", BOOL: "bool", LONG: "int64_t", INT: "int32_t"},
+    **{torch.int16: "int16_t", torch.int8: "int8_t", torch.uint8: "uint8_t"},
+}
+INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/", "quotient": "/", "and": "&", "or": "|", "xor": "^"}
+CALLS = {
+    **{name: name for name in ["lt", "le", "eq", "ne", "trunc_div", "trunc_mod", "shift_left", "shift_right"]},
+    **{name: f"{name}_" for name in ["abs", "sqrt", "rsqrt", "floor", "ceil", "trunc", "round", "pow", "fmod"]},
+    **{name: f"{name}_" for name in ["exp", "expm1", "log", "log1p", "tanh", "erf", "sin", "cos"]},
+    **{"max": "maximum", "min": "minimum", "not": "logical_not", "where": "select"},
+}
+
+
+@dataclass(frozen=True)
+class Place:
+    """An element of a buffer, or of an array on the stack."""
+
+    pointer: str
+    offset: Index
+
+
+def literal(constant: Const) -> str:
+    value = constant.value
+    if constant.dtype == FLOAT:
+        special = {"inf": "INFINITE", "-inf": "-INFINITE", "nan": "NOT_A_NUMBER"}
+        return f"{shortest(value)}f" if math.isfinite(value) else special[str(value)]
+    if constant.dtype == BOOL:
+        return str(value).lower()
+    # The most negative integer has no literal.
+    return f"{TYPES[constant.dtype]}({f'{value + 1} - 1' if value == -(2**63) else value})"
+
+
+class Values(Writer):
+    """Inside a vector loop, a value that varies along the loop's axis is a vector, and any other is a scalar."""
+
+    def __init__(self, program: Program) -> None:
+        super().__init__(program)
+        self.arrays: dict[Var, Place] = {}
+        self.along: Axis | None = None
+        self.has_tail = False  # whether only the first `count` lanes are real
+
+    def value(self, root: Value | Lookup, as_vector: bool = False) -> str:
+        def unknown(node: Node) -> Iterable[Node]:
+            return () if node in self.names else node.children
+
+        for node in walk([root], unknown):
+            if node not in self.names and isinstance(node, Op | Load | Position | Var | Lookup):
+                self.names[node] = self._named(node, self._expression(node))
+        if isinstance(root, Const | Mask):
+            text = literal(root) if isinstance(root, Const) else self._mask(root)
+        else:
+            text = self.names[root]
+        return f"splat({text})" if as_vector and not self._varies(root) else text
+
+    def read(self, place: Place, mask: Mask = EVERYWHERE) -> str:
+        if not self._varies(place.offset) and not self._varies(mask):
+            text = f"get({self.address(place)})"
+            return f"{self._mask(mask)} ? {text} : 0" if mask.margins else text
+        if not self._is_contiguous(place):
+            return f"gather({place.pointer}, {self._lanes(place.offset, LONG)}, {self.active(mask)})"
+        if mask.margins:
+            return f"load_where({self.address(place)}, {self.active(mask)})"
+        return f"load({self.address(place)}{', count' * self.has_tail})"
+
+    def write(self, place: Place, text: str) -> None:
+        if self.along is None:
+            self.line(f"put({self.address(place)}, {text});")
+        elif self._is_contiguous(place):
+            self.line(f"store({self.address(place)}, {text}{', count' * self.has_tail});")
+        else:
+            self.line(f"scatter({place.pointer}, {self._lanes(place.offset, LONG)}, {text}, {self.active()});")
+
+    def address(self, place: Place) -> str:
+        return f"{place.pointer} + {grouped(self.index(place.offset))}" if place.offset.terms else place.pointer
+
+    def active(self, mask: Mask = EVERYWHERE) -> str:
+        """The lanes that are real, and where the mask is true."""
+        conditions = ["first(count)"] * self.has_tail + [self.value(mask, as_vector=True)] * bool(mask.margins)
+        return " & ".join(conditions) or "splat(true)"
+
+    def index(self, index: Index, lane: str = "") -> str:
+        def name(atom: Atom) -> str:
+            match atom:
+                case Variable():
+                    return self.sizes[atom]
+                case Division(sign, numerator, divisor):
+                    parts = grouped(self.index(numerator, lane)), grouped(self.index(divisor))
+                    return f"({parts[0]} {sign[0]} {parts[1]})"
+                case Lookup():
+                    return self.value(atom) + (f"[{lane}]" if self._varies(atom) else "")
+            return f"({atom} + {lane})" if lane and atom is self.along else str(atom)
+
+        return index.text(name)
+
+    def _expression(self, node: Op | Load | Position | Var | Lookup) -> str:
+        match node:
+            case Load():
+                return self.read(Place(self.buffers[node.buffer], node.offset), node.mask)
+            case Var():
+                return self.read(self.arrays[node])
+            case Position():
+                return self._lanes(node.index, node.dtype) if self._varies(node) else self.index(node.index)
+            case Lookup():
+                used = self.active(node.mask) if self._varies(node) else self._mask(node.mask)
+                return (
+                    f"checked({self.value(node.value, self._varies(node))}, {self.index(node.extent)}, {used}, failed)"
+                )
+        return self._operation(node)
+
+    def _operation(self, node: Op) -> str:
+        args, result = [self.value(x, self._varies(node)) for x in node.args], TYPES[node.dtype]
+        match node.name:
+            case name if name in INFIX:
+                return f" {INFIX[name]} ".join(args)
+            case "cast":
+                return f"{'from_bool' if node.args[0].dtype == BOOL else 'to'}<{result}>({args[0]})"
+            case "bitcast":
+                return f"bit_cast<{self._type(node)}>({args[0]})"
+            case "narrow" if node.through:
+                return f"narrow<{TYPES[node.through]}>({args[0]})"
+        return f"{CALLS[node.name]}({', '.join(args)})"
+
+    def _mask(self, mask: Mask) -> str:
+        if not self._varies(mask):
+            return f"({' && '.join(f'{self.index(margin)} >= 0' for margin in mask.margins) or 'true'})"
+        dtype = INT if all(max(m.high, -m.low) < 2**30 for m in mask.margins) else LONG
+        return f"({' & '.join(f'le(vec<{TYPES[dtype]}>{{}}, {self._lanes(m, dtype)})' for m in mask.margins)})"
+
+    def _lanes(self, index: Index, dtype: torch.dtype) -> str:
+        assert self.along
+        kind, stride = TYPES[dtype], index.stride(self.along)
+        if stride is None or (self._varies(index) and not stride.terms):
+            return f"generate([&](int l) {{ return {kind}({self.index(index, 'l')}); }})"
+        return f"ramp<{kind}>({self.index(index)}, {self.index(stride)})"
+
+    def _named(self, node: Value | Lookup, text: str) -> str:
+        name = self.fresh()
+        self.line(f"{self._type(node)} {name} = {text};")
+        return name
+
+    def _type(self, node: Value | Lookup) -> str:
+        dtype = LONG if isinstance(node, Lookup) else node.dtype
+        return TYPES[dtype] if not self._varies(node) else "mask" if dtype == BOOL else f"vec<{TYPES[dtype]}>"
+
+    def _varies(self, node: Node) -> bool:
+        return self.along in node.free
+
+    def _is_contiguous(self, place: Place) -> bool:
+        return self.along is not None and place.offset.stride(self.along) is Index.of(1)

@@ -1,0 +1,81 @@
+"""From PyTorch calls to nests: one for each reduction and each output, with all elementwise work inlined."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from typing import Any
+
+from burnish.compiler.ir.index import Index, Variable
+from burnish.compiler.ir.values import COMPUTED_AS, Buffer
+from burnish.compiler.lower.operators import lower_operator
+from burnish.compiler.lower.site import Lowering, Site, Tensor, Unsupported, require
+from burnish.core.device import Device
+from burnish.core.plan import Call, Plan, map_refs
+
+__all__ = ["Lowering", "Unsupported", "buffer_of", "lower", "lower_alone"]
+
+
+def lower(plan: Plan, lowering: Lowering) -> Lowering:
+    """Adds the nests that compute a plan's outputs."""
+    values = _inputs(plan, plan.inputs, lowering.device)
+    for call in plan.steps:
+        assert isinstance(call, Call)
+        for name, tensor in _lower_call(call, plan, values, lowering).items():
+            values[name] = lowering.store(tensor, buffer_of(plan, name)) if name in plan.outputs else tensor
+    require(all(name in values for name in plan.outputs))
+    return lowering
+
+
+def lower_alone(call: Call, plan: Plan, used: Collection[str], device: Device) -> Lowering | None:
+    """What a call lowers to on its own, or None if it must stay with PyTorch."""
+    try:
+        lowering = Lowering(device)
+        needed = [name for name in call.writes if name in used]
+        require(needed and not call.has_effects)
+        _inputs(plan, needed, device)
+        require(call.is_view or all(_is_dense(buffer_of(plan, name)) for name in needed))
+        results = _lower_call(call, plan, _inputs(plan, call.reads, device), lowering)
+        require(all(name in results for name in needed))
+    except Unsupported:
+        return None
+    return lowering
+
+
+def buffer_of(plan: Plan, name: str) -> Buffer:
+    require(name in plan.specs)
+    spec = plan.specs[name]
+    try:
+        shape, strides = (tuple(Index.parse(n, plan.symbols) for n in sizes) for sizes in (spec.shape, spec.strides))
+    except ValueError as error:
+        raise Unsupported from error
+    return Buffer(name, shape, strides, spec.dtype)
+
+
+def _inputs(plan: Plan, names: Collection[str], device: Device) -> dict[str, Any]:
+    values: dict[str, Any] = {symbol.name: Index.of(Variable(symbol)) for symbol in plan.symbols}
+    for name in names:
+        if name not in values:
+            buffer = buffer_of(plan, name)
+            require(buffer.dtype in COMPUTED_AS and buffer.elements.low > 0 and plan.specs[name].device == str(device))
+            values[name] = Tensor.over(buffer)
+    return values
+
+
+def _lower_call(call: Call, plan: Plan, values: dict[str, Any], lowering: Lowering) -> dict[str, Tensor]:
+    results = [buffer_of(plan, name) for name in call.writes]
+    site = Site(lowering, tuple(result.shape for result in results), tuple(result.dtype for result in results))
+    require(site.dtype in COMPUTED_AS)
+    args, kwargs = map_refs((call.args, call.kwargs), lambda ref: values[ref.name])
+    return dict(zip(call.writes, lower_operator(site, call.operator, args, kwargs), strict=False))
+
+
+def _is_dense(buffer: Buffer) -> bool:
+    dims = [
+        (stride, extent) for stride, extent in zip(buffer.strides, buffer.shape, strict=True) if extent.constant != 1
+    ]
+    expected = Index.of(1)
+    for stride, extent in sorted(dims, key=lambda dim: dim[0].typical):
+        if stride is not expected:
+            return False
+        expected = expected * extent
+    return True

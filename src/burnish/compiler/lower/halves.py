@@ -1,0 +1,97 @@
+"""Float32 matmul on float16 tensor cores, as exact as float32.
+
+Each line of an operand is scaled by a power of two so that its peak lies just under 2^15, and split into a high and
+a low float16 half. Three products of halves then carry 22 bits. Where TF32 is permitted the high halves are enough.
+
+Float16 has little range, so an element far below its line's peak loses bits. That matters only when the other side
+makes up for it. Each output is therefore checked: what underflow can have cost must be a rounding error beside
+sum(|a * b|). A tile that cannot show that, or that met an infinity or a NaN, is computed again in float32.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import reduce
+
+import torch
+
+from burnish.compiler.ir.index import Index
+from burnish.compiler.ir.reducers import MAX, SUM, Contraction, Plain
+from burnish.compiler.ir.values import FLOAT, Fallback, Reduce, Value, cast, narrow, op, position, where
+from burnish.compiler.lower.movement import read_padded
+from burnish.compiler.lower.site import Lowering, Point, Tensor
+
+HALF_BITS = 11
+PEAK = 2.0**15  # every scaled element is below this
+UNDERFLOW = 2.0**-25  # the most that float16 loses of an element below its normal range
+SMALL = 8.0  # a scaled element of at least this size counts towards the lower bound on sum(|a * b|)
+WIDEST_SCALE = 2.0**48  # so that two inverse scales multiply without overflow
+DEPTH_ALIGNMENT = 64  # lines are padded with zeros, so that the main loop needs no mask
+
+
+@dataclass(frozen=True)
+class Halves:
+    """An operand's high and low halves, and four numbers for each of its lines."""
+
+    halves: list[Tensor]
+    unscale: Tensor
+    lost: Tensor  # a bound on all that underflow took from the line; NaN when it does not fit at all
+    norm: Tensor  # the sum of magnitudes
+    small: Tensor  # the count of elements below SMALL
+
+
+def product_of_halves(
+    lowering: Lowering, a: Tensor, b: Tensor, exact: Callable[[Point], Value]
+) -> Callable[[Point], Value]:
+    count = 1 if lowering.precision.tf32_matmul else 2
+    left, right = _split(lowering, a, count), _split(lowering, b, count)
+
+    def product(at: Point) -> Value:
+        row, column = at[:-1], (*at[:-2], at[-1])
+        (depth,) = lowering.axes.over(left.halves[0].shape[-1:])
+        pairs = [(1, 0), (0, 1), (0, 0)] if count == 2 else [(0, 0)]  # the small terms first
+        terms = [left.halves[i][(*row, depth)] * right.halves[j][(*column, depth)] for i, j in pairs]
+        (scaled,) = Reduce(Contraction("add", torch.float16), depth.free, (reduce(Value.__add__, terms),)).parts
+        safe = _is_safe(scaled, left, row, right, column, precision=2.0 ** (-HALF_BITS * count))
+        return Fallback(safe, scaled * (left.unscale[row] * right.unscale[column]), exact(at))
+
+    return product
+
+
+def _is_safe(scaled: Value, a: Halves, row: Point, b: Halves, column: Point, precision: float) -> Value:
+    harm = a.lost[row] * op("min", b.norm[column], PEAK) + b.lost[column] * op("min", a.norm[row], PEAK)
+    # Two lower bounds on sum(|a * b|): the result itself, and all of the row that meets no small element.
+    bulk = SMALL * a.norm[row] - SMALL * PEAK * b.small[column]
+    return harm <= precision * op("max", abs(scaled), bulk)
+
+
+def _split(lowering: Lowering, x: Tensor, count: int) -> Halves:
+    shape = (*x.shape[:-1], x.shape[-1].ceil_over(DEPTH_ALIGNMENT) * DEPTH_ALIGNMENT)
+    at: tuple[Index, ...] = lowering.axes.over(shape)
+    value = read_padded(x, at, 0)
+
+    def over_line(reducer: Plain, term: Value) -> Value:
+        return Reduce(reducer, at[-1].free, (cast(term, FLOAT),)).parts[0]
+
+    peak = over_line(MAX, abs(value))
+    binade = op("bitcast", op("bitcast", peak) & 0x7F800000)
+    unscale = op("min", op("max", binade, 1 / WIDEST_SCALE), WIDEST_SCALE) * (2 / PEAK)
+    scaled = value * op("div", 1, unscale)
+    high = narrow(scaled, torch.float16)
+    keeps_all_bits = 2.0 ** (-14 + HALF_BITS * (count - 1))
+    losses = over_line(SUM, (abs(scaled) < keeps_all_bits) & value.ne(0))
+    facts = {
+        "unscale": unscale,
+        "lost": where(peak < 2 * WIDEST_SCALE, losses * UNDERFLOW, math.nan),
+        "norm": over_line(SUM, abs(scaled)),
+        "small": over_line(SUM, abs(scaled) < SMALL) - position(shape[-1] - x.shape[-1], FLOAT),
+    }
+    halves = {"high": high, "low": scaled - high}
+    stored = lowering.add(
+        *((lowering.temporary(name, shape, torch.float16), at, halves[name]) for name in list(halves)[:count]),
+        *((lowering.temporary(name, shape[:-1], FLOAT), at[:-1], fact) for name, fact in facts.items()),
+    )
+    lowering.layouts.add(lowering.nests[-1].name)
+    return Halves(stored[:count], *stored[count:])

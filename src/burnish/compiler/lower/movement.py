@@ -1,0 +1,197 @@
+"""Operators that only choose where an element comes from: views, joins and gathers."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import Any
+
+from burnish.compiler.ir.index import Index
+from burnish.compiler.ir.values import EVERYWHERE, FLOAT, INT, LONG, Lookup, Mask, Value, cast, masked, narrow, padded
+from burnish.compiler.ir.values import position as as_value
+from burnish.compiler.ir.values import where
+from burnish.compiler.lower.site import ONE, ZERO, Point, Rules, Shape, Site, Tensor, replaced, require
+
+RULES = Rules()
+
+
+@RULES.lowers("view", "_unsafe_view", "squeeze", "unsqueeze", "alias", "detach")
+def reshape(site: Site, x: Tensor, *_: Any) -> Tensor:
+    require(x.dtype == site.dtype)
+    return x.reshaped(site.shape)
+
+
+@RULES.lowers("expand")
+def expand(site: Site, x: Tensor, *_: Any, **__: Any) -> Tensor:
+    return x.reindexed(site.shape, lambda at: at)
+
+
+@RULES.lowers("prims.broadcast_in_dim")
+def broadcast_in_dim(site: Site, x: Tensor, _: Any, dims: Sequence[int]) -> Tensor:
+    return x.reindexed(site.shape, lambda at: [at[dim] for dim in dims])
+
+
+@RULES.lowers("permute")
+def permute(site: Site, x: Tensor, order: Sequence[int]) -> Tensor:
+    sources = [x.dim(dim) for dim in order]
+    return x.reindexed(site.shape, lambda at: [at[sources.index(dim)] for dim in range(x.rank)])
+
+
+@RULES.lowers("transpose", "t")
+def transpose(site: Site, x: Tensor, a: int = 0, b: int = -1) -> Tensor:
+    swap = {x.dim(a): b, x.dim(b): a}
+    return permute(site, x, [swap.get(dim, dim) for dim in range(x.rank)])
+
+
+def _start(start: Index | int | None, extent: Index) -> Index:
+    """Where a slice begins. Clamping at the far end would leave it empty, and empty tensors are never lowered."""
+    start = Index.of(start or 0)
+    if start.low >= 0:
+        return start
+    wrapped = start + extent
+    require(start.high < 0 and (wrapped.low >= 0 or wrapped.high <= 0))
+    return wrapped if wrapped.low >= 0 else ZERO
+
+
+def _window(x: Tensor, shape: Shape, dim: int, start: Index, step: int = 1) -> Tensor:
+    return x.reindexed(shape, lambda at: replaced(at, dim, at[dim] * step + start))
+
+
+@RULES.lowers("slice")
+def slice_(site: Site, x: Tensor, dim: int = 0, start: Any = None, end: Any = None, step: int = 1) -> Tensor:
+    return _window(x, site.shape, x.dim(dim), _start(start, x.shape[dim]), step)
+
+
+@RULES.lowers("select")
+def select(site: Site, x: Tensor, dim: int, index: Any) -> Tensor:
+    dim, chosen = x.dim(dim), _start(index, x.shape[dim])
+    return x.reindexed(site.shape, lambda at: (*at[:dim], chosen, *at[dim:]))
+
+
+@RULES.lowers("split", "split_with_sizes")
+def split(site: Site, x: Tensor, _: Any, dim: int = 0) -> list[Tensor]:
+    starts = accumulate((shape[dim] for shape in site.shapes), initial=ZERO)
+    return [_window(x, shape, x.dim(dim), start) for shape, start in zip(site.shapes, starts, strict=False)]
+
+
+@RULES.lowers("unbind")
+def unbind(site: Site, x: Tensor, dim: int = 0) -> list[Tensor]:
+    return [select(site, x, dim, number) for number in range(len(site.shapes))]
+
+
+@RULES.lowers("flip")
+def flip(site: Site, x: Tensor, dims: Sequence[int]) -> Tensor:
+    flipped = {x.dim(dim) for dim in dims}
+    return x.reindexed(x.shape, lambda at: [x.shape[d] - 1 - i if d in flipped else i for d, i in enumerate(at)])
+
+
+@RULES.lowers("repeat")
+def repeat(site: Site, x: Tensor, _: Any) -> Tensor:
+    added = len(site.shape) - x.rank
+    return x.reindexed(site.shape, lambda at: [i % extent for i, extent in zip(at[added:], x.shape, strict=True)])
+
+
+def _pasted(below: Value, patch: Tensor, at: Point, dim: int, start: Index, step: int = 1) -> Value:
+    steps, between = divmod(at[dim] - start, step)
+    inside = Mask.within(steps, patch.shape[dim]).meet(Mask.of([-between]))
+    return where(inside, masked(cast(patch[replaced(at, dim, steps)], below.dtype), inside), below)
+
+
+@RULES.lowers("cat")
+def cat(site: Site, parts: Sequence[Tensor], dim: int = 0) -> Tensor:
+    dim = parts[0].dim(dim)
+    starts = list(accumulate((part.shape[dim] for part in parts), initial=ZERO))
+
+    def value(at: Point) -> Value:
+        result = masked(cast(parts[0][at], site.dtype), Mask.within(at[dim], starts[1]))
+        for part, start in zip(parts[1:], starts[1:], strict=False):
+            result = _pasted(result, part, at, dim, start)
+        return result
+
+    return site.result(value)
+
+
+@RULES.lowers("slice_scatter")
+def slice_scatter(
+    site: Site, x: Tensor, patch: Tensor, dim: int = 0, start: Any = None, end: Any = None, step: int = 1
+) -> Tensor:
+    require(patch.dtype == x.dtype)
+    return site.result(lambda at: _pasted(x[at], patch, at, x.dim(dim), _start(start, x.shape[dim]), step))
+
+
+@RULES.lowers("select_scatter")
+def select_scatter(site: Site, x: Tensor, patch: Tensor, dim: int, index: Any) -> Tensor:
+    return slice_scatter(site, x, patch.reshaped(replaced(x.shape, x.dim(dim), ONE)), dim, index)
+
+
+@RULES.lowers("constant_pad_nd")
+def pad(site: Site, x: Tensor, widths: Sequence[int], fill: float = 0) -> Tensor:
+    before = [0] * (x.rank - len(widths) // 2) + list(widths[-2::-2])
+    filler = 0 if fill == 0 else narrow(fill, site.dtype)
+    return site.result(lambda at: read_padded(x, [i - width for i, width in zip(at, before, strict=True)], filler))
+
+
+def read_padded(x: Tensor, at: Sequence[Index], fill: Value | float) -> Value:
+    inside = EVERYWHERE
+    for i, extent in zip(at, x.shape, strict=True):
+        inside = inside.meet(Mask.within(i, extent))
+    return padded(x[at], inside, fill)
+
+
+def _lookup(value: Value, extent: Index) -> Index:
+    return Index.of(Lookup(cast(value, LONG), extent, EVERYWHERE))
+
+
+def _gatherable(x: Tensor, dim: int, indices: Tensor) -> None:
+    # Broadcasting would drop an index into a dimension of one, and with it the check of its range.
+    require(x.rank and x.shape[dim] is not ONE and indices.dtype in (INT, LONG))
+
+
+@RULES.lowers("embedding")
+def embedding(site: Site, table: Tensor, indices: Tensor, *_: Any) -> Tensor:
+    _gatherable(table, 0, indices)
+    return table.reindexed(site.shape, lambda at: (_lookup(indices[at[:-1]], table.shape[0]), at[-1]))
+
+
+@RULES.lowers("index_select")
+def index_select(site: Site, x: Tensor, dim: int, indices: Tensor) -> Tensor:
+    _gatherable(x, dim := x.dim(dim), indices)
+    return x.reindexed(site.shape, lambda at: replaced(at, dim, _lookup(indices[[at[dim]]], x.shape[dim])))
+
+
+@RULES.lowers("gather")
+def gather(site: Site, x: Tensor, dim: int, indices: Tensor, sparse_grad: bool = False) -> Tensor:
+    _gatherable(x, dim := x.dim(dim), indices)
+    require(indices.rank == x.rank)
+    return x.reindexed(site.shape, lambda at: replaced(at, dim, _lookup(indices[at], x.shape[dim])))
+
+
+@RULES.lowers("index", "_unsafe_index")
+def index(site: Site, x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
+    chosen = {dim: tensor for dim, tensor in enumerate(indices) if tensor is not None}
+    for dim, tensor in chosen.items():
+        _gatherable(x, dim, tensor)
+    # The indices' own dimensions stand where the indexed ones stood, or first if those were not adjacent.
+    first = min(chosen) if max(chosen) - min(chosen) < len(chosen) else 0
+    last = first + max(tensor.rank for tensor in chosen.values())
+
+    def wrapped(dim: int, at: Point) -> Index:
+        value = cast(chosen[dim][at], LONG)
+        return _lookup(where(value < 0, value + as_value(x.shape[dim]), value), x.shape[dim])
+
+    def source(at: Point) -> list[Index]:
+        rest = iter((*at[:first], *at[last:]))
+        return [wrapped(dim, at[first:last]) if dim in chosen else next(rest) for dim in range(x.rank)]
+
+    return x.reindexed(site.shape, source)
+
+
+@RULES.lowers("embedding_dense_backward")
+def embedding_backward(site: Site, grad: Tensor, indices: Tensor, _: int, padding: int, by_frequency: bool) -> Tensor:
+    require(not by_frequency)
+    at = site.lowering.axes.over(grad.shape)
+    row = indices[at[:-1]]
+    sums = site.lowering.temporary("scattered", site.shape, FLOAT)
+    write = sums, (_lookup(row, site.shape[0]), at[-1]), where(row.eq(padding), 0, grad[at])
+    (scattered,) = site.lowering.add(write, accumulate=True)
+    return site.result(scattered.__getitem__)

@@ -1,0 +1,169 @@
+"""What a lowering rule is given, and what it builds with."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Any, TypeVar
+
+import torch
+
+from burnish.compiler.ir.index import Index, dense_strides, flatten, product, total, unflatten
+from burnish.compiler.ir.nest import Axes, Nest, Store
+from burnish.compiler.ir.reducers import Reducer, State
+from burnish.compiler.ir.values import EVERYWHERE, Buffer, Load, Reduce, Value
+from burnish.core.device import Device
+from burnish.core.precision import Precision
+
+Point = tuple[Index, ...]
+Shape = tuple[Index, ...]
+ZERO, ONE = Index.of(0), Index.of(1)
+
+
+class Unsupported(Exception):
+    """The call stays with PyTorch."""
+
+
+def require(condition: object) -> None:
+    if not condition:
+        raise Unsupported
+
+
+class Tensor:
+    """A function from an index to a value. Composing two costs no memory, which is all that elementwise fusion is."""
+
+    def __init__(self, shape: Iterable[Index], dtype: torch.dtype, element: Callable[[Point], Value]) -> None:
+        self.shape, self.dtype, self._element = tuple(shape), dtype, cache(element)
+
+    @staticmethod
+    def over(buffer: Buffer) -> Tensor:
+        return Tensor(buffer.shape, buffer.dtype, lambda at: Load(buffer, address(buffer, at), EVERYWHERE))
+
+    def __getitem__(self, at: Sequence[Index]) -> Value:
+        """Broadcasts, as PyTorch does."""
+        trailing = zip(at[len(at) - self.rank :], self.shape, strict=True)
+        return self._element(tuple(ZERO if extent is ONE else position for position, extent in trailing))
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    def dim(self, dim: int) -> int:
+        return dim % max(self.rank, 1)
+
+    def dims(self, dims: int | Sequence[int] | None) -> list[int]:
+        """As reductions read them: none means all."""
+        listed = [dims] if isinstance(dims, int) else dims or range(self.rank)
+        return sorted(self.dim(dim) for dim in listed) if self.rank else []
+
+    def reindexed(self, shape: Iterable[Index], source: Callable[[Point], Sequence[Index]]) -> Tensor:
+        return Tensor(shape, self.dtype, lambda at: self[source(at)])
+
+    def transposed(self) -> Tensor:
+        return self.reindexed(_swapped(self.shape), _swapped)
+
+    def reshaped(self, shape: Sequence[Index]) -> Tensor:
+        def source(at: Point) -> Point:
+            groups = _matching_groups(self.shape, tuple(shape))
+            return sum((unflatten(flatten(at[new], shape[new]), self.shape[old]) for old, new in groups), ())
+
+        return self.reindexed(shape, source)
+
+
+@dataclass
+class Lowering:
+    """The nests made so far, in an order in which they can run."""
+
+    device: Device
+    precision: Precision = field(default_factory=Precision)
+    recipe: str = "direct"  # how matmuls are done
+    axes: Axes = field(default_factory=Axes)
+    nests: list[Nest] = field(default_factory=list)
+    layouts: set[str] = field(default_factory=set)  # nests that exist for the form in which they store
+    matmuls: list[tuple[Tensor, Tensor]] = field(default_factory=list)
+    _temporaries: int = 0
+
+    def temporary(self, label: str, shape: Sequence[Index], dtype: torch.dtype) -> Buffer:
+        self._temporaries += 1
+        return Buffer(f"{label}_{self._temporaries}", tuple(shape), dense_strides(shape), dtype)
+
+    def add(self, *writes: tuple[Buffer, Sequence[Index], Value], accumulate: bool = False) -> list[Tensor]:
+        self.nests.append(Nest(tuple(Store(to, address(to, at), value, accumulate) for to, at, value in writes)))
+        return [Tensor.over(buffer) for buffer, _, _ in writes]
+
+    def store(self, tensor: Tensor, buffer: Buffer) -> Tensor:
+        at = self.axes.over(buffer.shape)
+        return self.add((buffer, at, tensor[at]))[0]
+
+    def reduce(
+        self, label: str, reducer: Reducer, shape: Shape, dims: Collection[int], state: Callable[[Point], State]
+    ) -> list[Tensor]:
+        """Each member of the final state, with the reduced dimensions kept as ones."""
+        kept = tuple(ONE if dim in dims else extent for dim, extent in enumerate(shape))
+        at = self.axes.over(shape)
+        axes = frozenset().union(*(at[dim].free for dim in dims))
+        if not axes:
+            return [Tensor(kept, part.dtype, lambda at, n=n: state(at)[n]) for n, part in enumerate(state(at))]  # type: ignore[misc]
+        outer = [ZERO if dim in dims else position for dim, position in enumerate(at)]
+        parts = Reduce(reducer, axes, state(at)).parts
+        return self.add(*((self.temporary(label, kept, part.dtype), outer, part) for part in parts))
+
+
+@dataclass(frozen=True)
+class Site:
+    """One call being lowered. PyTorch has already worked out the shapes and types of its results."""
+
+    lowering: Lowering
+    shapes: tuple[Shape, ...]
+    dtypes: tuple[torch.dtype, ...]
+
+    @property
+    def shape(self) -> Shape:
+        return self.shapes[0]
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.dtypes[0]
+
+    def result(self, element: Callable[[Point], Value]) -> Tensor:
+        return Tensor(self.shape, self.dtype, element)
+
+
+# Takes a site and the operator's arguments, and gives its leading results. It may raise `Unsupported`.
+Rule = Callable[..., Tensor | Sequence[Tensor]]
+R = TypeVar("R", bound=Callable[..., Any])
+
+
+class Rules(dict[str, Rule]):
+    """Rules by the name of their operator, such as "aten.add", for all of its overloads."""
+
+    def lowers(self, *names: str) -> Callable[[R], R]:
+        def register(rule: R) -> R:
+            self.update({name if "." in name else f"aten.{name}": rule for name in names})
+            return rule
+
+        return register
+
+
+def address(buffer: Buffer, at: Sequence[Index]) -> Index:
+    return total(position * stride for position, stride in zip(at, buffer.strides, strict=True))
+
+
+def replaced(at: Sequence[Index], dim: int, *positions: Index) -> Point:
+    return (*at[:dim], *positions, *at[dim + 1 :])
+
+
+def _swapped(at: Point) -> Point:
+    return (*at[:-2], at[-1], at[-2])
+
+
+def _matching_groups(old: Shape, new: Shape) -> list[tuple[slice, slice]]:
+    """The shortest runs of dimensions that hold the same elements, so that a reshape touches no others."""
+    ends = {product(new[:stop]): stop for stop in range(len(new))}
+    cuts = [(0, 0)]
+    for stop in range(1, len(old)):
+        if (other := ends.get(product(old[:stop]), 0)) > cuts[-1][1]:
+            cuts.append((stop, other))
+    cuts.append((len(old), len(new)))
+    return [(slice(a, c), slice(b, d)) for (a, b), (c, d) in zip(cuts, cuts[1:], strict=False)]

@@ -1,0 +1,158 @@
+"""Cuts a graph into regions, and puts it together again.
+
+A region is one matmul with its prologue and epilogue, or a cluster of elementwise operations and reductions. It is
+the unit of tuning, and may take several kernels. Views belong to no region: each one copies those that it reads.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from burnish.compiler.lower import lower_alone
+from burnish.core.device import Device
+from burnish.core.plan import Call, Plan, Step
+from burnish.core.problem import Region
+
+# Past this, fusing saves little more, and kernels grow slow to compile.
+MOST_CALLS = 48
+
+
+@dataclass(eq=False)
+class _Group:
+    calls: list[Call]
+    lowered: bool
+    matmuls: int = 0
+    epoch: int = 0  # how many calls that write to an argument come before it
+    sources: set[str] = field(default_factory=set)  # what it reads, seen through views
+
+    def can_take(self, other: _Group) -> bool:
+        fits = self.matmuls + other.matmuls <= 1 and len(self.calls) + len(other.calls) <= MOST_CALLS
+        return self.lowered and other.lowered and self.epoch == other.epoch and fits
+
+    def take(self, other: _Group) -> None:
+        self.calls += other.calls
+        self.matmuls += other.matmuls
+        self.sources |= other.sources
+
+
+def partition(plan: Plan, device: Device, lower_matmuls: bool = True) -> tuple[Call | Region, ...]:
+    """The regions, and the calls that stay with PyTorch, in an order in which they can run."""
+    plan = plan.pruned()
+    groups, views = _grown_forwards(plan, device, lower_matmuls)
+    groups = _joined_to_consumers(groups)
+    needed = {_source(name, views) for name in plan.outputs}
+    parts: list[Call | Region] = []
+    for group in reversed(groups):
+        parts.append(_region(plan, group, needed, views) if group.lowered else group.calls[0])
+        needed |= group.sources
+    return _with_views(reversed(parts), plan.outputs, views)
+
+
+def assemble(plan: Plan, parts: Sequence[Call | Region], chosen: Mapping[str, Plan]) -> Plan:
+    """The graph with each region replaced by the plan chosen for its reference's key, or else by that reference."""
+    steps: list[Step] = []
+    specs = dict(plan.specs)
+    for part in parts:
+        if isinstance(part, Call):
+            steps.append(part)
+            continue
+        inner = chosen.get(part.reference.key, part.reference)
+        names = {name: f"{part.writes[0]}_{name}" for name in inner.names()}
+        names.update(zip(inner.inputs + inner.outputs, part.reads + part.writes, strict=True))
+        inner = inner.renamed(names)
+        steps += inner.steps
+        specs.update(inner.specs)
+    return replace(plan, steps=tuple(steps), specs=specs).renamed({})
+
+
+def _grown_forwards(plan: Plan, device: Device, lower_matmuls: bool) -> tuple[list[_Group], dict[str, Call]]:
+    """Each call joins the latest group that it reads from, if it can. That makes epilogues, and keeps the order valid."""
+    used = {name for step in plan.steps for name in step.reads} | set(plan.outputs)
+    groups: list[_Group] = []
+    views: dict[str, Call] = {}
+    writer: dict[str, int] = {}
+    epoch = 0
+    for call in plan.steps:
+        assert isinstance(call, Call)
+        alone = lower_alone(call, plan, used, device)
+        if alone is not None and call.is_view:
+            views.update(dict.fromkeys(call.writes, call))
+            continue
+        matmuls = len(alone.matmuls) if alone else 0
+        lowered = alone is not None and matmuls <= int(lower_matmuls)
+        epoch += call.operator._schema.is_mutable
+        new = _Group([call], lowered, matmuls, epoch, {_source(name, views) for name in call.reads})
+        latest = max((writer[name] for name in new.sources if name in writer), default=None)
+        if latest is not None and not matmuls and groups[latest].can_take(new):
+            groups[latest].take(new)
+        else:
+            latest = len(groups)
+            groups.append(new)
+        writer.update(dict.fromkeys(call.writes, latest))
+    return groups, views
+
+
+def _joined_to_consumers(groups: list[_Group]) -> list[_Group]:
+    """A group that only one other reads from moves into it. That makes prologues."""
+    kept: list[_Group] = []
+    readers: dict[str, set[_Group]] = {}
+    for group in reversed(groups):
+        consumers = {reader for call in group.calls for name in call.writes for reader in readers.get(name, ())}
+        owner = consumers.pop() if len(consumers) == 1 else group
+        if owner is not group and owner.can_take(group):
+            owner.take(group)
+        else:
+            owner = group
+            kept.append(group)
+        for name in group.sources:
+            readers.setdefault(name, set()).add(owner)
+    return kept[::-1]
+
+
+def _region(plan: Plan, group: _Group, needed: set[str], views: Mapping[str, Call]) -> Region:
+    reads = (name for call in group.calls for name in call.reads)
+    members = {id(call) for call in group.calls + _views_behind(reads, views)}
+    calls = tuple(call for call in plan.steps if id(call) in members)
+    written = [name for call in calls for name in call.writes]
+    inputs = tuple(dict.fromkeys(n for call in calls for n in call.reads if n not in written and n in plan.specs))
+    outputs = tuple(name for name in written if name in needed)
+    return Region(replace(plan, inputs=inputs, steps=calls, outputs=outputs).canonical(), inputs, outputs)
+
+
+def _with_views(
+    parts: Iterable[Call | Region], outputs: Sequence[str], views: Mapping[str, Call]
+) -> tuple[Call | Region, ...]:
+    """Each view that PyTorch still needs, just before its first use."""
+    result: list[Call | Region] = []
+    waiting = dict(views)
+
+    def make(names: Iterable[str]) -> None:
+        for call in _views_behind(names, waiting):
+            result.append(call)
+            for name in call.writes:
+                del waiting[name]
+
+    for part in parts:
+        make(part.reads)
+        result.append(part)
+    make(outputs)
+    return tuple(result)
+
+
+def _views_behind(names: Iterable[str], views: Mapping[str, Call]) -> list[Call]:
+    """The views that make these values, each after its own source."""
+    found: dict[int, Call] = {}
+    for name in names:
+        chain = []
+        while name in views:
+            chain.append(views[name])
+            name = views[name].reads[0]
+        found.update((id(call), call) for call in reversed(chain))
+    return list(found.values())
+
+
+def _source(name: str, views: Mapping[str, Call]) -> str:
+    while name in views:
+        name = views[name].reads[0]
+    return name

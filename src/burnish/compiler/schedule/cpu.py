@@ -1,0 +1,61 @@
+"""Schedules for CPUs. A tile is what stays in a core's cache, and the emitter walks it a vector at a time."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+
+from burnish.compiler.ir.nest import Nest, volume
+from burnish.compiler.schedule.model import SMALL_KERNEL, Model, scaled
+from burnish.compiler.schedule.tiling import Bands, Schedule, elements, programs
+
+TILE = 8192  # elements; a few such arrays fill the nearest cache
+LONGEST_SUM = 512  # terms added one after another; beyond it, rounding errors outgrow PyTorch's blocked sums
+LINE_OVERHEAD = 4  # fetching a line of a matmul's tile takes as long as this many of its sums
+MOST_TILE_BYTES = 1 << 19  # tiles live on the threads' stacks
+
+
+class Cpu(Model):
+    def fits(self, nest: Nest, schedule: Schedule) -> bool:
+        tilings, bands = self.tilings(nest, schedule), Bands.of(nest)
+        rows, columns, depth = (elements(tilings, band) for band in (bands.rows, bands.columns, bands.depth))
+        held = max(rows, 6) * max(columns, depth) if nest.matmuls else rows * columns * depth
+        return 4 * held <= min(self.device.local_bytes // 2, MOST_TILE_BYTES)
+
+    def _for_matmul(self, nest: Nest) -> Schedule:
+        return self._best_matmul(nest, LINE_OVERHEAD)
+
+    def _matmul_options(self, nest: Nest) -> Iterator[Schedule]:
+        split = int(bool(nest.splittable - {nest.matmuls[0].depth}))
+        for rows in (128, 64, 32, 12, 6):
+            for columns in (192, 128, 64, 32):
+                option = Schedule(rows, columns, LONGEST_SUM, group=64)
+                is_spread = programs(self.tilings(nest, option)) >= 4 * self.device.cores
+                yield option if is_spread else replace(option, split=split)
+
+    def _for_loops(self, nest: Nest) -> Schedule:
+        bands, work = Bands.of(nest), volume(nest.axes).typical
+        length = volume(bands.depth).typical
+        if bands.rows:
+            schedule = Schedule(rows=32, columns=64)
+        elif nest.axes and nest.axes[-1] in bands.columns:
+            depth = min(length, 256 if nest.shared else 32)
+            schedule = Schedule(columns=max(TILE // depth, 64), depth=depth)
+        else:
+            held = volume(nest.shared).typical
+            depth = max(held if held <= 4 * TILE else 1, min(length, LONGEST_SUM * self.device.lanes // 2))
+            schedule = Schedule(columns=max(TILE // depth, 1), depth=depth)
+        if work <= SMALL_KERNEL:
+            return schedule
+        # A long reduction is split even when there are programs enough, since two short sums are more exact.
+        tilings = self.tilings(nest, schedule)
+        trips = math.prod(tilings[axis].tiles.typical for axis in nest.splittable)
+        return replace(schedule, split=64) if trips > 256 else self._split_to_fill(nest, schedule, self.device.cores)
+
+    def _moves(self, nest: Nest, schedule: Schedule) -> Iterator[Schedule]:
+        for by in (2, 0.5):
+            yield from (scaled(schedule, **{knob: by}) for knob in ("rows", "columns", "depth", "split"))
+        if nest.matmuls:
+            yield replace(schedule, group=1 if schedule.group > 1 else 64)
+        yield self._split_to_fill(nest, schedule, 4 * self.device.cores)

@@ -1,0 +1,110 @@
+"""What the models of both kinds of device share."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from burnish.compiler.ir.index import Division
+from burnish.compiler.ir.nest import Matmul, Nest, volume
+from burnish.compiler.ir.node import find
+from burnish.compiler.ir.values import Load
+from burnish.compiler.schedule.tiling import Bands, Schedule, Tilings, elements, programs, tilings_of
+from burnish.core.device import Device
+
+SMALL_KERNEL = 1 << 15  # elements; starting such a kernel costs more than running it
+MOST_REPEATED_LINES = 256  # a prologue is done again for each tile of the other side, so that side must be narrow
+
+
+@dataclass(frozen=True)
+class Model:
+    """Knows a good first schedule for a nest, and which others are worth measuring."""
+
+    device: Device
+
+    def default(self, nest: Nest) -> Schedule:
+        return self._for_matmul(nest) if nest.matmuls else self._for_loops(nest)
+
+    def neighbours(self, nest: Nest, schedule: Schedule) -> list[Schedule]:
+        """The most promising first, and none that comes to the same kernel."""
+        seen = {self._effect(nest, schedule): schedule}
+        for other in self._moves(nest, schedule):
+            if min(other.rows, other.columns, other.depth, other.warps, other.stages) > 0 and self.fits(nest, other):
+                seen.setdefault(self._effect(nest, other), other)
+        return list(seen.values())[1:]
+
+    def pays(self, producer: Nest, kernels: Sequence[Nest]) -> bool | None:
+        """Whether to fuse a producer into these kernels. None if they would not fit the device."""
+        for kernel in kernels:
+            if kernel.matmuls and not self._has_room_for_epilogue(kernel):
+                return None
+        return all(self._pays(producer, kernel) for kernel in kernels)
+
+    def fits(self, nest: Nest, schedule: Schedule) -> bool:
+        raise NotImplementedError
+
+    def tilings(self, nest: Nest, schedule: Schedule) -> Tilings:
+        return tilings_of(nest, schedule, self.device)
+
+    def _for_matmul(self, nest: Nest) -> Schedule:
+        raise NotImplementedError
+
+    def _for_loops(self, nest: Nest) -> Schedule:
+        raise NotImplementedError
+
+    def _moves(self, nest: Nest, schedule: Schedule) -> Iterator[Schedule]:
+        raise NotImplementedError
+
+    def _matmul_options(self, nest: Nest) -> Iterator[Schedule]:
+        raise NotImplementedError
+
+    def _has_room_for_epilogue(self, nest: Nest) -> bool:
+        bands = Bands.of(nest)
+        in_tile = nest.shared <= {*bands.rows, *bands.columns}
+        return in_tile and any(self.fits(nest, option) for option in self._matmul_options(nest))
+
+    def _pays(self, producer: Nest, kernel: Nest) -> bool:
+        if kernel.matmuls:
+            return bool(producer.reduces) or _is_cheap_to_repeat(producer, kernel.matmuls[0])
+        if not producer.reduces or volume(kernel.axes).typical <= SMALL_KERNEL:
+            return True
+        return volume(kernel.parallel | kernel.splittable).typical >= self.device.cores
+
+    def _best_matmul(self, nest: Nest, overhead: int) -> Schedule:
+        """The option that ends soonest, if a tile costs its area and `overhead` for each line that it loads."""
+        bands = Bands.of(nest)
+
+        def cost(schedule: Schedule) -> float:
+            tilings = self.tilings(nest, schedule)
+            rows, columns = elements(tilings, bands.rows), elements(tilings, bands.columns)
+            tiles = math.prod(tilings[axis].tiles.typical for axis in nest.matmuls[0].reduce.free)
+            at_once = min(programs(tilings), self.device.cores)
+            return math.ceil(tiles / at_once) * (rows * columns + overhead * (rows + columns))
+
+        options = list(self._matmul_options(nest))
+        return min([option for option in options if self.fits(nest, option)] or options, key=cost)
+
+    def _split_to_fill(self, nest: Nest, schedule: Schedule, wanted: int) -> Schedule:
+        """Splits the reduction so that there are about `wanted` programs, if there would be far fewer."""
+        tilings = self.tilings(nest, schedule)
+        tiles = math.prod(tilings[axis].tiles.typical for axis in nest.splittable)
+        shares = min(tiles, math.ceil(wanted / programs(tilings)))
+        return replace(schedule, split=math.ceil(tiles / shares)) if shares > 1 else schedule
+
+    def _effect(self, nest: Nest, schedule: Schedule) -> object:
+        tilings = self.tilings(nest, schedule)
+        looped = any(tiling.is_looped for tiling in tilings.values())
+        rest = replace(schedule, rows=1, columns=1, depth=1, split=0, lanewise=schedule.lanewise and looped)
+        return tuple(tilings.values()), rest
+
+
+def scaled(schedule: Schedule, **factors: float) -> Schedule:
+    return replace(schedule, **{knob: int(getattr(schedule, knob) * by) for knob, by in factors.items()})  # type: ignore[arg-type]
+
+
+def _is_cheap_to_repeat(producer: Nest, matmul: Matmul) -> bool:
+    if not any(load.buffer in producer.reads for load in find([matmul.reduce], Load)):
+        return True  # it is no operand
+    products = volume(matmul.reduce.free | {matmul.depth}).typical
+    return products // volume(producer.free).typical <= MOST_REPEATED_LINES and not find([producer], Division)

@@ -1,0 +1,156 @@
+"""A schedule, and what it means for each axis of a nest."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from burnish.compiler.axes import step
+from burnish.compiler.ir.index import Axis, Coordinate, Index
+from burnish.compiler.ir.nest import Nest
+from burnish.compiler.lower.matmul import panel_width
+from burnish.core.device import Device
+
+SMALLEST_DOT = 16  # on each side of a GPU's matmul tile
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """How one kernel is cut up. The first three are the elements of a tile in each of the `Bands`."""
+
+    rows: int = 1
+    columns: int = 1
+    depth: int = 1
+    split: int = 0  # the tiles of a reduction that one program takes before a second stage; 0 takes all
+    group: int = 1  # the rows of tiles that run together, and so share their columns in the cache
+    warps: int = 4
+    stages: int = 1
+    lanewise: bool = False  # a looped reduction keeps a state in every lane, and folds the tile only at the end
+
+
+@dataclass(frozen=True)
+class Bands:
+    """A nest's axes in three runs, outermost first. An axis in none of them is taken one point at a time.
+
+    For a matmul the names say it all. Elsewhere `depth` is what is reduced and `columns` what is not, and `rows` is
+    the axis along which a transposed operand is contiguous.
+    """
+
+    rows: tuple[Axis, ...]
+    columns: tuple[Axis, ...]
+    depth: tuple[Axis, ...]
+
+    @staticmethod
+    def of(nest: Nest) -> Bands:
+        if nest.matmuls:
+            matmul = nest.matmuls[0]
+            return Bands(tuple(sorted(matmul.rows)), tuple(sorted(matmul.columns)), (matmul.depth,))
+        parallel = sorted(nest.parallel)
+        full = [access.offset for access in nest.accesses if access.offset.free >= nest.parallel]
+        across = [axis for axis in parallel[:-1] if any(step(offset, axis) == 1 for offset in full)][-1:]
+        if nest.reduces:
+            across = []
+        columns = tuple(axis for axis in parallel if axis not in across)
+        return Bands(tuple(across), columns, tuple(axis for axis in nest.axes if axis not in nest.parallel))
+
+
+@dataclass(frozen=True)
+class Tiling:
+    axis: Axis
+    tile: int
+    trips: int | None = None  # the tiles that one program takes, if programs divide the axis among them
+
+    @property
+    def is_whole(self) -> bool:
+        return self.tile >= self.axis.extent.high
+
+    @property
+    def is_looped(self) -> bool:
+        return not self.is_whole and self.trips != 1
+
+    @property
+    def is_ragged(self) -> bool:
+        return self.axis.extent.exactly_over(self.tile) is None
+
+    @cached_property
+    def tiles(self) -> Index:
+        return self.axis.extent.ceil_over(self.tile)
+
+    @cached_property
+    def block(self) -> Coordinate | None:
+        """Which share of the axis a program has."""
+        if self.trips is None or self.is_whole:
+            return None
+        return Coordinate(f"{self.axis}_block", self.tiles.ceil_over(self.trips))
+
+    @cached_property
+    def start(self) -> Index:
+        return Index.of(0 if self.is_whole else Coordinate(f"{self.axis}_start", self.axis.extent))
+
+
+Tilings = dict[Axis, Tiling]
+
+
+def tilings_of(nest: Nest, schedule: Schedule, device: Device) -> Tilings:
+    bands = Bands.of(nest)
+    tiles = dict.fromkeys(nest.axes, 1)
+    whole = nest.shared if nest.matmuls else frozenset()  # looping over these would repeat the matmul
+    for name in ("rows", "columns", "depth"):
+        band, elements = getattr(bands, name), getattr(schedule, name)
+        if device.kind == "cuda":
+            tiles |= _in_powers_of_two(band, elements, whole, SMALLEST_DOT if nest.matmuls else 1)
+        elif nest.matmuls:
+            tiles |= _evenly(band, elements, whole, panel_width(device) if name == "columns" else 1)
+        else:
+            tiles |= _evenly(band, elements, whole, device.lanes if nest.axes[-1:] == list(band[-1:]) else 1)
+    tiles |= {exact.depth: SMALLEST_DOT for exact in nest.matmuls[1:]}
+    result = {axis: Tiling(axis, tile, 1 if axis in nest.parallel else None) for axis, tile in tiles.items()}
+    trips = schedule.split
+    for axis in sorted(nest.splittable, reverse=True) if trips else ():
+        needed = result[axis].tiles.typical
+        if trips < needed:
+            result[axis] = Tiling(axis, tiles[axis], trips)
+        trips = max(1, trips // needed)
+    return result
+
+
+def programs(tilings: Tilings) -> int:
+    return math.prod(tiling.block.extent.typical for tiling in tilings.values() if tiling.block)
+
+
+def elements(tilings: Tilings, axes: Collection[Axis]) -> int:
+    return math.prod(tilings[axis].tile for axis in axes)
+
+
+def power_of_two_above(number: int) -> int:
+    return 1 << (number - 1).bit_length()
+
+
+def _in_powers_of_two(band: Sequence[Axis], elements: int, whole: Collection[Axis], least: int) -> dict[Axis, int]:
+    tiles = {}
+    for number, axis in reversed(list(enumerate(band))):
+        covering = power_of_two_above(axis.extent.high)
+        tiles[axis] = covering if set(band[: number + 1]) & set(whole) else min(covering, max(1, elements))
+        elements //= tiles[axis]
+    if band:
+        tiles[band[0]] *= max(1, least // math.prod(tiles.values()))
+    return tiles
+
+
+def _evenly(band: Sequence[Axis], elements: int, whole: Collection[Axis], multiple: int) -> dict[Axis, int]:
+    """Tiles of nearly equal size. The band's elements in one are a multiple of `multiple`, unless it is all of them."""
+    tiles = {}
+    for number, axis in reversed(list(enumerate(band))):
+        extent = axis.extent.high
+        if set(band[: number + 1]) & set(whole) or extent <= elements:
+            tiles[axis] = extent
+        else:
+            even = (
+                math.ceil(extent / math.ceil(extent / max(1, elements))) if axis.extent.constant else max(1, elements)
+            )
+            tiles[axis] = min(extent, math.ceil(even / multiple) * multiple)
+        elements //= tiles[axis]
+        multiple //= math.gcd(multiple, tiles[axis])
+    return tiles

@@ -1,0 +1,266 @@
+"""The tile IR, which both emitters print, and the pass that turns a scheduled nest into it.
+
+A program is what one GPU block or one turn of a CPU thread runs. Its values are the IR's own expressions, read as
+tiles: each stands for all points of the current tile along its free axes. Only reductions and stores need a place.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import count
+
+import torch
+
+from burnish.compiler.ir.index import Axis, Coordinate, Index, product, unflatten
+from burnish.compiler.ir.nest import Matmul, Nest, Store, volume
+from burnish.compiler.ir.node import N, Node, replace_nodes, walk
+from burnish.compiler.ir.reducers import State
+from burnish.compiler.ir.values import FLOAT, Const, Fallback, Reduce, Value, position
+from burnish.compiler.schedule.tiling import Schedule, Tilings
+
+
+@dataclass(frozen=True, eq=False)
+class Var(Value):
+    """A tile that statements write. Only its own update reads it before its last write."""
+
+    name: str
+    dtype: torch.dtype
+    axes: frozenset[Axis]
+
+    @cached_property
+    def free(self) -> frozenset[Axis]:
+        return self.axes
+
+    def __str__(self) -> str:
+        return self.name
+
+
+@dataclass(frozen=True)
+class Assign:
+    """All at once. Lanes past the end of an axis in `inside` keep what they held."""
+
+    vars: tuple[Var, ...]
+    values: State
+    inside: frozenset[Axis] = frozenset()
+
+
+@dataclass(frozen=True)
+class Fold:
+    """Combines a tile along some of its axes, leaving out the lanes past the end of an axis in `inside`."""
+
+    var: Var
+    operation: str
+    value: Value
+    axes: frozenset[Axis]
+    inside: frozenset[Axis]
+
+
+@dataclass(frozen=True)
+class Dot:
+    """One tile of a matmul. Several products are summed from zero first, since a matrix unit truncates as it adds."""
+
+    var: Var
+    matmul: Matmul
+    accumulate: bool
+
+
+@dataclass(frozen=True)
+class Loop:
+    """Over the program's tiles along an axis."""
+
+    axis: Axis
+    body: tuple[Statement, ...]
+    backwards: bool
+
+
+@dataclass(frozen=True)
+class When:
+    """Runs if the condition holds anywhere in the tile."""
+
+    condition: Value
+    body: tuple[Statement, ...]
+
+
+Statement = Assign | Fold | Dot | Store | Loop | When
+
+
+@dataclass(frozen=True)
+class Program:
+    nest: Nest
+    schedule: Schedule
+    tilings: Tilings
+    number: Coordinate  # which program this is
+    blocks: dict[Coordinate, Index]  # its share of each divided axis, in terms of that number
+    body: tuple[Statement, ...]
+
+    def tiled(self, axes: Iterable[Axis]) -> list[Axis]:
+        return sorted(axis for axis in axes if self.tilings[axis].tile > 1)
+
+
+def to_tiles(nest: Nest, schedule: Schedule, tilings: Tilings) -> Program:
+    jobs = [_Job(store.free, (store,), lambda known, store=store: [_resolved(store, known)]) for store in nest.stores]  # type: ignore[misc]
+    body = _Builder(nest, schedule, tilings).block(jobs, frozenset(), {})
+    return Program(nest, schedule, tilings, *_grid(nest, schedule, tilings), tuple(body))
+
+
+def statements(body: Iterable[Statement]) -> Iterator[Statement]:
+    for statement in body:
+        yield statement
+        if isinstance(statement, Loop | When):
+            yield from statements(statement.body)
+
+
+def operands(statement: Statement) -> tuple[Node, ...]:
+    """What it evaluates itself, apart from its body."""
+    match statement:
+        case Assign():
+            return statement.values
+        case Fold():
+            return (statement.value,)
+        case Dot():
+            return statement.matmul.reduce.state
+        case Store():
+            return statement.children
+        case When():
+            return (statement.condition,)
+    return ()
+
+
+def _grid(nest: Nest, schedule: Schedule, tilings: Tilings) -> tuple[Coordinate, dict[Coordinate, Index]]:
+    """Neighbouring programs differ along the last axis, except that a group of a matmul's rows comes first."""
+    blocks = {axis: block for axis, tiling in tilings.items() if (block := tiling.block)}
+    number = Coordinate("program", product(block.extent for block in blocks.values()))
+    rows = max(nest.matmuls[0].rows & blocks.keys(), default=None) if nest.matmuls else None
+    group = math.gcd(schedule.group, blocks[rows].extent.constant or 1) if rows else 1
+    shape = [block.extent // (group if axis is rows else 1) for axis, block in blocks.items()]
+    *places, member = unflatten(Index.of(number), [*shape, Index.of(group)])
+    pairs = zip(blocks.items(), places, strict=True)
+    return number, {block: place * group + member if axis is rows else place for (axis, block), place in pairs}
+
+
+# The results of the reductions and fallbacks that are finished at some point of a program.
+Known = dict[Node, State]
+
+
+@dataclass(frozen=True)
+class _Job:
+    """Statements that must run at every tile along `axes`, once the reductions in `roots` are known."""
+
+    axes: frozenset[Axis]
+    roots: tuple[Node, ...]
+    statements: Callable[[Known], Sequence[Statement]]
+
+
+class _Builder:
+    def __init__(self, nest: Nest, schedule: Schedule, tilings: Tilings) -> None:
+        self._schedule, self._tilings, self._names = schedule, tilings, count()
+        self._looped = [axis for axis in nest.loop_order or () if tilings[axis].is_looped]
+        self._passes: Counter[Axis] = Counter()
+
+    def block(self, jobs: Sequence[_Job], inside: frozenset[Axis], known: Known) -> list[Statement]:
+        """Each reduction goes in the outermost loop that it can, and those that are ready together share loops."""
+        body: list[Statement] = []
+        while waiting := self._waiting((root for job in jobs for root in job.roots), inside, known):
+            ready = [node for node in waiting if self._waiting([node], inside, known) == [node]]
+            unblocked = [job for job in jobs if not self._waiting(job.roots, inside, known)]
+            jobs = [job for job in jobs if job not in unblocked]
+            body += self._finish(ready, unblocked, inside, known)
+        loops: dict[Axis, list[_Job]] = {}
+        for job in jobs:
+            if axis := next((axis for axis in self._looped if axis in job.axes - inside), None):
+                loops.setdefault(axis, []).append(job)
+            else:
+                body += job.statements(known)
+        for axis, members in loops.items():
+            # Every other pass runs backwards, and so begins with what is still in the cache.
+            self._passes[axis] += 1
+            body.append(
+                Loop(axis, tuple(self.block(members, inside | {axis}, dict(known))), self._passes[axis] % 2 == 0)
+            )
+        return body
+
+    def _waiting(self, roots: Iterable[Node], inside: frozenset[Axis], known: Known) -> list[Node]:
+        def needed(node: Node) -> Iterable[Node]:
+            return () if node in known else (node.safe, node.fast) if isinstance(node, Fallback) else node.children
+
+        outside = set(self._looped) - inside
+        nodes = (node for node in walk(roots, needed) if isinstance(node, Reduce | Fallback))
+        return [node for node in nodes if node not in known and not node.free & outside]
+
+    def _finish(self, nodes: list[Node], jobs: list[_Job], inside: frozenset[Axis], known: Known) -> list[Statement]:
+        before: list[Statement] = []
+        after: list[Statement] = []
+        results: Known = {}
+        for node in nodes:
+            if isinstance(node, Fallback):
+                results[node] = self._fallback(node, before, inside, known)
+            elif isinstance(node, Reduce):
+                results[node] = self._reduce(node, before, jobs, after, known)
+        body = before + self.block(jobs, inside, known) + after
+        known.update(results)
+        return body
+
+    def _fallback(self, node: Fallback, body: list[Statement], inside: frozenset[Axis], known: Known) -> State:
+        var = self._var("checked", FLOAT, node.free)
+        again = _Job(node.free, (node.exact,), lambda known: [Assign((var,), (_resolved(node.exact, known),))])
+        body.append(Assign((var,), (_resolved(node.fast, known),)))
+        body.append(When(~_resolved(node.safe, known), tuple(self.block([again], inside, dict(known)))))
+        return (var,)
+
+    def _reduce(
+        self, node: Reduce, before: list[Statement], jobs: list[_Job], after: list[Statement], known: Known
+    ) -> State:
+        looped, reducer = any(axis in self._looped for axis in node.axes), node.reducer
+        matmul = Matmul.of(node)
+        if not looped and not matmul:
+            return self._folded(node, _all_resolved(node.state, known), before, node.axes)
+        lanewise = self._schedule.lanewise and not matmul
+        axes = node.free | node.axes if lanewise else node.free
+        vars = tuple(self._var("sums" if matmul else "state", value.dtype, axes) for value in node.state)
+
+        def update(known: Known) -> list[Statement]:
+            if matmul:
+                return [Dot(vars[0], matmul, accumulate=looped)]
+            body: list[Statement] = []
+            state = _all_resolved(node.state, known)
+            state = state if lanewise else self._folded(node, state, body, node.axes)
+            return [*body, Assign(vars, reducer.combine(vars, state), node.axes if lanewise else frozenset())]
+
+        if looped:
+            before.append(Assign(vars, reducer.identity(node.state)))
+        jobs.append(_Job(node.free | node.axes, node.state, update))
+        return self._folded(node, vars, after, frozenset()) if lanewise else vars
+
+    def _folded(self, node: Reduce, state: State, body: list[Statement], inside: frozenset[Axis]) -> State:
+        tilings = [self._tilings[axis] for axis in node.axes]
+        if all(tiling.tile == 1 for tiling in tilings):
+            return state
+
+        def fold(operation: str, value: Value) -> Value:
+            if operation == "add" and isinstance(value, Const) and all(t.is_whole or not t.is_ragged for t in tilings):
+                lanes = math.prod(t.tile for t in tilings if not t.is_whole)
+                return value * position(volume(t.axis for t in tilings if t.is_whole) * lanes, value.dtype)
+            var = self._var({"add": "total", "mul": "product"}.get(operation, operation), value.dtype, node.free)
+            body.append(Fold(var, operation, value, node.axes, inside))
+            return var
+
+        return node.reducer.fold(state, fold)
+
+    def _var(self, label: str, dtype: torch.dtype, axes: frozenset[Axis]) -> Var:
+        return Var(f"{label}{next(self._names)}", dtype, axes)
+
+
+def _all_resolved(values: State, known: Known) -> State:
+    return tuple(_resolved(value, known) for value in values)
+
+
+def _resolved(root: N, known: Known) -> N:
+    """With the results that are known in place of the reductions and fallbacks that gave them."""
+    results: dict[Node, Node] = {}
+    for node, state in known.items():
+        results.update(zip(node.parts if isinstance(node, Reduce) else (node,), state, strict=True))
+    return replace_nodes(root, results)

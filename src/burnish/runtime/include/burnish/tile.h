@@ -1,0 +1,45 @@
+// What the loops over a tile need beside arithmetic.
+#pragma once
+
+#include "math.h"
+#include "memory.h"
+
+#define BURNISH_BODY __attribute__((always_inline))
+
+namespace burnish {
+
+using detail::INFINITE;
+constexpr float NOT_A_NUMBER = __builtin_nanf("");
+
+BURNISH_INLINE int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
+
+template <class V> BURNISH_INLINE V rsqrt_(V x) { return 1.0f / sqrt_(x); }
+
+// Calls body(position, count) for each vector. Whole ones get a constant count, so that their masks fold away.
+template <class F> BURNISH_INLINE void each_vector(int64_t start, int64_t stop, F body) {
+    for (; start + LANES <= stop; start += LANES) body(start, LANES);
+    if (start < stop) body(start, int(stop - start));
+}
+
+template <class T> BURNISH_INLINE vec<T> ramp(int64_t start, int64_t step) { return T(start) + to<T>(iota()) * T(step); }
+
+// Combines all lanes, as a tree.
+template <int STEP = LANES / 2, class V, class F> BURNISH_INLINE auto across(V v, F combine) {
+    if constexpr (STEP == 0) return v[0];
+    else return across<STEP / 2>(V(combine(v, rotate<STEP>(v))), combine);
+}
+
+// Consecutive elements, with zeros and no access to memory where `on` is false.
+template <class S> BURNISH_INLINE Loaded<S> load_where(const S* p, mask on) {
+    if (!any(~on)) return load(p);
+    return any(on) ? gather(p, iota(), on) : Loaded<S>{};
+}
+
+// An index that was read from a tensor. One that is out of range becomes zero, and is a failure where it is used.
+template <class V, class M> BURNISH_INLINE V checked(V index, int64_t extent, M used, int& failed) {
+    M valid = le(V{}, index) & lt(index, V{} + extent);
+    if (any(M(used & logical_not(valid)))) failed = 1;
+    return select(valid, index, V{});
+}
+
+}  // namespace burnish
