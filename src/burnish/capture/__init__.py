@@ -1,6 +1,24 @@
 """From a user's model to plans of PyTorch calls."""
 
 from burnish.capture.convert import Inexpressible
+from burnish.capture.dynamo import Interceptor, Scope
+from burnish.capture.export import Exported, export
+from burnish.capture.inductor import compiled
+from burnish.capture.pieces import Piece, Pieces
+from burnish.capture.snapshot import Snapshot
+from burnish.capture.state import State
 from burnish.capture.tracer import trace
 
-__all__ = ["Inexpressible", "trace"]
+__all__ = [
+    "Exported",
+    "Inexpressible",
+    "Interceptor",
+    "Piece",
+    "Pieces",
+    "Scope",
+    "Snapshot",
+    "State",
+    "compiled",
+    "export",
+    "trace",
+]

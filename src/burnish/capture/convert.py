@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -11,7 +12,10 @@ from torch import Tensor, fx
 
 from burnish.capture.internals import OpOverload
 from burnish.capture.recurrent import REAL_NAMES
+from burnish.core.errors import first_line
+from burnish.core.literal import LITERAL
 from burnish.core.plan import Call, Plan, Ref, Size, Spec, Symbol
+from burnish.core.tree import CONSTANTS
 
 aten = torch.ops.aten
 
@@ -24,11 +28,21 @@ _SIZE_ARITHMETIC: dict[Any, str] = {
     operator.floordiv: "aten.floordiv.int",
     operator.mod: "aten.remainder.int",
 }
-_CONSTANTS = (bool, int, float, complex, str, type(None), torch.dtype, torch.device, torch.layout, torch.memory_format)
 
 
 class Inexpressible(Exception):
     """A plan cannot say what this code does. The message is a clause such as "it returns a sparse tensor"."""
+
+
+@contextmanager
+def because(clause: str) -> Iterator[None]:
+    """Tracing runs the user's code on tensors that have no values, so any error only means that there is no plan."""
+    try:
+        yield
+    except Inexpressible:
+        raise
+    except Exception as error:
+        raise Inexpressible(f"{clause} with {first_line(error)}") from error
 
 
 def to_plan(module: fx.GraphModule, weights: Collection[int], sizes: Mapping[Symbol, torch.SymInt]) -> Plan:
@@ -109,12 +123,15 @@ class _Converter:
             raise Inexpressible("it reads a tensor that is neither an argument nor held by the model")
         origin = node.meta.get("origin", "")
         numbers, shape = tuple(value.flatten().tolist()), tuple(value.shape)
-        place = {"dtype": value.dtype, "device": value.device}
         if len(numbers) == 1:
+            place = {"dtype": value.dtype, "device": value.device}
             self.values[node] = self.emit(node.name, value, "aten.full.default", (shape, numbers[0]), place, origin)
             return
-        flat = self.emit(f"{node.name}__flat", value.flatten(), "aten.tensor.default", (numbers,), place, origin)
-        self.values[node] = self.emit(node.name, value.contiguous(), "aten.view.default", (flat, shape), {}, origin)
+        on_cpu = value.cpu().contiguous()
+        made = self.emit(f"{node.name}__cpu", on_cpu, LITERAL, (numbers, shape), {"dtype": value.dtype}, origin)
+        if not value.is_cpu:
+            made = self.emit(node.name, value, "aten._to_copy.default", (made,), {"device": value.device}, origin)
+        self.values[node] = made
 
     def name(self, name: str, example: Any, names: list[str]) -> Any:
         """Gives each result a name and a spec, and returns references in the results' own structure."""
@@ -133,7 +150,7 @@ class _Converter:
             return self.values[value]
         if isinstance(value, tuple | list):
             return tuple(map(self.argument, value))
-        if not isinstance(value, _CONSTANTS):
+        if not isinstance(value, CONSTANTS):
             raise Inexpressible(f"it passes a {type(value).__name__} to an operator")
         return value
 

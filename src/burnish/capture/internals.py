@@ -2,24 +2,30 @@
 
 from __future__ import annotations
 
+import inspect
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
+from typing import Any
+
 import torch
-from torch._dispatch.python import enable_python_dispatcher
+import torch._dynamo
+from torch import Tensor, fx
+from torch._dispatch.python import enable_python_dispatcher as enable_python_dispatcher
+from torch._dynamo import config as config
+from torch._dynamo.convert_frame import has_tensor_in_frame as has_tensor_in_frame
 from torch._dynamo.source import ConstantSource
-from torch._ops import OpOverload
-from torch._subclasses.fake_tensor import FakeTensorMode
-from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode
-from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
+from torch._ops import HigherOrderOperator, OpOverloadPacket
+from torch._ops import OpOverload as OpOverload
+from torch._subclasses.fake_tensor import FakeTensorMode as FakeTensorMode
+from torch._subclasses.functional_tensor import FunctionalTensor as FunctionalTensor
+from torch._subclasses.functional_tensor import FunctionalTensorMode as FunctionalTensorMode
+from torch.fx.experimental.symbolic_shapes import DimDynamic
+from torch.fx.experimental.symbolic_shapes import ShapeEnv as ShapeEnv
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from burnish.core.plan import Symbol
-
-__all__ = [
-    "FakeTensorMode",
-    "FunctionalTensor",
-    "FunctionalTensorMode",
-    "OpOverload",
-    "ShapeEnv",
-    "enable_python_dispatcher",
-]
 
 
 def symbolic_size(shapes: ShapeEnv, symbol: Symbol) -> torch.SymInt:
@@ -40,5 +46,100 @@ def was_reshaped(tensor: FunctionalTensor) -> bool:
     return moved or torch._functionalize_has_metadata_mutation(tensor.elem)  # type: ignore[attr-defined]
 
 
-def shares_memory(first: torch.Tensor, second: torch.Tensor) -> bool:
-    return first.untyped_storage()._cdata == second.untyped_storage()._cdata
+def memory_of(tensor: Tensor) -> int:
+    """Equal for tensors that share a storage, fake and empty ones too."""
+    return tensor.untyped_storage()._cdata
+
+
+@contextmanager
+def compiling() -> Iterator[None]:
+    """Libraries ask `torch.compiler.is_compiling()` before they look at a tensor's values."""
+    before, torch.compiler._is_compiling_flag = torch.compiler._is_compiling_flag, True
+    try:
+        yield
+    finally:
+        torch.compiler._is_compiling_flag = before
+
+
+class BeforeWrites(TorchDispatchMode):
+    """Shows each tensor to `notify` just before an operator writes to it."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self, notify: Callable[[Tensor], None]) -> None:
+        super().__init__()
+        self._notify = notify
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True  # or Dynamo would mark any compiled part of the model as never to be compiled
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        for position, parameter in enumerate(func._schema.arguments if isinstance(func, OpOverload) else ()):
+            is_written = parameter.alias_info is not None and parameter.alias_info.is_write
+            if is_written or parameter.name.startswith("running_"):  # batch norm's schema does not own up
+                value = args[position] if position < len(args) else kwargs.get(parameter.name)
+                for tensor in value if isinstance(value, list | tuple) else [value]:
+                    self._notify(tensor)
+        return func(*args, **kwargs)
+
+
+def has_no_functional_form(target: Any) -> bool:
+    """True of control flow, of the user's Triton kernels, and of custom operators that write to an argument."""
+    if isinstance(target, OpOverloadPacket):
+        return any(has_no_functional_form(getattr(target, name)) for name in target.overloads())
+    if isinstance(target, OpOverload):
+        return target.namespace != "aten" and target._schema.is_mutable
+    return isinstance(target, HigherOrderOperator)
+
+
+def sets_a_mode(node: fx.Node) -> bool:
+    """Whether it enters or leaves a block such as `no_grad` or `autocast`."""
+    return getattr(node.target, "__name__", "").startswith(("_enter_", "_exit_", "_set_", "_vmap_", "_grad_"))
+
+
+def example_of(node: fx.Node) -> Any:
+    return node.meta.get("example_value")
+
+
+def graph_break(module: fx.GraphModule) -> tuple[str, int, str] | None:
+    """The file, line and cause of the break that ended a graph."""
+    ending: Any = getattr(module, "compile_subgraph_reason", None)
+    if ending is None or not ending.graph_break or not ending.user_stack:
+        return None
+    place = ending.user_stack[-1]
+    return place.filename, place.lineno, ending.reason.strip().partition("\n")[0]
+
+
+def intercepted(
+    function: Callable[..., Any], backend: Callable[..., Any], gate: Callable[[Any, Callable[[], Any]], Any]
+) -> Callable[..., Any]:
+    """As `torch.compile`, except that each frame is converted only if `gate(frame, convert)` does so."""
+    can_isolate = "isolate_recompiles" in inspect.signature(torch.compile).parameters
+    options: dict[str, Any] = {"isolate_recompiles": True} if can_isolate else {}
+    context: Any = torch._dynamo.optimize(backend, **options)
+    if hasattr(context, "callback"):  # it has none when the user has switched Dynamo off
+        convert = context.callback._torchdynamo_orig_backend
+
+        def gated(frame: Any, *args: Any, **kwargs: Any) -> Any:
+            return gate(frame, partial(convert, frame, *args, **kwargs))
+
+        gated._torchdynamo_orig_backend = convert  # type: ignore[attr-defined]  # how Dynamo tells whose entry is whose
+        context.callback._torchdynamo_orig_backend = gated
+    return context(function)
+
+
+def run_as_it_is() -> ConvertFrameReturn:
+    """Tells Dynamo to leave this one frame alone, with all that it calls."""
+    return ConvertFrameReturn(FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP), apply_to_code=False)
+
+
+def inductor_settings(mode: str, settings: Mapping[str, Any]) -> AbstractContextManager[Any]:
+    from torch._inductor import config, list_mode_options
+
+    return config.patch(list_mode_options(mode) | dict(settings))
+
+
+def inductor(module: fx.GraphModule, inputs: Sequence[Any], mode: str, settings: Mapping[str, Any]) -> Any:
+    return torch._TorchCompileInductorWrapper(mode, dict(settings), False)(module, inputs)

@@ -33,7 +33,8 @@ def trace(
     """
     shapes = internals.ShapeEnv() if symbols else None
     sizes = {symbol: internals.symbolic_size(shapes, symbol) for _, _, symbol in symbols if shapes}
-    with internals.FakeTensorMode(shape_env=shapes, allow_non_fake_inputs=True), torch.no_grad():
+    fake_mode = internals.FakeTensorMode(shape_env=shapes, allow_non_fake_inputs=True)
+    with fake_mode, torch.inference_mode(False), torch.no_grad():
         fakes = [
             _fake(example, {dimension: sizes[symbol] for at, dimension, symbol in symbols if at == position})
             for position, example in enumerate(examples)
@@ -65,6 +66,8 @@ def _functional(function: Callable[..., Any], origin: Callable[[], str]) -> Call
             with _Watcher(origin):
                 returned = function(*wrapped)
             results = [returned] if isinstance(returned, Tensor) else list(returned)
+            if torch.is_grad_enabled():
+                raise Inexpressible("it leaves gradients switched on")
             if any(map(internals.was_reshaped, wrapped)):
                 raise Inexpressible("it changes the shape or the storage of an input in place")
             written = [
@@ -105,7 +108,7 @@ def _rebased(output: Tensor, written: Sequence[tuple[Tensor, Tensor]]) -> Tensor
     for target, value in written:
         if output is value:
             return target
-        if internals.shares_memory(output, value):
+        if internals.memory_of(output) == internals.memory_of(value):
             if value.stride() != target.stride() or output.dtype != target.dtype:
                 raise Inexpressible("it returns a view of an input that it wrote to, in another layout")
             # Offsets count from the input's first element, which need not be the first of its storage.

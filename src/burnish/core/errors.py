@@ -11,3 +11,19 @@ class BuildError(BurnishError):
 
 class GuardError(BurnishError):
     """A call lies outside what the plan was made for, and the user asked for an error in place of the fallback."""
+
+
+class FallbackWarning(UserWarning):
+    """The user gets PyTorch where they may have expected Burnish's kernels."""
+
+
+def first_line(error: BaseException) -> str:
+    """Another library's error, short enough to quote in a sentence."""
+    lines = str(error).strip().splitlines()
+    return f"{type(error).__name__}: {lines[0][:300].rstrip('.')}" if lines else type(error).__name__
+
+
+def is_out_of_memory(cause: BaseException | str) -> bool:
+    """By its words: the CPU's allocator raises a plain RuntimeError, and another process's error arrives as text."""
+    phrases = ("out of memory", "can't allocate memory", "too little memory", "memory ran out", "alloc_failed")
+    return isinstance(cause, MemoryError) or any(phrase in str(cause).lower() for phrase in phrases)

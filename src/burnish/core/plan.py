@@ -14,6 +14,8 @@ from typing import Any, Literal
 
 import torch
 
+import burnish.core.literal  # noqa: F401  # whoever reads a plan must know this operator
+
 # A number, or a Python expression over the plan's symbols made of + - * // and %, such as "128*batch".
 Size = int | str
 
@@ -74,7 +76,7 @@ class Call:
     writes: tuple[str, ...]  # a name for each result, used or not; a list of results is flattened
     origin: str = field(default="", compare=False, repr=False)  # the user's line, for reports
 
-    @cached_property
+    @property  # not cached: an operator does not pickle
     def operator(self) -> Any:
         return reduce(getattr, self.op.split("."), torch.ops)
 

@@ -1,0 +1,100 @@
+"""Runs a model under Dynamo, apart from every other use of Dynamo in the process, and with a bound on tracing."""
+
+from __future__ import annotations
+
+import builtins
+import threading
+import weakref
+from collections import Counter
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from types import CodeType, FunctionType
+from typing import Any
+
+from torch import fx
+
+from burnish.capture import internals
+from burnish.core.errors import first_line
+
+Backend = Callable[[fx.GraphModule, Sequence[Any]], Callable[..., Any]]
+Miss = Callable[[str], None]
+Scope = Callable[[], AbstractContextManager[Any]]  # is entered around each stretch of tracing or compiling
+
+TRACING_CALLS = 8  # calls that may stop to trace; Dynamo's own default, for the same reason
+_TRACES_OF_A_FUNCTION = 64  # after a graph break, each layer of a model may need its own trace of shared code
+_SETTINGS = {
+    "recompile_limit": 1 << 30,  # at its limit Dynamo gives up on a function for the whole process
+    "accumulated_recompile_limit": 1 << 30,
+    "automatic_dynamic_shapes": False,
+    "assume_static_by_default": True,
+    "specialize_float": True,
+    "specialize_int": True,
+    "capture_scalar_outputs": False,
+    "capture_dynamic_output_shape_ops": False,
+    "suppress_errors": False,
+}
+
+
+class Interceptor:
+    """When a guard of Dynamo's fails it traces again, since the graph often turns out to be one that is known."""
+
+    def __init__(
+        self, model: Callable[..., Any], backend: Backend, tracing: Scope = nullcontext, watches_hooks: bool = True
+    ) -> None:
+        self._backend, self._tracing = backend, tracing
+        self._settings = _SETTINGS | {"skip_nnmodule_hook_guards": not watches_hooks}
+        self._compiled: list[Callable[..., Any]] = []
+        self._traces: Counter[CodeType] = Counter()
+        self._allowance = TRACING_CALLS
+        self._call = threading.local()
+        # Dynamo keeps backends and their results for good, so they must not keep the model and its packed weights.
+        myself = weakref.proxy(self)
+        self._entry = internals.intercepted(
+            _own_entry(model),
+            backend=lambda module, inputs: myself._compile(module, inputs),
+            gate=lambda frame, convert: myself._gate(frame, convert),
+        )
+
+    def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any], miss: Miss) -> Any:
+        """`miss` is told once if any part of the call runs as it would without Burnish."""
+        call = self._call
+        call.miss, call.has_traced = miss, False
+        return self._entry(*args, **kwargs)
+
+    def missed(self, reason: str) -> None:
+        miss, self._call.miss = self._call.miss, None
+        if miss:
+            miss(reason)
+
+    def _compile(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        myself, index = weakref.proxy(self), len(self._compiled)
+        self._compiled.append(self._backend(module, inputs))
+        return lambda *values: myself._compiled[index](*values)
+
+    def _gate(self, frame: Any, convert: Callable[[], Any]) -> Any:
+        """Stands before Dynamo's conversion of each frame for which it has no compiled code."""
+        if not internals.has_tensor_in_frame(frame):
+            return convert()
+        if self._traces[frame.f_code] == _TRACES_OF_A_FUNCTION or not (self._allowance or self._call.has_traced):
+            self.missed("the model's Python state keeps changing, and it is no longer traced again")
+            return internals.run_as_it_is()
+        self._traces[frame.f_code] += 1
+        self._allowance -= not self._call.has_traced
+        self._call.has_traced = True
+        try:
+            with self._tracing(), internals.config.patch(self._settings):
+                return convert()
+        except Exception as error:  # if the fault is the model's own, it now raises in the usual way
+            failure = f"tracing failed with {first_line(getattr(error, 'inner_exception', error))}"
+        self.missed(failure)
+        return internals.run_as_it_is()
+
+
+def _own_entry(model: Callable[..., Any]) -> Callable[..., Any]:
+    """Dynamo's cache hangs on the code object and its results on the globals, so both are made anew."""
+
+    def entry(*args: Any, **kwargs: Any) -> Any:
+        return model(*args, **kwargs)
+
+    namespace = {"__name__": __name__, "__builtins__": builtins}
+    return FunctionType(entry.__code__.replace(), namespace, closure=entry.__closure__)

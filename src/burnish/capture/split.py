@@ -1,0 +1,52 @@
+"""Cuts a graph of Dynamo's around what no plan can hold, so that only that much stays with PyTorch."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Sequence
+from itertools import groupby
+from typing import Any
+
+from torch import fx
+
+from burnish.capture import internals
+
+Function = Callable[..., Sequence[Any]]
+
+
+def split(module: fx.GraphModule, replace: Callable[[fx.GraphModule], Function]) -> Function:
+    """The graph as a function that calls what `replace` makes of each part."""
+    calls = [node for node in module.graph.nodes if node.op.startswith("call_")]
+    runs = [list(run) for _, run in groupby(calls, _is_foreign)]
+    if len(runs) < 2 or any(map(internals.sets_a_mode, calls)):
+        return replace(module)
+    whole = fx.Graph()
+    values: dict[fx.Node, fx.Node] = {}
+    for node in module.graph.nodes:
+        if node.op in ("placeholder", "get_attr"):
+            values[node] = whole.node_copy(node)
+    for run in runs:
+        part, reads, writes = _part(module, run)
+        call = whole.call_function(replace(part), tuple(values[node] for node in reads))
+        values |= {node: whole.call_function(operator.getitem, (call, index)) for index, node in enumerate(writes)}
+    whole.node_copy(module.graph.output_node(), values.__getitem__)
+    return fx.GraphModule(module, whole).forward
+
+
+def _is_foreign(node: fx.Node) -> bool:
+    source = node.args[0] if node.target is operator.getitem else None
+    if isinstance(source, fx.Node) and isinstance(internals.example_of(source), tuple | list):
+        return _is_foreign(source)
+    return internals.has_no_functional_form(node.target)
+
+
+def _part(module: fx.GraphModule, run: list[fx.Node]) -> tuple[fx.GraphModule, list[fx.Node], list[fx.Node]]:
+    inside = set(run)
+    reads = list(dict.fromkeys(read for node in run for read in node.all_input_nodes if read not in inside))
+    writes = [node for node in run if not inside.issuperset(node.users)]
+    graph = fx.Graph()
+    values = {node: graph.placeholder(f"read_{index}") for index, node in enumerate(reads)}
+    for node in run:
+        values[node] = graph.node_copy(node, values.__getitem__)
+    graph.output(tuple(values[node] for node in writes))
+    return fx.GraphModule(module, graph), reads, writes

@@ -1,0 +1,100 @@
+"""Runs a model under Dynamo, which guards its Python state: with Burnish's plans, or with Inductor's."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from typing import Any
+
+from torch import Tensor
+
+from burnish.capture import Piece, Pieces, Scope, State, compiled
+from burnish.capture.split import Function
+from burnish.core.device import Device
+from burnish.engines.runner import Runner, divide
+from burnish.runtime.guards import GRADIENTS
+from burnish.runtime.optimized import Miss
+from burnish.runtime.overlap import OVERLAP, overlap_test
+from burnish.runtime.recipe import Baseline, Graph, Recipe
+
+UNSEEN = "the model now does something else than when it was optimised (an attribute, a hook or a branch differs)"
+
+
+class _Live:
+    def __init__(self, model: Callable[..., Any]) -> None:
+        self._weights = [weakref.ref(tensor) for tensor in State(model).tensors.values()]
+
+    def needs_gradients(self) -> bool:
+        """A quick answer. Dynamo's own guards catch a weight that has been replaced since."""
+        return any(getattr(weight(), "requires_grad", False) for weight in self._weights)
+
+
+class DynamoEngine(_Live):
+    """Each graph that Dynamo finds is looked up among the recipe's. `pieces` may hold those of an earlier capture."""
+
+    def __init__(self, model: Callable[..., Any], recipe: Recipe, pieces: Pieces | None = None) -> None:
+        super().__init__(model)
+        self._recipe = recipe
+        self._pieces = pieces or Pieces(model, recipe.frozen, self._bind, nullcontext)
+        self._interceptor = self._pieces.interceptor
+        self._runners: dict[tuple[Any, ...], tuple[Runner, list[Tensor]]] = {}
+        self._pieces.rebind(self._bind)
+
+    def __call__(self, tensors: Sequence[Tensor], args: tuple[Any, ...], kwargs: dict[str, Any], miss: Miss) -> Any:
+        return self._interceptor(args, kwargs, miss)
+
+    def refresh(self) -> None:
+        if self._recipe.frozen:
+            self._runners.clear()
+
+    def _bind(self, piece: Piece) -> Function:
+        if piece.needs_gradients:
+            return self._missing(piece, GRADIENTS)
+        if piece.plan is None:
+            return piece.eager if piece.obstacle in self._recipe.obstacles else self._missing(piece, UNSEEN)
+        if (graph := self._recipe.graphs.get(piece.plan.key)) is None:
+            return self._missing(piece, UNSEEN)
+        run = self._frozen(graph, self._recipe.device) if self._recipe.frozen else _live(graph, self._recipe.device)
+        if (overlaps := overlap_test(graph.plan)) is None:
+            return run
+        fall_back = self._missing(piece, OVERLAP)
+        return lambda *inputs: fall_back(*inputs) if overlaps(inputs) else run(*inputs)
+
+    def _missing(self, piece: Piece, reason: str) -> Function:
+        def run(*inputs: Any) -> Sequence[Any]:
+            self._interceptor.missed(reason)
+            return piece.eager(*inputs)
+
+        return run
+
+    def _frozen(self, graph: Graph, device: Device) -> Function:
+        """Equal layers share a graph, so it is prepared once for each set of weights that it meets."""
+
+        def run(*inputs: Tensor) -> Sequence[Any]:
+            weights, others = divide(graph, inputs)
+            key = (id(graph), *map(id, weights))
+            if key not in self._runners:
+                self._runners[key] = Runner(graph, device, weights), weights  # which must live for their ids to hold
+            return self._runners[key][0](others)
+
+        return run
+
+
+def _live(graph: Graph, device: Device) -> Function:
+    runner = Runner(graph, device, None)
+    return lambda *inputs: runner(inputs)
+
+
+class CompileEngine(_Live):
+    def __init__(self, model: Callable[..., Any], baseline: Baseline, compiling: Scope = nullcontext) -> None:
+        super().__init__(model)
+        self._model, self._baseline = model, baseline
+        self._interceptor = compiled(model, baseline.mode, baseline.freezing, compiling=compiling)
+
+    def __call__(self, tensors: Sequence[Tensor], args: tuple[Any, ...], kwargs: dict[str, Any], miss: Miss) -> Any:
+        return self._interceptor(args, kwargs, miss)
+
+    def refresh(self) -> None:
+        if self._baseline.freezing:  # the old weights are constants of the compiled code
+            self._interceptor = compiled(self._model, self._baseline.mode, freezing=True)

@@ -1,0 +1,33 @@
+"""One graph of a recipe, ready to call."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from burnish.core.device import Device
+from burnish.runtime import Executable
+from burnish.runtime.internals import is_autocasting, without_autocast
+from burnish.runtime.recipe import Graph
+
+
+class Runner:
+    """A plan spells out the casts that autocast made while it was traced, so it runs with autocast off."""
+
+    def __init__(self, graph: Graph, device: Device, frozen_weights: Sequence[Tensor] | None) -> None:
+        with without_autocast():
+            self._run = Executable(graph.plan, device, frozen_weights, graph.cuda_graph).run
+
+    def __call__(self, inputs: Sequence[Any]) -> tuple[Any, ...]:
+        if is_autocasting():
+            with without_autocast():
+                return self._run(*inputs)
+        return self._run(*inputs)
+
+
+def divide(graph: Graph, inputs: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+    """The weights among all of a plan's inputs, and the rest."""
+    named = dict(zip(graph.plan.inputs, inputs, strict=True))
+    return [named.pop(name) for name in graph.plan.weights], list(named.values())

@@ -1,0 +1,140 @@
+"""The user's model and its example call, borrowed for a while and given back as they were."""
+
+from __future__ import annotations
+
+import gc
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from burnish.capture import Snapshot, State
+from burnish.core.device import Device
+from burnish.core.errors import BurnishError, first_line
+from burnish.core.tree import Flat
+from burnish.judge import hold
+from burnish.runtime.optimized import original
+
+
+class Example:
+    def __init__(self, model: Any, args: Any, kwargs: Any) -> None:
+        self.model, self.args, self.kwargs = original(model), *_arguments(args, kwargs)
+        if not callable(model) or isinstance(model, type):
+            what = f"the class {model.__name__}" if isinstance(model, type) else f"a {type(model).__name__}"
+            raise BurnishError(f"The model is {what}. Give an instance of a module, or a function.")
+        tensors = State({"model": self.model, "args": self.args, "kwargs": self.kwargs}).tensors
+        if any(map(nn.parameter.is_lazy, tensors.values())):
+            raise BurnishError("The model has lazy parameters with no shape yet. Call it once, then optimise it.")
+        self._devices = _devices(tensors)
+        self.device = _main_device(self._devices)
+        self.is_stateful = False  # whether a call changes Python state
+        self.never_settles = False  # and every later call too
+        self._rewind: Callable[[], None] = lambda: None
+
+    @contextmanager
+    def borrowed(self) -> Iterator[None]:
+        """Holds the device, and runs the model once to learn what it returns and what it changes."""
+        cards = [self.device.index] if self.device.kind == "cuda" else []
+        with hold(self.device), torch.random.fork_rng(cards, device_type="cuda"), torch.no_grad(), self._room():
+            self._snapshot = Snapshot(self.model, self.args, self.kwargs)
+            try:
+                self._rehearse()
+                yield
+            finally:
+                self.restore()
+                self.free_memory()
+
+    def call(self, function: Callable[..., Any]) -> Any:
+        return self.repeatable(function)(*self.args, **self.kwargs)
+
+    def repeatable(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """A model whose Python state moves on at each call, as a growing cache does, starts afresh each time."""
+        if not self.never_settles:
+            return function
+
+        def rewound(*args: Any, **kwargs: Any) -> Any:
+            self._rewind()
+            return function(*args, **kwargs)
+
+        return rewound
+
+    def restore(self) -> None:
+        self._snapshot.restore()
+
+    def free_memory(self) -> None:
+        """Other processes may be waiting for room on the card."""
+        if self.device.kind == "cuda":
+            torch.cuda.empty_cache()
+
+    def _rehearse(self) -> None:
+        results = Flat(self._run())
+        self.results = results.tree
+        self.records_gradients = any(tensor.grad_fn is not None for tensor in results.tensors)
+        self.is_stateful = self._snapshot.change() is not None
+        if self.is_stateful:
+            after_one_call = Snapshot(self.model, self.args, self.kwargs)
+            self._run()
+            self.never_settles, self._rewind = after_one_call.change() is not None, self._snapshot.undoer()
+        self.restore()
+
+    def _run(self) -> Any:
+        try:
+            with self._snapshot.watching():
+                return self.model(*self.args, **self.kwargs)
+        except (torch.OutOfMemoryError, MemoryError):
+            raise
+        except Exception as error:
+            if _is_out_of_memory(error):
+                raise
+            remedy = "Make sure that `model(*args, **kwargs)` runs."
+            if len(self._devices) > 1 and "device" in str(error):
+                places = " and ".join(f"{path} is on {device}" for device, path in self._devices.items())
+                remedy = f"Put the model and its arguments on one device: {places}."
+            raise BurnishError(f"The model fails on the example with {first_line(error)}. {remedy}") from error
+
+    @contextmanager
+    def _room(self) -> Iterator[None]:
+        try:
+            yield
+        except (MemoryError, RuntimeError) as error:
+            if not _is_out_of_memory(error):
+                raise
+            gc.collect()
+            raise BurnishError(
+                f"Memory ran out on {self.device}: checking a model takes a few times what running it does. "
+                "Use a smaller example, or free the device."
+            ) from None
+
+
+def _arguments(args: Any, kwargs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    if not isinstance(args, tuple | list | Tensor):
+        raise BurnishError(f"`args` is a {type(args).__name__}. Give a tuple, such as (x,), and keywords in `kwargs`.")
+    kwargs = {} if kwargs is None else kwargs
+    if not isinstance(kwargs, Mapping) or not all(isinstance(name, str) for name in kwargs):
+        raise BurnishError(f"`kwargs` is a {type(kwargs).__name__}. Give a dict from names to values.")
+    return (args,) if isinstance(args, Tensor) else tuple(args), dict(kwargs)
+
+
+def _devices(tensors: Mapping[str, Tensor]) -> dict[torch.device, str]:
+    """Each with a tensor that is on it. A function may reach others that it does not use, so few are asked."""
+    telling = {
+        path: tensor
+        for path, tensor in tensors.items()
+        if isinstance(tensor, nn.Parameter) or not path.startswith("model")
+    }
+    return {tensor.device: path for path, tensor in reversed((telling or tensors).items())}
+
+
+def _main_device(devices: Mapping[torch.device, str]) -> Device:
+    """A model on a GPU may keep a few tensors, such as lengths, on the CPU."""
+    cards = [device for device in devices if device.type != "cpu"]
+    if len(cards) > 1:
+        places = " and ".join(f"{devices[card]} is on {card}" for card in cards)
+        raise BurnishError(f"Burnish optimises for one device, but {places}. Move them to one.")
+    return Device.of(cards[0] if cards else "cpu")
+
+
+def _is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error)

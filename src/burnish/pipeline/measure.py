@@ -1,0 +1,81 @@
+"""Measurements of assembled plans: whether a CUDA graph pays, and where their time goes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from itertools import groupby
+from typing import Any
+
+import torch
+
+from burnish.core.device import Device
+from burnish.core.errors import BuildError
+from burnish.core.plan import Launch, Plan
+from burnish.engines.runner import Runner, divide
+from burnish.judge import interleave
+from burnish.judge.timing import StreamClock, WallClock, rounds
+from burnish.pipeline.capturing import Site
+from burnish.pipeline.parts import as_region, op_names, visit
+from burnish.runtime import graphable, hoist
+from burnish.runtime.recipe import Graph
+
+_SECONDS = 0.02  # for one measurement
+_LAUNCH_BOUND_SECONDS = 100e-6  # steps that take longer than this on average hide the cost of starting the next
+
+
+def with_best_launch(plan: Plan, site: Site, device: Device, frozen: bool) -> Graph:
+    """A graph's replay saves each launch, but copies the arguments in and the results out."""
+    plain, replayed = Graph(plan), Graph(plan, cuda_graph=True)
+    steady = hoist(plan)[1] if frozen else plan
+    if device.kind != "cuda" or not graphable(steady):
+        return plain
+    weights, inputs = divide(plain, site.inputs) if frozen else (None, list(site.inputs))
+    calls = {"plain": partial(Runner(plain, device, weights), inputs)}
+    if interleave(calls, device, _SECONDS)["plain"].seconds > _LAUNCH_BOUND_SECONDS * (len(steady.steps) + 1):
+        return plain
+    try:
+        calls["replayed"] = partial(Runner(replayed, device, weights), inputs)
+        timings = interleave(calls, device, 2 * _SECONDS)
+    except (BuildError, torch.OutOfMemoryError):
+        return plain
+    return replayed if timings["replayed"].seconds < timings["plain"].seconds else plain
+
+
+class Stopwatch:
+    """Times small plans by the device's own clock, and equal ones once."""
+
+    def __init__(self, device: Device) -> None:
+        self._device = device
+        self._clock: Callable[..., float] = StreamClock(device) if device.kind == "cuda" else WallClock(device)
+        self._known: dict[str, float] = {}
+
+    def __call__(self, plan: Plan, operands: Sequence[Any]) -> float:
+        if plan.key not in self._known:
+            work = partial(Runner(Graph(plan), self._device, None), operands)
+            self._known[plan.key] = rounds([work], self._clock, _SECONDS / 4)[0].seconds
+        return self._known[plan.key]
+
+
+def kernel_share(tuned: Iterable[tuple[Site, Plan]], device: Device, frozen: bool, whole_seconds: float) -> float:
+    """Each run of launches, and each run of PyTorch's calls, is timed on its own."""
+    stopwatch = Stopwatch(device)
+    seconds = {True: 0.0, False: 0.0}
+    for site, plan in tuned:
+        plan, inputs = _steady(plan, site, device) if frozen else (plan, site.inputs)
+        runs = [list(run) for _, run in groupby(plan.steps, lambda step: isinstance(step, Launch))]
+        regions = []
+        needed = set(plan.outputs)
+        for run in reversed(runs):
+            regions.append(as_region(plan, run, needed))
+            needed.update(regions[-1].reads)
+        for _, region, operands in visit(plan, regions[::-1], inputs, device):
+            if region.reference.kernels or op_names(region.reference):
+                seconds[bool(region.reference.kernels)] += site.count * stopwatch(region.reference, operands)
+    return seconds[True] / max(sum(seconds.values()), whole_seconds)
+
+
+def _steady(plan: Plan, site: Site, device: Device) -> tuple[Plan, tuple[Any, ...]]:
+    prepare, steady = hoist(plan)
+    weights, others = divide(Graph(plan), site.inputs)
+    return steady, (*others, *Runner(Graph(prepare), device, None)(weights))

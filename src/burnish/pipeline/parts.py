@@ -1,0 +1,51 @@
+"""Runs a plan one part at a time, to show each part the real values that reach it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import cache
+from typing import Any
+
+from burnish.core.device import Device
+from burnish.core.plan import Call, Plan, Step
+from burnish.core.problem import Region
+from burnish.runtime import Executable
+from burnish.runtime.internals import without_autocast
+
+
+def as_region(plan: Plan, steps: Sequence[Step], needed: set[str] | None = None) -> Region:
+    """Consecutive steps as a plan of their own, which returns what is `needed`, or else all that they write."""
+    written = [name for step in steps for name in step.writes]
+    reads = tuple(dict.fromkeys(name for step in steps for name in step.reads if name not in written))
+    writes = tuple(name for name in written if needed is None or name in needed)
+    return Region(replace(plan, inputs=reads, steps=tuple(steps), outputs=writes).canonical(), reads, writes)
+
+
+def visit(
+    plan: Plan, parts: Sequence[Call | Region], inputs: Sequence[Any], device: Device
+) -> Iterator[tuple[Call | Region, Region, tuple[Any, ...]]]:
+    """Each part, as it is and as a region, with its operands. It runs only when the next one is asked for."""
+    regions = [part if isinstance(part, Region) else as_region(plan, [part]) for part in parts]
+    last_reader = {name: index for index, region in enumerate(regions) for name in region.reads}
+    references: Mapping[str, Plan] = {region.reference.key: region.reference for region in regions}
+    executable = cache(lambda key: Executable(references[key], device))
+    values = dict(zip(plan.inputs, inputs, strict=True))
+    for index, (part, region) in enumerate(zip(parts, regions, strict=True)):
+        operands = tuple(values[name] for name in region.reads)
+        yield part, region, operands
+        if index + 1 < len(parts):
+            with without_autocast():
+                values.update(zip(region.writes, executable(region.reference.key)(*operands), strict=True))
+            values = {name: value for name, value in values.items() if last_reader.get(name, -1) > index}
+
+
+def op_names(plan: Plan) -> tuple[str, ...]:
+    """Such as ("addmm", "gelu"). Views cost nothing, and are left out."""
+    calls = [step for step in plan.steps if isinstance(step, Call) and not step.is_view]
+    return tuple(call.op.removeprefix("aten.").rpartition(".")[0] for call in calls)
+
+
+def origin(plan: Plan) -> str:
+    calls = sorted((step for step in plan.steps if isinstance(step, Call)), key=lambda call: call.is_view)
+    return next((call.origin for call in calls if call.origin), "")

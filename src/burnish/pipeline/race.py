@@ -1,0 +1,160 @@
+"""The last check against the user's own model, and the race against best PyTorch."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+from burnish.capture import Interceptor, State, compiled
+from burnish.core.errors import first_line
+from burnish.core.report import Contender
+from burnish.core.verdict import Speedup, Timing, Verdict
+from burnish.engines import CompileEngine
+from burnish.judge import check_callables, interleave, released, speedup
+from burnish.pipeline.example import Example
+from burnish.pipeline.options import Options
+from burnish.runtime.misses import Misses
+from burnish.runtime.optimized import Engine, Guarded
+from burnish.runtime.recipe import Baseline, Recipe
+
+BURNISH, EAGER = "burnish", "eager"
+_WARM_UP_CALLS = 3  # Inductor's CUDA graphs run once, record once, and only then replay
+_RACE_SECONDS = {"cpu": 1.0, "cuda": 0.3}
+
+
+@dataclass
+class Entrant:
+    """What is raced, and what the user gets if it wins."""
+
+    call: Callable[..., Any]
+    recipe: Recipe
+    engine: Engine | None
+    misses: Misses = field(default_factory=lambda: Misses("count"))
+    is_bare: bool = False
+    verdict: Verdict | None = None
+    timing: Timing | None = None
+
+    @property
+    def seconds(self) -> float | None:
+        return self.timing.seconds if self.timing else None
+
+    @property
+    def counts(self) -> bool:
+        return self.verdict is None or self.verdict.passed
+
+
+def baselines(example: Example, options: Options) -> list[Baseline]:
+    modes: list[Any] = ["default"] + ["reduce-overhead"] * (example.device.kind == "cuda")
+    modes += ["max-autotune"] * options.max_autotune
+    can_freeze = options.frozen and bool(State(example.model).tensors)
+    return [Baseline(mode, freezing) for freezing in (False, True)[: 1 + can_freeze] for mode in modes]
+
+
+class Race:
+    """`recipe` is that of eager PyTorch, which has always entered."""
+
+    def __init__(self, example: Example, options: Options, recipe: Recipe) -> None:
+        self.entrants = {EAGER: Entrant(example.model, recipe, None)}
+        self.notes: list[str] = []
+        self._example, self._options, self._recipe = example, options, recipe
+
+    def enter(self, name: str, recipe: Recipe, engine: Engine) -> None:
+        guarded = Guarded(self._example.model, recipe, engine, "count")
+        self._warm_up(name, Entrant(guarded, recipe, engine, guarded.misses), calls=1)
+
+    def enter_baseline(self, baseline: Baseline) -> None:
+        model, recipe = self._example.model, replace(self._recipe, baseline=baseline)
+        # Most of Inductor's autotuning waits for the first run, but max-autotune measures while it compiles.
+        scope = {} if baseline.mode == "max-autotune" else {"compiling": partial(released, self._example.device)}
+        engine = CompileEngine(model, baseline, **scope)
+        guarded = Guarded(model, recipe, engine, "count")
+        entrant = Entrant(guarded, recipe, engine, guarded.misses)
+        if self._options.bare_baselines:
+            bare = compiled(model, baseline.mode, baseline.freezing, bare=True, **scope)
+            entrant = replace(entrant, call=partial(_call, bare, entrant.misses.record), is_bare=True)
+        self._warm_up(baseline.name, entrant, _WARM_UP_CALLS)
+
+    def check(self) -> None:
+        example = self._example
+        calls = {name: example.repeatable(each.call) for name, each in self.entrants.items() if name != EAGER}
+        bare = [name for name, entrant in self.entrants.items() if entrant.is_bare]
+        reference = example.repeatable(example.model)
+        example.restore()
+        verdicts = (
+            check_callables(reference, calls, example.args, example.kwargs, own_inputs_only=bare) if calls else {}
+        )
+        for name, verdict in verdicts.items():
+            self.entrants[name].verdict = verdict
+            if not verdict.passed:
+                outcome = "failed" if verdict.status == "rejected" else "could not be judged in"
+                self.notes.append(f"{_subject(name)} {outcome} the last check, and is not used: {verdict.reason}")
+        eager_error = next((one.reference_error for one in verdicts.values() if one.reference_error is not None), None)
+        self.entrants[EAGER].verdict = Verdict("passed", error=eager_error, reference_error=eager_error)
+        example.restore()
+        example.free_memory()
+
+    def run(self) -> None:
+        example = self._example
+        running = {name: entrant for name, entrant in self.entrants.items() if entrant.counts}
+        calls = {name: partial(example.call, entrant.call) for name, entrant in running.items()}
+        seconds = _RACE_SECONDS[example.device.kind] * (1 if self._options.races else 0.05)
+        for entrant in running.values():
+            entrant.misses.counts.clear()  # fresh draws may have taken branches that the example does not
+        for name, timing in interleave(calls, example.device, seconds).items():
+            if reason := next(iter(running[name].misses.counts), None):
+                self.notes.append(f"{_subject(name)} is not used: on the example itself, {reason}.")
+            else:
+                running[name].timing = timing
+
+    @property
+    def best_pytorch(self) -> str:
+        timed = {name: each.seconds for name, each in self.entrants.items() if each.seconds and name != BURNISH}
+        return min(timed, key=timed.__getitem__)
+
+    @property
+    def speedup(self) -> Speedup | None:
+        ours, theirs = self.entrants.get(BURNISH), self.entrants[self.best_pytorch]
+        return speedup(theirs.timing, ours.timing) if ours and ours.timing and theirs.timing else None
+
+    @property
+    def winner(self) -> str:
+        ratio = self.speedup
+        return BURNISH if ratio and (self._options.force or ratio.value > 1) else self.best_pytorch
+
+    @property
+    def explanation(self) -> str:
+        """Empty when Burnish has won."""
+        if self.winner == BURNISH:
+            return ""
+        cause = "PyTorch is faster than Burnish's plan here, so you" if self.speedup else "You"
+        return f"{cause} get {'eager PyTorch' if self.winner == EAGER else self.winner}."
+
+    @property
+    def contenders(self) -> tuple[Contender, ...]:
+        names = sorted(self.entrants, key=lambda name: name == BURNISH)
+        return tuple(Contender(name, self.entrants[name].seconds, self.entrants[name].verdict) for name in names)
+
+    def _warm_up(self, name: str, entrant: Entrant, calls: int) -> None:
+        """Whatever goes wrong here costs only this entrant: the model itself is known to run."""
+        self._example.restore()
+        try:
+            for _ in range(calls + self._example.is_stateful):
+                self._example.call(entrant.call)
+            fault = next(iter(entrant.misses.counts), None)
+        except Exception as error:
+            fault = f"it fails with {first_line(error)}"
+        if fault:
+            self.notes.append(f"{_subject(name)} is not used: on the example itself, {fault}.")
+        else:
+            self.entrants[name] = entrant
+        self._example.free_memory()
+
+
+def _call(interceptor: Interceptor, miss: Callable[[str], None], /, *args: Any, **kwargs: Any) -> Any:
+    return interceptor(args, kwargs, miss)
+
+
+def _subject(name: str) -> str:
+    return "Burnish's plan" if name == BURNISH else name

@@ -1,0 +1,38 @@
+"""A plan that writes to an input was traced as if no other input shared that memory."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from torch import Tensor
+
+from burnish.core.plan import Call, Plan
+from burnish.runtime.operators import mutated
+
+OVERLAP = "a tensor that the model writes to shares memory with another"
+
+
+def overlap_test(plan: Plan) -> Callable[[Sequence[Tensor]], bool] | None:
+    """For all of the plan's inputs. None when it writes to none of them."""
+    written = {name for step in plan.steps if isinstance(step, Call) for name in mutated(step)}
+    if written.isdisjoint(plan.inputs):
+        return None
+    spans = [(position, _span(plan, name), name in written) for position, name in enumerate(plan.inputs)]
+
+    def overlaps(inputs: Sequence[Tensor]) -> bool:
+        end_of_any = end_of_written = 0
+        for start, span, is_written in sorted((inputs[at].data_ptr(), span, flag) for at, span, flag in spans if span):
+            if start < (end_of_any if is_written else end_of_written):
+                return True
+            end_of_any = max(end_of_any, start + span)
+            end_of_written = max(end_of_written, start + span) if is_written else end_of_written
+        return False
+
+    return overlaps
+
+
+def _span(plan: Plan, name: str) -> int:
+    """The bytes from the first element to the end of the last."""
+    spec = plan.specs[name]
+    last = sum((int(size) - 1) * int(stride) for size, stride in zip(spec.shape, spec.strides, strict=True))
+    return 0 if 0 in spec.shape else (last + 1) * spec.dtype.itemsize

@@ -1,0 +1,59 @@
+"""All that was decided for a model, as data. With the model itself, it is enough to make the faster one again."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from burnish.core.device import Device
+from burnish.core.plan import Kernel, Plan
+from burnish.core.tree import Tree
+from burnish.runtime.guards import Contract
+
+
+@dataclass(frozen=True)
+class Graph:
+    """What runs in place of a captured plan."""
+
+    plan: Plan
+    cuda_graph: bool = False
+
+
+@dataclass(frozen=True)
+class Export:
+    """How the one plan of an exported model meets the model, and its caller."""
+
+    held: tuple[tuple[str, ...], ...]  # for each input after the arguments' tensors, its paths in the model
+    results: Tree
+    fingerprint: str  # a model with the same one need not be traced to know that it has this plan
+
+
+@dataclass(frozen=True)
+class Baseline:
+    """A way to call `torch.compile`."""
+
+    mode: Literal["default", "reduce-overhead", "max-autotune"] = "default"
+    freezing: bool = False
+
+    @property
+    def name(self) -> str:
+        return "torch.compile" + f" {self.mode}" * (self.mode != "default") + " freezing" * self.freezing
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """With graphs, Burnish's plans run: exported, or else under Dynamo. With none, the baseline does, or else eager."""
+
+    device: Device
+    frozen: bool
+    on_miss: str
+    contract: Contract
+    outline: dict[str, str]  # the model's layers and parameters
+    graphs: dict[str, Graph] = field(default_factory=dict)  # by the key of the captured plan
+    obstacles: tuple[str, ...] = ()  # for each of Dynamo's graphs that has no plan, why
+    export: Export | None = None
+    baseline: Baseline | None = None
+
+    @property
+    def kernels(self) -> tuple[Kernel, ...]:
+        return tuple(dict.fromkeys(kernel for graph in self.graphs.values() for kernel in graph.plan.kernels))
