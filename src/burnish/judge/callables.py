@@ -10,10 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from burnish.core.errors import is_out_of_memory
 from burnish.core.precision import Precision
 from burnish.core.verdict import Verdict
 from burnish.judge import memory, operators, outcome
-from burnish.judge.examination import Examination, is_out_of_memory, summary
+from burnish.judge.examination import Examination, summary
 from burnish.judge.expectation import Subject
 
 Function = Callable[..., Any]

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
+from burnish.core.errors import is_out_of_memory
 from burnish.core.verdict import Verdict
 from burnish.judge import controls, outcome, slices
 from burnish.judge.controls import Evidence
@@ -119,12 +120,6 @@ class Examination:
             _raise_if_fatal(error)
             return math.inf
         return _nan_share(outcome.values(returned))
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    """A CPU's allocator and CUDA's libraries raise a plain RuntimeError."""
-    signs = ("out of memory", "can't allocate memory", "ALLOC_FAILED")
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(sign in str(error) for sign in signs)
 
 
 def summary(error: BaseException) -> str:

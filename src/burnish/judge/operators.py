@@ -37,6 +37,11 @@ EXACT = {
     *("sort", "topk", "max_pool2d_with_indices", "max_pool3d_with_indices"),
 }
 
+_UNTAGGED_POINTWISE = {
+    *("_to_copy", "floor_divide", "rsub", "masked_fill", "gelu", "mish", "elu", "celu", "leaky_relu", "softplus"),
+    *("hardswish", "hardsigmoid", "hardtanh", "threshold", "zeros_like", "ones_like", "full_like"),
+}
+
 
 def name(op: OpOverload) -> str:
     """Such as "add", for every overload and for the form that works in place."""
@@ -49,7 +54,12 @@ def is_view(op: OpOverload) -> bool:
 
 
 def is_pointwise(op: OpOverload) -> bool:
-    return torch.Tag.pointwise in op.tags or name(op) in ("_to_copy", "hardswish", "gelu", "mish")
+    return torch.Tag.pointwise in op.tags or name(op) in _UNTAGGED_POINTWISE
+
+
+def is_factory(op: OpOverload) -> bool:
+    """Whether it takes no more than a shape, a dtype or a device from its operand."""
+    return name(op).startswith("new_") or name(op).endswith("_like")
 
 
 def is_random(op: OpOverload, arguments: Arguments) -> bool:

@@ -36,7 +36,7 @@ class Oracle(Mode):
 
     def handle(self, op: OpOverload, arguments: Arguments) -> Any:
         operands = operators.tensors(arguments)
-        if operators.is_view(op) or not all(map(operators.is_plain, operands)):
+        if operators.is_view(op) or operators.is_factory(op) or not all(map(operators.is_plain, operands)):
             return op(**arguments)
         with _same_draws(op, arguments):
             wide = self._run_wide(op, arguments, operands)

@@ -31,14 +31,14 @@ _ALWAYS_SEQUENTIAL, _LONGEST_CHAIN, _FEWEST_LANES = 8192, 65536, 8  # how many t
 # Approximated after a change of argument, as exp(x) is by exp2(x * log2(e)), which costs a rounding of the argument.
 _FUNCTIONS = {
     *("exp", "exp2", "expm1", "sigmoid", "tanh", "sinh", "cosh", "erf", "erfc", "pow", "sin", "cos"),
-    *("silu", "softplus", "mish", "elu", "log_sigmoid_forward", "scaled_dot_product_attention"),
+    *("softplus", "elu", "log_sigmoid_forward", "scaled_dot_product_attention"),
     *("cumsum", "avg_pool2d", "avg_pool3d", "_adaptive_avg_pool2d", "upsample_bilinear2d"),
 }
 
 # Their errors arise inside, in sums and cancellations.
 _COMPOSITES = {
     *("_softmax", "_log_softmax", "_safe_softmax", "logsumexp", "linalg_vector_norm", "gelu", "hardswish"),
-    *("native_layer_norm", "native_group_norm", "_fused_rms_norm", "hardsigmoid"),
+    *("native_layer_norm", "native_group_norm", "_fused_rms_norm", "hardsigmoid", "silu", "mish"),
     *("native_batch_norm", "_native_batch_norm_legit", "_native_batch_norm_legit_no_training", "cudnn_batch_norm"),
     *("mse_loss", "huber_loss", "smooth_l1_loss", "nll_loss_forward", "nll_loss2d_forward", "binary_cross_entropy"),
 }
@@ -173,7 +173,7 @@ class Rounding(Mode):
         squares = {key: value**2 if _is_factor(key, value) else value for key, value in arguments.items()}
         spread = op(**squares).sqrt_()  # the size of a sum of these terms with random signs
         terms = math.prod(arguments[right].shape[1:]) if name == "convolution" else arguments[left].shape[-1]
-        result = op(**arguments)
+        result = op(**arguments) if self._pair % 2 else _skipping_zeros(op, arguments, left, right)
         error = torch.hypot(spread, result).mul_((2 + math.sqrt(terms) / 3) * self._unit)
         return self._disturb(result, error.add_(spread, alpha=_TF32 * is_tf32))
 
@@ -188,6 +188,18 @@ class Rounding(Mode):
             self._generators[tensor.device] = torch.Generator(tensor.device).manual_seed(self._pair)
         noise = torch.empty_like(tensor, dtype=torch.float32).uniform_(-1, 1, generator=self._generators[tensor.device])
         return tensor.addcmul_(error.nan_to_num_(0.0, 0.0, 0.0), noise.add_(noise.sign(), alpha=0.5), value=self._gain)
+
+
+def _skipping_zeros(op: OpOverload, arguments: Arguments, left: str, right: str) -> Tensor:
+    """As a kernel that never visits a term with a zero factor, and so loses a NaN or an infinity in the other."""
+    a, b = arguments[left], arguments[right]
+    if operators.written(op, arguments) or bool((a.sum() + b.sum()).isfinite()):
+        return op(**arguments)
+    zeros = {key: torch.zeros_like(value) for key, value in arguments.items() if isinstance(value, Tensor)}
+    meetings = [(~a.isfinite(), b != 0), (a != 0, ~b.isfinite())]
+    reached = sum(op(**arguments | zeros | {left: one.double(), right: other.double()}) for one, other in meetings)
+    finite = {left: a.nan_to_num(0.0, 0.0, 0.0), right: b.nan_to_num(0.0, 0.0, 0.0)}
+    return op(**arguments).where(reached != 0, op(**arguments | finite))
 
 
 def _floats(tree: Any) -> list[Tensor]:

@@ -13,8 +13,9 @@ from typing import Any, NoReturn
 import torch
 
 from burnish.core.device import Device
+from burnish.core.errors import is_out_of_memory
 from burnish.judge import memory
-from burnish.judge.examination import is_out_of_memory, summary
+from burnish.judge.examination import summary
 from burnish.judge.examiner import Examiner
 from burnish.judge.runner import Runner
 from burnish.judge.timing import synchronize

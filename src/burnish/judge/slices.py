@@ -41,7 +41,8 @@ def largest(trace: Trace) -> int:
     """The most elements in one tensor that a step computes on. A product's factors are only read, and do not count."""
     steps = [step for step in trace.steps if not operators.is_view(step.op)]
     shapes = [shape for step in steps for shape in step.shapes]
-    shapes += [value.shape for step in steps if step.name not in operators.PRODUCTS for value in _operands(step)]
+    steps = [step for step in steps if step.name not in operators.PRODUCTS and not operators.is_factory(step.op)]
+    shapes += [value.shape for step in steps for value in _operands(step)]
     return max(map(math.prod, shapes), default=0)
 
 

@@ -1,0 +1,49 @@
+import tempfile
+
+import pytest
+from filelock import FileLock, Timeout
+
+from burnish.judge import hold, lock, released
+
+
+@pytest.fixture
+def is_free(monkeypatch, tmp_path):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    monkeypatch.setattr(lock, "_card", lambda device: "card")
+    monkeypatch.setattr(lock, "_drain", lambda device: None)
+    path = lock._lock("cuda").lock_file
+
+    def probe():
+        try:
+            with FileLock(path, timeout=0):
+                return True
+        except Timeout:
+            return False
+
+    return probe
+
+
+def test_released_lends_the_card_from_any_depth_and_takes_it_back(is_free):
+    with hold("cuda"):
+        with hold("cuda"):
+            with pytest.raises(KeyError), released("cuda"):
+                assert is_free()
+                with hold("cuda"):
+                    assert not is_free()
+                assert is_free()
+                raise KeyError
+            assert not is_free()
+        assert not is_free()
+    assert is_free()
+
+
+def test_released_takes_nothing_outside_a_hold(is_free):
+    with released("cuda"):
+        pass
+    assert is_free()
+
+
+def test_only_a_card_has_a_lock(device):
+    with hold(device):
+        held = lock._lock(device)
+        assert held is None if device == "cpu" else held.is_locked

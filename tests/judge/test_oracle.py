@@ -1,0 +1,95 @@
+import pytest
+import torch
+import torch.nn.functional as F
+
+from burnish.core.precision import Precision
+from burnish.judge.expectation import Expectation, Subject
+from burnish.judge.oracle import Oracle
+from burnish.judge.outcome import values
+from burnish.judge.rounding import to_tf32
+
+
+def truth(function, *args):
+    with torch.no_grad(), Oracle() as oracle:
+        result = function(*args)
+    return oracle.truth(result)
+
+
+def assert_exact(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=1e-13, atol=1e-13)
+
+
+def test_a_cast_to_float32_inside_does_not_round_the_truth(device):
+    x = torch.randn(5, 7, device=device).bfloat16()
+    assert_exact(truth(lambda x: (x * 1.1).float().softmax(-1), x), (x.double() * 1.1).softmax(-1))
+
+
+def test_a_narrowing_cast_is_kept(device):
+    x = torch.randn(5, 7, device=device)
+    assert_exact(truth(lambda x: x.exp().half().float() / 3, x), x.double().exp().half().double() / 3)
+
+
+def test_the_function_sees_its_own_dtype(device):
+    x = torch.randn(5, device=device)
+    assert_exact(truth(lambda x: x / 3 + torch.finfo(x.dtype).eps, x), x.double() / 3 + 2.0**-23)
+
+
+def test_writes_through_views_reach_the_truth(device):
+    def function(x):
+        y = x / 3
+        y[1:].mul_(y[:1].clone()).t()[0].add_(0.1)
+        return y
+
+    x = torch.randn(5, 7, device=device)
+    assert_exact(truth(function, x), function(x.double()))
+
+
+def test_random_numbers_are_those_of_eager(device):
+    x = torch.randn(50, device=device)
+    torch.manual_seed(1)
+    kept, noise = F.dropout(torch.ones_like(x), 0.5), torch.randn_like(x)
+    torch.manual_seed(1)
+    actual = truth(lambda x: F.dropout(x, 0.5) / 3 + torch.randn_like(x), x)
+    assert_exact(actual, x.double() * kept / 3 + noise)
+
+
+def test_a_custom_operator_is_never_handed_doubles():
+    seen = set()
+
+    @torch.library.custom_op("burnish_judge_test::twice", mutates_args=())
+    def twice(x: torch.Tensor) -> torch.Tensor:
+        seen.add(x.dtype)
+        return x * 2
+
+    x = torch.randn(50)
+    assert_exact(truth(lambda x: twice(x.exp()) / 3, x), x.double().exp().float().double() * 2 / 3)
+    assert seen == {torch.float32}
+
+
+def test_an_operator_with_no_float64_kernel_runs_as_it_is(device):
+    lstm, x = torch.nn.LSTM(4, 6).to(device), torch.randn(5, 2, 4, device=device)
+    actual = truth(lambda x: lstm(x)[0], x)
+    torch.testing.assert_close(actual, lstm.double()(x.double())[0], rtol=1e-3, atol=1e-3)
+
+
+def test_fused_attention_has_a_truth(device):
+    q, k, v = torch.randn(3, 2, 4, 16, 8, device=device).half()
+    expected = F.scaled_dot_product_attention(q.double(), k.double(), v.double(), is_causal=True)
+    assert_exact(truth(lambda *args: F.scaled_dot_product_attention(*args, is_causal=True), q, k, v), expected)
+
+
+def test_complex_views_keep_their_truth():
+    def rotate(x):
+        pairs = torch.view_as_complex(x / 3)
+        return torch.view_as_real(pairs * pairs)
+
+    x = torch.randn(5, 2)
+    assert_exact(truth(rotate, x), rotate(x.double()))
+
+
+@pytest.mark.parametrize("is_permitted", [False, True])
+def test_the_yardstick_is_at_the_permitted_precision(is_permitted):
+    a, b = torch.randn(2, 64, 64)
+    expectation = Expectation(Subject(lambda: a @ b, [a, b], precision=Precision(tf32_matmul=is_permitted)))
+    assert (expectation.grade(expectation.form, values(to_tf32(a) @ to_tf32(b))).fault is None) == is_permitted
+    assert expectation.grade(expectation.form, values(a.bfloat16().float() @ b.bfloat16().float() * 1.01)).fault

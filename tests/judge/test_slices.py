@@ -1,0 +1,53 @@
+import pytest
+import torch
+import torch.nn.functional as F
+
+from burnish.judge import slices
+from burnish.judge.expectation import Expectation, Subject
+from burnish.judge.oracle import Oracle
+from burnish.judge.outcome import values
+from burnish.judge.trace import Trace
+
+SHAPE, PIECES = (12, 8, 5, 6), 4
+
+FUNCTIONS = {
+    "chain": lambda x: F.hardswish(x * x.sigmoid() + x.new_tensor([1.0] * 6)),
+    "softmax": lambda x: x.softmax(1),
+    "softmax over the batch": lambda x: x.softmax(0),
+    "row norm": lambda x: x / x.abs().mean(1, keepdim=True),
+    "norm of the whole": lambda x: x / torch.norm(x, p="fro"),
+    "loss": lambda x: ((x - 1) ** 2).mean(),
+    "fused loss": lambda x: F.smooth_l1_loss(x, x * 3),
+    "max": lambda x: x.exp().max(1)[0],
+    "sum over the batch": lambda x: x.exp().sum(0),
+    "layer norm": lambda x: F.layer_norm(x, SHAPE[1:]),
+    "group norm": lambda x: F.group_norm(x, 2),
+    "instance norm": F.instance_norm,
+    "batch norm": lambda x: F.batch_norm(x, x.new_ones(8), x.new_full((8,), 3)),
+    "matmul": lambda x: (x @ x.new_ones(6, 6)).tanh(),
+}
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_slices_add_up_to_the_whole_truth_and_none_is_large(name, device):
+    x = torch.randn(SHAPE, device=device)
+    with Trace() as trace:
+        result = FUNCTIONS[name](x)
+    value, limit = trace.value(result), x.numel() // PIECES
+    replay, spans = slices.Replay(PIECES, limit), slices.spans(value, PIECES) if result.numel() > limit else [None]
+    with Oracle() as oracle, Trace() as replayed:
+        parts = [replay.part(value, span) for span in spans]
+    expected = FUNCTIONS[name](x.double())
+    for span, part in zip(spans, parts, strict=True):
+        torch.testing.assert_close(oracle.truth(part), span.of(expected) if span else expected, rtol=1e-12, atol=1e-12)
+    assert slices.largest(replayed) <= limit
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_a_wrong_element_is_found_in_the_last_slice(name, device):
+    x = torch.randn(SHAPE, device=device)
+    expectation = Expectation(Subject(lambda: FUNCTIONS[name](x), [x], block=x.numel() // PIECES))
+    result = FUNCTIONS[name](x.double()).float()
+    assert expectation.grade(expectation.form, values(result)).fault is None
+    result[(-1,) * result.ndim] += 0.01 * result.abs().max()
+    assert "1 of" in expectation.grade(expectation.form, values(result)).fault

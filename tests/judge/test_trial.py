@@ -1,0 +1,162 @@
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import torch
+from handmade import Target, call, cpp, triton
+
+import burnish
+from burnish.core.plan import Launch
+from burnish.core.problem import Problem
+from burnish.core.verdict import Timing
+from burnish.judge import TOO_LITTLE_MEMORY, Judge
+
+LANES = "i = tl.arange(0, 32)"
+KERNELS = {
+    "cpp": {
+        "short": cpp("short_", "for (int i = 0; i < 31; ++i) c[i] = a[i] + b[i]"),
+        "ignores weights": cpp("ones", "for (int i = 0; i < 32; ++i) c[i] = a[i] + 1"),
+        "scribbles": cpp("scribbles", "for (int i = 0; i < 32; ++i) a[i] = c[i] = a[i] + b[i]"),
+        "crashes": cpp("crashes", "*(volatile int*)0 = 1"),
+        "hangs": cpp("hangs", "for (volatile int i = 1; i;) {}"),
+    },
+    "triton": {
+        "short": triton("short", "a, b, c", LANES, "tl.store(c + i, tl.load(a + i) + tl.load(b + i), i < 31)"),
+        "ignores weights": triton("ones", "a, b, c", LANES, "tl.store(c + i, tl.load(a + i) + 1)"),
+        "scribbles": triton(
+            "scribbles",
+            "a, b, c",
+            LANES,
+            "y = tl.load(a + i) + tl.load(b + i)",
+            "tl.store(c + i, y)",
+            "tl.store(a + i, y)",
+        ),
+        "crashes": triton("crashes", "a, b, c", LANES, "tl.store(c + i + (1 << 44), tl.load(a + i))"),
+        "hangs": triton("hangs", "a, b, c", "while tl.load(b, volatile=True) != 12345.0:", "    tl.store(c, 0.0)"),
+    },
+}
+
+
+@pytest.fixture(
+    scope="module", params=[("cpp", "cpu"), pytest.param(("triton", "cuda"), marks=pytest.mark.gpu)], ids=str
+)
+def target(request):
+    return Target(*request.param)
+
+
+@pytest.fixture(scope="module")
+def judge(target):
+    with Judge(target.device) as judge:
+        yield judge
+
+
+@pytest.fixture
+def plans(target):
+    steps = {name: Launch(kernel, ("a", "b"), ("c",)) for name, kernel in KERNELS[target.language].items()}
+    steps |= {"reference": call("add.Tensor", "a", "b", to="c"), "right": target.add("a", "b", "c")}
+    return {name: target.plan("ab", [step], "c", weights="b") for name, step in steps.items()}
+
+
+@pytest.fixture
+def inputs(target):
+    return target.randn(), torch.ones(4, 8, device=target.where)
+
+
+@pytest.fixture
+def trial(judge, target, plans, inputs):
+    with judge.trial(Problem(plans["reference"], target.device, frozen=True), inputs) as trial:
+        yield trial
+
+
+def test_a_right_kernel_passes_and_the_users_tensors_are_left_alone(trial, plans, inputs):
+    before = [(tensor.clone(), tensor.data_ptr()) for tensor in inputs]
+    verdict = trial.check(plans["right"])
+    assert verdict.passed, verdict.reason
+    assert 0 < verdict.error == verdict.reference_error < 1e-7
+    assert all(torch.equal(now, old) and now.data_ptr() == at for now, (old, at) in zip(inputs, before, strict=True))
+
+
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [
+        ("short", "1 of 32 elements are wrong, the worst being nan"),
+        ("ignores weights", "signed"),
+        ("scribbles", "changed input 0"),
+    ],
+)
+def test_a_wrong_kernel_is_rejected(trial, plans, name, words):
+    verdict = trial.check(plans[name])
+    assert verdict.status == "rejected" and words in verdict.reason
+
+
+def test_frozen_work_follows_the_redrawn_weights(judge, target, inputs):
+    reference = target.plan(
+        "ab", [call("add.Tensor", "b", "b", to="d"), call("add.Tensor", "a", "d", to="c")], "c", "b"
+    )
+    candidate = target.plan("ab", [target.add("b", "b", "d"), target.add("a", "d", "c")], "c", "b")
+    with judge.trial(Problem(reference, target.device, frozen=True), inputs) as trial:
+        assert trial.check(candidate).passed
+
+
+def test_timings_have_one_sample_a_round(trial, plans):
+    reference, right, again = trial.time([plans["reference"], plans["right"], plans["reference"]], 0.02)
+    assert len(reference.samples) == len(right.samples) >= 7 and min(right.samples) > 0 and again == reference
+
+
+def test_too_little_memory_is_no_rejection(trial, target):
+    vast = call("new_empty.default", "a", (1 << 55,), to="d")
+    plan = target.plan("ab", [vast, call("add.Tensor", "a", "b", to="c")], "c", "b", d=target.spec(1 << 55))
+    for verdict in (trial.check(plan), *trial.time([plan], 0.01)):
+        assert (verdict.status, verdict.reason) == ("inconclusive", TOO_LITTLE_MEMORY)
+
+
+def test_a_crash_costs_only_its_own_candidate(trial, plans, capfd):
+    reference, crashes, right = trial.time([plans["reference"], plans["crashes"], plans["right"]], 0.01)
+    assert isinstance(reference, Timing) and isinstance(right, Timing)
+    assert crashes.status == "rejected" and ("Segmentation" in crashes.reason or "illegal" in crashes.reason)
+    assert trial.check(plans["crashes"]).status == "rejected"
+    assert trial.check(plans["right"]).passed
+    assert capfd.readouterr() == ("", "")
+
+
+def test_a_hang_costs_only_its_own_candidate(judge, trial, plans, monkeypatch):
+    monkeypatch.setattr(judge, "patience", 3.0)
+    hangs, right = trial.time([plans["hangs"], plans["right"]], 0.01)
+    assert "did not finish" in hangs.reason and isinstance(right, Timing)
+
+
+def test_a_trial_outlives_the_examiner(judge, trial, plans):
+    judge.wait_until_ready()
+    os.kill(judge.examiner.pid, signal.SIGKILL)
+    first = trial.check(plans["right"])
+    assert first.status != "rejected"
+    assert trial.check(plans["right"]).passed
+
+
+def test_a_script_needs_no_guard_and_leaves_no_orphans(tmp_path):
+    (tmp_path / "random.py").write_text("raise SystemExit('a file of the user was imported')")
+    script = """
+import os
+from burnish.judge import Judge
+judge = Judge("cpu")
+judge.wait_until_ready()
+print(judge.runner.pid, judge.examiner.pid, flush=True)
+os.kill(os.getpid(), 9)
+"""
+    environment = os.environ | {"PYTHONPATH": str(Path(burnish.__file__).parents[1])}
+    done = subprocess.run([sys.executable, "-P", "-c", script], cwd=tmp_path, env=environment, capture_output=True)
+    pids = done.stdout.decode().split()
+    assert len(pids) == 2, done.stderr
+
+    def states():
+        listing = subprocess.run(["ps", "-o", "stat=", "-p", ",".join(pids)], capture_output=True, text=True)
+        return [state for state in listing.stdout.split() if not state.startswith("Z")]
+
+    deadline = time.monotonic() + 30
+    while states() and time.monotonic() < deadline:
+        time.sleep(0.1)
+    assert not states()
