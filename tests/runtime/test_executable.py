@@ -199,7 +199,8 @@ def test_values_are_freed_at_their_last_use():
     steps = [
         Call("burnish_tests.count_living.default", (Ref(old),), {}, (new,)) for old, new in ("xa", "ab", "bc", "cy")
     ]
-    assert Executable(Plan(("x",), tuple(steps), ("y",), {}), CPU)(x := torch.ones(1))[0] == 2, x
+    (living,) = Executable(Plan(("x",), tuple(steps), ("y",), {}), CPU)(torch.ones(1))
+    assert living == 2  # the caller's argument, and the last step's
 
 
 def test_every_form_of_result_is_unpacked():

@@ -1,3 +1,4 @@
+import os
 import sys
 from dataclasses import replace
 from pathlib import Path
@@ -70,6 +71,16 @@ def test_compiled_code_has_wide_loads_and_only_the_assertions_asked_for_even_aft
     code = compile_job(gpu.job_for(plan.steps[0], plan, H100)).asm
     assert "ld.global.v4" in code["ptx"]
     assert code["ttir"].count("tt.assert") == 1
+
+
+def test_what_a_worker_built_is_found_even_after_tritons_cache_was_moved(monkeypatch, tmp_path):
+    plan = launching(triton("found", "a, b", "tl.store(b, tl.load(a))"))
+    runtime.build(plan, H100)
+    hits = []
+    monkeypatch.setattr("triton.knobs.compilation.listener", lambda cache_hit, **_: hits.append(cache_hit))
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    compile_job(gpu.job_for(plan.steps[0], plan, H100))
+    assert (hits, os.environ["TRITON_CACHE_DIR"]) == ([True], str(tmp_path))
 
 
 def test_a_library_is_built_once_and_again_when_it_is_damaged():

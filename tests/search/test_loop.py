@@ -12,8 +12,7 @@ from burnish.core.plan import Launch
 from burnish.core.problem import Candidate, Problem
 from burnish.core.roofline import Ceilings
 from burnish.core.verdict import Timing, Verdict
-from burnish.judge import Judge
-from burnish.judge.memory import SHORT
+from burnish.judge import TOO_LITTLE_MEMORY, Judge
 from burnish.search import Store, Task, ceilings, loop, search
 
 CPP = Target("cpp", "cpu")
@@ -95,7 +94,7 @@ def number(outcome):
 def test_it_climbs_to_the_best_though_the_machine_slows_and_checks_only_that(run):
     judge, news = Script(valley, slowing=2), []
     outcome = run(judge, listener=news.append)
-    assert (number(outcome), outcome.seconds, outcome.reference_seconds) == (4, pytest.approx(10), 100)
+    assert (number(outcome), outcome.reference_seconds / outcome.seconds) == (4, pytest.approx(10))
     assert (outcome.tried, judge.checked) == (5, [4])
     assert {progress.stage for progress in news} == {"search"}
 
@@ -103,13 +102,19 @@ def test_it_climbs_to_the_best_though_the_machine_slows_and_checks_only_that(run
 def test_with_no_budget_the_default_is_still_tried_and_checked(run):
     judge = Script(valley)
     assert number(run(judge, Line(starts=(2, 4)), budget=0)) == 2
-    assert (judge.rounds, judge.checked) == ([[0, 2]], [2])
+    assert (judge.rounds, judge.checked) == ([[0, 2], [2, 0]], [2])
 
 
 def test_only_close_rivals_are_timed_again(run):
     judge = Script({0: 100, 1: 50, 2: 1.01, 3: 1.0, 4: 70}.get)
     run(judge, Line(starts=(1, 2, 3, 4)))
-    assert judge.rounds[-1] == [2, 3]
+    assert judge.rounds[:2] == [[0, 1, 2, 3, 4], [2, 3]]
+
+
+def test_a_reference_that_had_an_unlucky_first_round_still_wins(run):
+    judge = Script(lambda number: 5 if number == 0 and judge.rounds else valley(number))
+    outcome = run(judge)
+    assert (outcome.winner, outcome.seconds, judge.checked) == (None, 5, [])
 
 
 def test_a_rejected_winner_gives_way_to_the_next_best(run):
@@ -180,7 +185,7 @@ def test_a_reference_that_cannot_be_timed_stays_and_is_tried_again_next_time(run
 
 
 def test_a_check_that_lacked_memory_is_tried_again_next_time(run):
-    assert run(Script(valley, {4: Verdict("inconclusive", SHORT)})).reason == SHORT
+    assert run(Script(valley, {4: Verdict("inconclusive", TOO_LITTLE_MEMORY)})).reason == TOO_LITTLE_MEMORY
     assert number(run(Script(None))) == 4
 
 
@@ -231,7 +236,7 @@ def test_an_interrupted_search_resumes(run):
     with pytest.raises(KeyboardInterrupt):
         run(Script(cost))
     assert number(run(judge := Script(valley))) == 4
-    assert judge.rounds == [[3, 4], [4, 5]]
+    assert judge.rounds == [[3, 4], [4, 5], [4, 3, 0]]
 
 
 def test_with_no_compiler_pytorch_stays_and_the_reason_says_so(run, monkeypatch):

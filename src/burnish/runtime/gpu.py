@@ -17,7 +17,7 @@ from burnish.core.errors import BuildError
 from burnish.core.plan import Launch, Plan, digest
 from burnish.runtime.cache import entry, read, replacing
 from burnish.runtime.triton_pool import pool
-from burnish.runtime.triton_worker import Job, compile_job, explain
+from burnish.runtime.triton_worker import Job, caching_in, compile_job, explain
 
 _TYPES = {
     torch.bool: "u1",
@@ -59,7 +59,7 @@ def job_for(launch: Launch, plan: Plan, device: Device) -> Job:
         raise BuildError(f"Kernel {kernel.name} takes {unknown[0]}, which Triton has no type for.")
     types = tuple(f"*{_TYPES[dtype]}" for dtype in dtypes) + ("i64",) * len(launch.sizes)
     capability = int(_card(device).arch.removeprefix("sm_"))
-    return Job(str(path), kernel.name, types, capability, kernel.warps, kernel.stages)
+    return Job(str(path), kernel.name, types, capability, kernel.warps, kernel.stages, str(entry("triton")))
 
 
 def _card(device: Device) -> Device:
@@ -99,7 +99,8 @@ def warm_up() -> None:
     from triton.runtime import cache, driver
 
     cache.triton_key()  # hashes all of Triton
-    _ = driver.active.utils
+    with caching_in(str(entry("triton"))):
+        _ = driver.active.utils
 
 
 @lru_cache(maxsize=4096)
@@ -111,7 +112,7 @@ def load(job: Job, device: Device) -> tuple[Callable[..., None], Any]:
         raise BuildError(f"Kernel {job.name} did not compile: {explain(error)}") from None
     _check_fit(job, compiled.metadata.shared, device)
     try:
-        with torch.cuda.device(device.index):
+        with torch.cuda.device(device.index), caching_in(job.cache):
             torch.cuda.current_stream().query()  # makes the device's context current in this thread
             launcher = compiled.run
     except Exception as error:

@@ -10,9 +10,13 @@ import json
 import os
 import signal
 import sys
+import threading
+from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
+
+_SWITCHING = threading.RLock()
 
 
 class Job(NamedTuple):
@@ -22,6 +26,7 @@ class Job(NamedTuple):
     capability: int
     warps: int
     stages: int
+    cache: str  # the folder for Triton's cache
 
 
 def load_module(path: str) -> ModuleType:
@@ -29,6 +34,16 @@ def load_module(path: str) -> ModuleType:
     module.__file__ = path
     exec(compile(Path(path).read_bytes(), path, "exec", dont_inherit=True), vars(module))
     return module
+
+
+@contextlib.contextmanager
+def caching_in(folder: str) -> Iterator[None]:
+    """Inductor moves Triton's cache when it first runs, after which processes would miss each other's work."""
+    from triton import knobs
+
+    with _SWITCHING, knobs.cache.scope():
+        knobs.cache.dir = folder
+        yield
 
 
 def compile_job(job: Job) -> Any:
@@ -47,7 +62,8 @@ def compile_job(job: Job) -> Any:
         "debug": b"device_assert" in Path(job.path).read_bytes(),
         "sanitize_overflow": False,
     }
-    return triton.compile(source, target=GPUTarget("cuda", job.capability, 32), options=options)
+    with caching_in(job.cache):
+        return triton.compile(source, target=GPUTarget("cuda", job.capability, 32), options=options)
 
 
 def explain(error: BaseException) -> str:
@@ -57,11 +73,11 @@ def explain(error: BaseException) -> str:
     return f"{type(error).__name__}: {str(error).strip()[-600:]}"
 
 
-def _build_launcher(compiled: Any) -> None:
+def _build_launcher(compiled: Any, job: Job) -> None:
     """Triton compiles a C stub at a kernel's first launch. Where there is a driver, do it now, off the device."""
     from triton.backends.nvidia.driver import CudaLauncher, CudaUtils
 
-    with contextlib.suppress(Exception):
+    with contextlib.suppress(Exception), caching_in(job.cache):
         CudaUtils()
         CudaLauncher(compiled.src, compiled.metadata)
 
@@ -71,7 +87,7 @@ def _answer(job: Job) -> dict[str, Any]:
         compiled = compile_job(job)
     except Exception as error:
         return {"error": explain(error)}
-    _build_launcher(compiled)
+    _build_launcher(compiled, job)
     cubin = next(path for name, path in compiled.metadata_group.items() if name.endswith(".cubin"))
     return {"shared": compiled.metadata.shared, "cubin": cubin}
 

@@ -9,8 +9,7 @@ from functools import cached_property
 from burnish.core.problem import Candidate
 from burnish.core.roofline import Ceilings, work
 from burnish.core.verdict import Timing, Verdict
-from burnish.judge import Trial
-from burnish.judge.memory import SHORT
+from burnish.judge import TOO_LITTLE_MEMORY, Trial
 from burnish.search.history import History, Outcome
 from burnish.search.policy import Policy
 
@@ -26,9 +25,11 @@ class Contest:
     def __init__(self, history: History, policy: Policy, count: int, open_trial: Callable[[], Trial]) -> None:
         self.history, self.policy, self.count = history, policy, count
         self._open_trial = open_trial
+        self._seconds_a_plan = _SECONDS_A_PLAN[history.problem.device.kind]
         self._work = work(history.problem.reference)
         self._fault = ""  # ends this run's work on the problem; it may pass, so it is not stored
         self._late_checks = 0
+        self._needs_final = False
 
     @cached_property
     def _trial(self) -> Trial:
@@ -57,16 +58,27 @@ class Contest:
 
     def race(self, challengers: Sequence[Candidate]) -> None:
         """Time them beside the leader: briefly, and then at length those that are too close to call."""
-        leader = self.history.leader
-        seconds = _SECONDS_A_PLAN[self.history.problem.device.kind]
-        timed = self._time(leader, challengers, seconds)
+        self._needs_final = True
+        timed = self._time(self.history.leader, challengers, self._seconds_a_plan)
         times = [self.history.seconds(candidate) or 0.0 for candidate in timed]
         close = [candidate for candidate, time in zip(timed, times, strict=True) if time <= _CLOSE * min(times)]
         if len(close) > 1:
-            self._time(close[0], close[1:], _SECOND_LOOK * seconds)
+            self._time(close[0], close[1:], _SECOND_LOOK * self._seconds_a_plan)
+
+    def final(self) -> bool:
+        """Time the best two beside the reference, if anything was tried since they last were. Returns whether it did.
+
+        The best of many noisy rounds looks better than it is, and the reference may have had one unlucky round.
+        """
+        best = [attempt.candidate for attempt in sorted(self.history.standing(), key=self.history.rank)[:2]]
+        is_due, self._needs_final = self._needs_final and not self.is_abandoned, False
+        if not is_due or len(best) <= self.history.force:  # under `force`, one alone has no rival
+            return False
+        self._time(best[0], [*best[1:], self.history.reference], _SECOND_LOOK * self._seconds_a_plan)
+        return True
 
     def _time(self, anchor: Candidate, others: Sequence[Candidate], seconds: float) -> list[Candidate]:
-        """Records each time as its ratio to the anchor's. Returns those that ran."""
+        """One round. The anchor ties it to the earlier ones. Returns those that ran."""
         history, field = self.history, [anchor, *others]
         base, *results = self._trial.time([candidate.plan for candidate in field], seconds * len(field))
         if isinstance(base, Verdict):
@@ -75,14 +87,15 @@ class Contest:
                 return []
             history.add_verdict(anchor, base)
             return self._time(history.leader, [other for other in others if other is not history.leader], seconds)
-        if (known := history.seconds(anchor)) is None:
-            history.add_time(anchor, known := base.seconds)
+        if known := history.seconds(anchor):
+            history.rescale(base.seconds / known)
+        history.add_time(anchor, base.seconds)
         for candidate, result in zip(others, results, strict=True):
-            if isinstance(result, Verdict):
+            if isinstance(result, Timing):
+                is_tie = _TIE < result.seconds / base.seconds < 1
+                history.add_time(candidate, base.seconds if is_tie else result.seconds)
+            elif candidate is not history.reference:
                 history.add_verdict(candidate, replace(result, status="rejected"))
-            else:
-                ratio = result.seconds / base.seconds
-                history.add_time(candidate, known * (1.0 if _TIE < ratio < 1 else ratio))
         return [anchor, *(other for other, result in zip(others, results, strict=True) if isinstance(result, Timing))]
 
     def verify(self, is_late: bool) -> bool:
@@ -97,7 +110,7 @@ class Contest:
         if not contenders or self.history.verdict(contenders[0]):
             return False
         verdict = self._trial.check(contenders[0].plan)
-        if verdict.reason == SHORT:
+        if verdict.reason == TOO_LITTLE_MEMORY:
             self._fault = verdict.reason
         else:
             self.history.add_verdict(contenders[0], verdict)

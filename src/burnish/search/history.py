@@ -28,8 +28,8 @@ class Outcome:
 class History:
     """Read from the store when made, and written through to it.
 
-    Times are on one scale, that of the reference's first timing: a later one is kept as its ratio to a known plan that
-    was timed in the same round, so that a machine's changing speed cannot decide between two candidates.
+    Times are on one scale, that of the latest round. Each round times one known plan again, and all earlier times are
+    scaled as that one's was, so that a machine's changing speed cannot decide between two candidates.
     """
 
     def __init__(self, problem: Problem, store: Store, force: bool) -> None:
@@ -50,6 +50,11 @@ class History:
 
     def add_time(self, candidate: Candidate, seconds: float) -> None:
         self._add(replace(self._attempt(candidate), seconds=seconds))
+
+    def rescale(self, factor: float) -> None:
+        times = {key: attempt.seconds * factor for key, attempt in self._attempts.items() if attempt.seconds}
+        self._store.set_times(self.key, times)
+        self._attempts |= {key: replace(self._attempts[key], seconds=seconds) for key, seconds in times.items()}
 
     def add_verdict(self, candidate: Candidate, verdict: Verdict) -> None:
         self._add(replace(self._attempt(candidate), verdict=verdict))

@@ -107,7 +107,7 @@ class _Search:
 
     def run(self) -> None:
         self._try(self._opening(), is_optional=False)
-        while self._explore() or self._verify():
+        while self._explore() or any(contest.final() for contest in self.pending) or self._verify():
             pass
 
     @property

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -88,6 +88,13 @@ class Store:
             attempt.verdict and _dump(attempt.verdict),
             _dump(attempt.candidate),
         )
+
+    def set_times(self, problem: str, seconds: Mapping[str, float]) -> None:
+        """Of several plans, by key: all of them or none."""
+        rows = [(time, problem, plan) for plan, time in seconds.items()]
+        with self._explained(), self._connection as connection:
+            connection.execute("BEGIN IMMEDIATE")
+            connection.executemany("UPDATE attempts SET seconds = ? WHERE problem = ? AND plan = ?", rows)
 
     def has_concluded(self, search: str, budget: float) -> bool:
         """Whether this search has run to its end with at least this budget."""
