@@ -1,4 +1,4 @@
-"""Kernels that are right must pass, and honest bugs must not. Each is written in PyTorch, rounding as a kernel would."""
+"""Kernels that are right must pass, and honest bugs must not. Each rounds in PyTorch as a kernel would."""
 
 import math
 

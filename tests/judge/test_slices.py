@@ -51,3 +51,12 @@ def test_a_wrong_element_is_found_in_the_last_slice(name, device):
     assert expectation.grade(expectation.form, values(result)).fault is None
     result[(-1,) * result.ndim] += 0.01 * result.abs().max()
     assert "1 of" in expectation.grade(expectation.form, values(result)).fault
+
+
+def test_a_function_that_cannot_be_sliced_is_still_compared_in_slices():
+    x = torch.randn(SHAPE)
+    expectation = Expectation(Subject(lambda: x.exp().add_(1), [x], block=x.numel() // PIECES))
+    result = x.exp() + 1
+    assert expectation.grade(expectation.form, values(result)).fault is None
+    result[-1, -1, -1, -1] = 0
+    assert f"1 of {x.numel() // PIECES} elements" in expectation.grade(expectation.form, values(result)).fault

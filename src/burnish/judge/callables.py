@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from burnish.core.errors import is_out_of_memory
+from burnish.core.errors import first_line, is_out_of_memory
 from burnish.core.precision import Precision
 from burnish.core.verdict import Verdict
 from burnish.judge import memory, operators, outcome
-from burnish.judge.examination import Examination, summary
+from burnish.judge.examination import Examination
 from burnish.judge.expectation import Subject
 
 Function = Callable[..., Any]
@@ -110,7 +110,7 @@ class _Sitting:
             if is_out_of_memory(error):
                 examination.give_up(name, memory.TOO_LITTLE_MEMORY)
             else:
-                examination.reject(name, f"it raised {summary(error)}")
+                examination.reject(name, f"it raised {first_line(error)}")
         finally:
             expectation.trace.undo()
         if examination.is_open(name):

@@ -122,10 +122,6 @@ class Examination:
         return _nan_share(outcome.values(returned))
 
 
-def summary(error: BaseException) -> str:
-    return f"{type(error).__name__}: {next(iter(str(error).strip().splitlines()), '')[:300]}".rstrip(".: ")
-
-
 def _raise_if_fatal(error: Exception) -> None:
     if is_out_of_memory(error) or isinstance(error, torch.AcceleratorError):
         raise error

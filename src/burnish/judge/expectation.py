@@ -79,8 +79,7 @@ class Expectation:
         self._has_products = any(
             step.name in operators.PRODUCTS or "attention" in step.name for step in self.trace.steps
         )
-        pieces = -(-slices.largest(self.trace) // subject.block)
-        self._pieces = pieces if self.trace.is_pure else 1
+        self._pieces = slices.pieces(self.trace, subject.block)
         self._values = {name: self.trace.value(tensor) for name, tensor in self.results.items() if self._pieces > 1}
         self._whole_runs: dict[int, dict[str, Tensor]] = {}
         self._replays: dict[int, tuple[Oracle, Replay]] = {}
@@ -131,8 +130,13 @@ class Expectation:
         return excess
 
     def _spans(self, name: str) -> Sequence[Span | None]:
-        is_large = self._pieces > 1 and self.results[name].numel() > self._subject.block
-        return (is_large and slices.spans(self._values[name], self._pieces)) or [None]
+        result, block = self.results[name], self._subject.block
+        if result.numel() <= block:
+            return [None]
+        if self._pieces > 1:
+            return slices.spans(self._values[name], self._pieces) or [None]
+        dim = max(range(max(1, result.ndim - 1)), key=result.size)
+        return list(slices.cuts_along(dim, result.size(dim), math.ceil(result.numel() / block)))
 
     def _run(self, run: int, name: str, span: Span | None) -> Tensor:
         if self._pieces > 1:
@@ -142,12 +146,13 @@ class Expectation:
             with torch.no_grad(), oracle:
                 part = replay.part(self._values[name], span)
             return oracle.truth(part)
-        if run not in self._whole_runs:
-            self._whole_runs[run] = self._run_whole(self._oracle(run))
-        truth = self._whole_runs[run].get(name)
+        truths = self._whole_runs.get(run) or self._run_whole(self._oracle(run))
+        if run < 2 or run * sum(truth.numel() for truth in truths.values()) <= 4 * self._subject.block:
+            self._whole_runs[run] = truths
+        truth = truths.get(name)
         if truth is None or truth.shape != self.results[name].shape:  # the shape hangs on a choice that fell otherwise
-            return self.results[name].detach()
-        return truth
+            truth = self.results[name].detach()
+        return _cut(truth, span)
 
     def _run_whole(self, oracle: Oracle) -> dict[str, Tensor]:
         with self._subject.traced() as trace:

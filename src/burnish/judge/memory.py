@@ -109,7 +109,7 @@ def available(device: torch.device) -> int:
 
 def block_size(device: torch.device) -> int:
     """The most elements whose truth is computed in one piece. A CPU is quicker with small ones."""
-    most = 1 << 25 if device.type == "cuda" else 1 << 22
+    most = 1 << 26 if device.type == "cuda" else 1 << 22
     return max(1 << 20, min(most, available(device) // _BYTES_TO_JUDGE))
 
 

@@ -13,9 +13,8 @@ from typing import Any, NoReturn
 import torch
 
 from burnish.core.device import Device
-from burnish.core.errors import is_out_of_memory
+from burnish.core.errors import first_line, is_out_of_memory
 from burnish.judge import memory
-from burnish.judge.examination import summary
 from burnish.judge.examiner import Examiner
 from burnish.judge.runner import Runner
 from burnish.judge.timing import synchronize
@@ -52,7 +51,7 @@ def _attempt(device: Device, function: Callable[..., Any], *args: Any) -> Any:
         synchronize(device)
         return answer
     except Exception as error:
-        fault = Fault("memory" if is_out_of_memory(error) else "raised", f"raised {summary(error)}")
+        fault = Fault("memory" if is_out_of_memory(error) else "raised", f"raised {first_line(error)}")
     try:
         synchronize(device)
         memory.release()

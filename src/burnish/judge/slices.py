@@ -25,6 +25,8 @@ class Span(NamedTuple):
 
 Needs = dict[str, Span]  # by argument; one that is missing is needed whole
 
+_MOST_STEPS = 64  # a replay recurses; and a deep model's many tensors are each far smaller than the memory
+_ONLY_READ = {*operators.PRODUCTS, "embedding", "index", "index_select", "gather"}
 _RESHAPES = ("view", "_unsafe_view", "squeeze", "unsqueeze")
 _ALONG_ONE_DIM = ("_softmax", "_log_softmax", "_safe_softmax", "cumsum", "cumprod", "logcumsumexp")
 _LOSSES = ("mse_loss", "huber_loss", "smooth_l1_loss")
@@ -38,18 +40,23 @@ _BATCHED = {  # the arguments whose first dimension is the result's
 
 
 def largest(trace: Trace) -> int:
-    """The most elements in one tensor that a step computes on. A product's factors are only read, and do not count."""
+    """The most elements in one tensor that a step computes on. Tables and a product's factors do not count."""
     steps = [step for step in trace.steps if not operators.is_view(step.op)]
     shapes = [shape for step in steps for shape in step.shapes]
-    steps = [step for step in steps if step.name not in operators.PRODUCTS and not operators.is_factory(step.op)]
+    steps = [step for step in steps if step.name not in _ONLY_READ and not operators.is_factory(step.op)]
     shapes += [value.shape for step in steps for value in _operands(step)]
     return max(map(math.prod, shapes), default=0)
+
+
+def pieces(trace: Trace, block: int) -> int:
+    """How many slices to compute the truth in. 1 when it must be, or may as well be, computed whole."""
+    return math.ceil(largest(trace) / block) if trace.is_pure and len(trace.steps) <= _MOST_STEPS else 1
 
 
 def spans(value: Value, pieces: int) -> list[Span]:
     """A way to cut a value up that its step can follow. Empty when there is none."""
     for dim, size in enumerate(value.shape):
-        cuts = list(_cuts(dim, size, pieces))
+        cuts = list(cuts_along(dim, size, pieces))
         if len(cuts) > 1 and all(_can_follow(value, span) for span in cuts[:2]):
             return cuts
     return []
@@ -58,7 +65,7 @@ def spans(value: Value, pieces: int) -> list[Span]:
 class Replay:
     """Computes values of a pure trace with ordinary operators, so inside an oracle it yields their truth.
 
-    What is needed whole, such as the norm of a whole tensor, is kept for the next slice.
+    What is small and needed whole, such as the norm of a whole tensor, is kept for the next slice.
     """
 
     def __init__(self, pieces: int, limit: int) -> None:
@@ -66,7 +73,11 @@ class Replay:
         self._whole: dict[Step, list[Tensor]] = {}
 
     def part(self, value: Value, span: Span | None) -> Tensor:
-        return self._part(value, span, {}) if span else self._all(value)
+        result = self._part(value, span, {}) if span else self._all(value)
+        self._whole = {
+            step: kept for step, kept in self._whole.items() if kept[0].numel() <= self._limit // self._pieces
+        }
+        return result
 
     def _part(self, value: Value, span: Span, done: dict[tuple[Value, Span], Tensor]) -> Tensor:
         step = value.step
@@ -193,7 +204,7 @@ def _can_follow(value: Value, span: Span) -> bool:
     return all(_can_follow(value.step.arguments[key], need) for key, need in needs.items())
 
 
-def _cuts(dim: int, size: int, pieces: int) -> Iterator[Span]:
+def cuts_along(dim: int, size: int, pieces: int) -> Iterator[Span]:
     length = max(1, size // pieces)
     return (Span(dim, start, min(start + length, size)) for start in range(0, size, length))
 
