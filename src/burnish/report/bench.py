@@ -25,6 +25,9 @@ def bench_table(suite: Suite) -> RenderableType:
     if failures := [each for each in rows + sampled if each.failure]:
         parts.append(Text("Errors, each counted as 1.00x:"))
         parts += [Text(f"  {_label(each, settings.frozen)}: {each.failure}") for each in failures]
+    # Such as a baseline that did not compile, which flatters the speed-up.
+    if notes := [f"  {row.problem}: {note}" for row in rows if not row.failure for note in row.notes]:
+        parts += map(Text, ["Notes:", *notes])
     parts.append(text.table(("", ">"), _figures(scores)))
     search = text.duration(sum(each.search_seconds for each in suite.results))
     walls = " + ".join(text.duration(run.seconds) for run in suite.runs)
@@ -35,7 +38,8 @@ def result_line(result: Result, suite_frozen: bool) -> str:
     label = _label(result, suite_frozen)
     if result.failure:
         return f"{label}: error: {result.failure}"
-    times = ", ".join(f"{name} {text.duration(seconds)}" for name, seconds in result.times.items())
+    sides = dict.fromkeys(("eager", result.best_pytorch, "burnish"))
+    times = ", ".join(f"{name} {text.duration(result.times[name])}" for name in sides)
     apart = "" if result.depends_on_input else "; independent of its input"
     return (
         f"{label}: {text.times(result.figure)} ({times}); {text.counted(result.kernels, 'kernel')}, "

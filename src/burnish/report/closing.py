@@ -85,6 +85,9 @@ def _remarks(report: Report) -> Iterator[str]:
     if report.left_to_pytorch:
         left = ", ".join(f"{op} ({count})" for op, count in report.left_to_pytorch.items())
         yield f"Left to PyTorch: {left}."
+    for region in report.regions:
+        if region.rejections and not region.kernels:
+            yield f"A candidate for {text.operators(region.ops)} was rejected: {region.rejections[0]}"
     for each in report.contenders:
         if each.verdict and not each.verdict.passed and not any(each.verdict.reason in note for note in report.notes):
             yield f"{_name(each.name)}, {each.verdict.status}: {each.verdict.reason}"

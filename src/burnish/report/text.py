@@ -67,6 +67,7 @@ def table(headers: Sequence[str], rows: Iterable[Sequence[str]]) -> Table:
         for header in headers
     ]
     result = Table(*columns, box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    result.show_header = any(column.header for column in columns)
     for row in rows:
         result.add_row(*map(Text, row))
     return result

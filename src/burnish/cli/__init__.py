@@ -1,0 +1,5 @@
+"""The command line."""
+
+from burnish.cli.app import main
+
+__all__ = ["main"]

@@ -1,0 +1,1 @@
+"""`burnish bench`: a folder of problems against best PyTorch."""

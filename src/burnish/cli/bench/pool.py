@@ -1,0 +1,165 @@
+"""Long-lived worker processes that share one device.
+
+While one problem holds the device, the others trace and compile. A problem is admitted when its estimated memory
+fits beside those that are running, in the order of asking, so that a large one cannot starve.
+"""
+
+from __future__ import annotations
+
+import math
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections import deque
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, replace
+from multiprocessing import connection
+
+from burnish.cli.bench.job import Answer, Job
+from burnish.report.suite import Result
+from burnish.runtime.triton_pool import cores
+
+_POLL_SECONDS = 0.5
+_SECONDS_TO_LEAVE = 5
+
+
+@dataclass(frozen=True)
+class Limits:
+    workers: int
+    memory: float  # bytes for all running problems together
+    seconds: float  # for one problem
+
+
+class Worker:
+    """It leads a process group, so that its own helpers end with it."""
+
+    def __init__(self, command: Sequence[str], environment: dict[str, str]) -> None:
+        self.job: Job | None = None
+        self.deadline = math.inf
+        self.had_company = False
+        self.pipe, theirs = connection.Pipe()
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115
+        with theirs:
+            self._process = subprocess.Popen(
+                [*command, str(theirs.fileno())],
+                stdin=subprocess.DEVNULL,
+                stdout=self._log,
+                stderr=self._log,
+                pass_fds=[theirs.fileno()],
+                env=os.environ | environment,
+                start_new_session=True,
+            )
+
+    def give(self, job: Job, seconds: float) -> None:
+        self.job, self.deadline, self.had_company = job, time.monotonic() + seconds, False
+        with suppress(OSError):  # if it has died, `answer` says so
+            self.pipe.send(job)
+
+    def answer(self) -> Answer | float | None:
+        """The job's outcome, or its memory, or None while it works."""
+        assert self.job
+        with suppress(EOFError, OSError):
+            if self.pipe.poll():
+                return self.pipe.recv()
+            if self._process.poll() is None:
+                if time.monotonic() < self.deadline:
+                    return None
+                # It may only have waited for one that hangs with the device in its hands.
+                return Answer(self.job.failed("It did not end in time; see --timeout."), crowded=True, spent=True)
+        return Answer(self.job.failed(self._last_words()), spent=True)
+
+    def stop(self, patience: float = 0) -> None:
+        self.pipe.close()
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(patience)
+        with suppress(ProcessLookupError):
+            os.killpg(self._process.pid, signal.SIGKILL)
+        self._process.wait()
+        self._log.close()
+
+    def _last_words(self) -> str:
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(_SECONDS_TO_LEAVE)
+        status = self._process.returncode or 0
+        self._log.seek(max(0, self._log.seek(0, os.SEEK_END) - 300))
+        last = self._log.read().decode(errors="replace").strip().rpartition("\n")[2]
+        cause = signal.strsignal(-status) if status < 0 else f"exit status {status}"
+        return f"Its process died ({cause}). {last}".strip()
+
+
+class Pool:
+    def __init__(self, command: Sequence[str], limits: Limits) -> None:
+        self._command, self._limits = command, limits
+        self._workers: list[Worker] = []
+        self._queue: deque[Job] = deque()
+        self._sized: dict[Worker, Job] = {}  # waiting for memory, oldest first
+
+    def __enter__(self) -> Pool:
+        return self
+
+    def __exit__(self, *failure: object) -> None:
+        for worker in self._workers:
+            worker.pipe.close()  # so that they leave side by side
+        with ExitStack() as stops:
+            for worker in self._workers:
+                stops.callback(worker.stop, 0 if worker.job else _SECONDS_TO_LEAVE)
+
+    def run(self, jobs: Sequence[Job]) -> Iterator[Result]:
+        """Results in the order in which they end."""
+        self._queue.extend(job if self._limits.workers > 1 else replace(job, memory=math.inf) for job in jobs)
+        while self._queue or self._sized or self._busy():
+            self._hand_out()
+            self._admit()
+            connection.wait([worker.pipe for worker in self._busy()], _POLL_SECONDS)
+            for worker in self._busy():
+                if (answer := worker.answer()) is not None and (result := self._settle(worker, answer)):
+                    yield result
+
+    def _busy(self) -> list[Worker]:
+        return [worker for worker in self._workers if worker.job]
+
+    def _hand_out(self) -> None:
+        while self._queue and (worker := self._free_worker()):
+            job = self._queue.popleft()
+            if job.memory is None:
+                worker.give(job, self._limits.seconds)
+            else:
+                self._sized[worker] = job
+
+    def _free_worker(self) -> Worker | None:
+        idle = next((worker for worker in self._workers if not worker.job and worker not in self._sized), None)
+        if idle is None and len(self._workers) < self._limits.workers:
+            self._workers.append(idle := Worker(self._command, self._environment()))
+        return idle
+
+    def _environment(self) -> dict[str, str]:
+        # Inductor would start a process for each core in every worker.
+        threads = os.environ.get("TORCHINDUCTOR_COMPILE_THREADS", str(max(1, cores() // self._limits.workers)))
+        return {"PYTHONPATH": os.pathsep.join(filter(None, sys.path)), "TORCHINDUCTOR_COMPILE_THREADS": threads}
+
+    def _admit(self) -> None:
+        for worker, job in list(self._sized.items()):
+            running = {each: each.job.memory for each in self._workers if each.job and each.job.memory is not None}
+            if running and sum(running.values()) + (job.memory or 0) > self._limits.memory:
+                return
+            worker.give(self._sized.pop(worker), self._limits.seconds)
+            for each in [*running, worker] if running else []:
+                each.had_company = True
+
+    def _settle(self, worker: Worker, answer: Answer | float) -> Result | None:
+        assert worker.job
+        job, worker.job = worker.job, None
+        if not isinstance(answer, Answer):
+            self._sized[worker] = replace(job, memory=answer)
+            return None
+        if answer.spent:
+            self._workers.remove(worker)
+            worker.stop()
+        if answer.crowded and worker.had_company:
+            self._queue.append(replace(job, memory=math.inf))
+            return None
+        return answer.result

@@ -1,0 +1,85 @@
+"""One of the pool's processes: `python -m burnish.cli.bench.worker DEVICE PIPE`."""
+
+from __future__ import annotations
+
+import gc
+import math
+import os
+import signal
+import sys
+import threading
+import time
+from contextlib import suppress
+from dataclasses import replace
+from multiprocessing.connection import Connection
+
+import torch
+
+from burnish import judge
+from burnish.cli.bench.job import Answer, Job
+from burnish.cli.bench.measure import measure
+from burnish.cli.failures import explain
+from burnish.cli.targets.memory import footprint
+from burnish.core.device import Device
+from burnish.core.errors import is_out_of_memory
+from burnish.core.precision import Precision
+
+# Draws, float64 truth, and the outputs of every contender.
+_COPIES = 8
+
+
+def serve(device: Device, pipe: Connection) -> None:
+    if device.kind == "cuda":
+        torch.cuda.set_device(device.index)
+    flags = _flags()
+    with judge.Judge(device) as warm_judge, suppress(EOFError):
+        while True:
+            job = pipe.recv()
+            if job.memory is None:
+                size = footprint(job.path)
+                pipe.send(math.inf if size is None else _COPIES * size)
+            else:
+                answer = _attempt(job, device, warm_judge)
+                pipe.send(replace(answer, spent=not _tidy(device) or _flags() != flags))
+
+
+def _attempt(job: Job, device: Device, warm_judge: judge.Judge) -> Answer:
+    start = time.monotonic()
+    try:
+        with judge.hold(device):
+            result, crowded = measure(job, device, warm_judge)
+    except (Exception, SystemExit) as error:
+        result, crowded = job.failed(explain(error)), is_out_of_memory(error)
+    return Answer(replace(result, wall_seconds=time.monotonic() - start), crowded)
+
+
+def _tidy(device: Device) -> bool:
+    """Gives back all that a problem held. False if it has broken the CUDA context."""
+    try:
+        torch.compiler.reset()
+        gc.collect()
+        if device.kind == "cuda":
+            torch.cuda.synchronize()
+            torch.cuda.ipc_collect()
+            torch.cuda.empty_cache()
+    except RuntimeError:
+        return False
+    return True
+
+
+def _flags() -> object:
+    """What a problem file might set, and the next problem must not inherit."""
+    modes = torch.is_grad_enabled(), torch.backends.cudnn.benchmark, torch.are_deterministic_algorithms_enabled()
+    return Precision.current(), torch.get_default_dtype(), torch.get_default_device(), torch.get_num_threads(), modes
+
+
+def _end_with(parent: int) -> None:
+    """A parent that is killed cannot stop its workers, and they would keep the device."""
+    while os.getppid() == parent:
+        time.sleep(1)
+    os.killpg(os.getpid(), signal.SIGKILL)
+
+
+if __name__ == "__main__":
+    threading.Thread(target=_end_with, args=[os.getppid()], daemon=True).start()
+    serve(Device.of(sys.argv[1]), Connection(int(sys.argv[2])))

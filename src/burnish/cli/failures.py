@@ -1,0 +1,46 @@
+"""How things that go wrong become one message and an exit status."""
+
+from __future__ import annotations
+
+import sys
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from enum import IntEnum
+
+from burnish.core.errors import BurnishError, first_line, is_out_of_memory
+
+
+class Status(IntEnum):
+    DONE = 0
+    REJECTED = 1
+    BAD_INPUT = 2
+    INCONCLUSIVE = 3
+    BUG = 70  # EX_SOFTWARE; Python's own 1 would read as a rejection
+    INTERRUPTED = 130
+
+
+@contextmanager
+def reported() -> Iterator[None]:
+    try:
+        yield
+    except KeyboardInterrupt:
+        print("\nInterrupted. What was measured is kept, and the same command goes on from there.", file=sys.stderr)
+        sys.exit(Status.INTERRUPTED)
+    except BrokenPipeError:
+        raise  # the reader has gone, as after `| head`; typer ends quietly
+    except Exception as error:
+        if isinstance(error, BurnishError) or is_out_of_memory(error):
+            print(f"burnish: {explain(error)}", file=sys.stderr)
+            sys.exit(Status.BAD_INPUT)
+        traceback.print_exc()
+        print("burnish: This is a fault in Burnish. Please report it with the text above.", file=sys.stderr)
+        sys.exit(Status.BUG)
+
+
+def explain(error: BaseException) -> str:
+    if isinstance(error, BurnishError):
+        return str(error)
+    if is_out_of_memory(error):
+        return f"Too little memory ({first_line(error)}). Use smaller inputs, or free memory on the device."
+    return first_line(error)

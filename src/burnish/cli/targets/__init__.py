@@ -1,0 +1,26 @@
+"""From a TARGET on the command line to a model and its example inputs."""
+
+from __future__ import annotations
+
+import torch
+
+from burnish.cli.targets import files, hub, memory
+from burnish.cli.targets.request import Example, Request, choose_device
+from burnish.core.errors import BurnishError
+
+__all__ = ["Example", "Request", "choose_device", "load"]
+
+
+def load(request: Request) -> Example:
+    """On the device, in eval mode, and the same at every run."""
+    dtype, device = request.torch_dtype, torch.device(str(request.device))
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    if request.target.startswith("hf:"):
+        return hub.load(request).placed(device, dtype)
+    if request.batch or request.sequence or request.image:
+        raise BurnishError("--batch, --sequence and --image are for hf: targets. A file sets its own sizes.")
+    path, function = files.locate(request.target)
+    if function is None and device.type == "cpu":
+        memory.check_fits_in_ram(path, dtype)
+    return files.load(path, function, device).placed(device, dtype)

@@ -1,0 +1,81 @@
+import json
+from dataclasses import replace
+
+import pytest
+
+from burnish.cli.bench import results
+from burnish.report.suite import Result, Settings, Suite
+
+SETTINGS = Settings("suite", "card", {}, 1.0, True, False, False)
+
+
+def test_a_suite_is_measured_saved_and_resumed(burnish, refused, problem, tmp_path, device):
+    folder = problem("suite/1_softmax.py").parent
+    broken = problem("suite/2_broken.py", "import torch", "1 / 0")
+    out = tmp_path / "results.json"
+    command = ["bench", folder, "--device", device, "--budget", 0, "--live-sample", 0, "--force", "--out", out]
+    first = burnish(*command, "--json")
+    assert first.exit_code == 0, first.stderr
+    good, bad = results.read(out).rows()
+    assert not good.failure and good.kernels and good.depends_on_input
+    assert good.figure == pytest.approx(good.speedup.value)
+    assert "ZeroDivisionError" in bad.failure
+    assert json.loads(first.stdout)["scores"]["mean"] == pytest.approx(good.figure**0.5)
+    assert str(tmp_path) not in out.read_text()
+
+    before = out.read_bytes()
+    assert "frozen True against False" in refused(*command, "--live")
+    broken.unlink()
+    again = burnish(*command)
+    assert "0 runs to do" in again.stderr and f"{good.figure:.2f}x" in again.stdout
+    assert out.read_bytes() == before
+
+
+@pytest.mark.gpu
+def test_problems_share_a_gpu(burnish, problem, tmp_path):
+    product = "x @ self.scale[:, None].expand(50, 50).contiguous()"
+    problem("suite/1_matmul.py", "(x * self.scale).softmax(-1)", product)
+    folder = problem("suite/2_constant.py", "(x * self.scale).softmax(-1)", "self.scale.exp()").parent
+    done = burnish("bench", folder, "--budget", 0, "--jobs", 2, "--live-sample", 1, "--out", tmp_path / "out.json")
+    assert done.exit_code == 0, done.stderr
+    suite = results.read(tmp_path / "out.json")
+    matmul, constant = suite.rows()
+    assert not matmul.failure and matmul.tf32_seconds
+    assert not constant.depends_on_input
+    assert [each.problem for each in suite.results if not each.frozen] == ["2_constant"]
+
+
+def test_merging_shards(burnish, refused, problem, tmp_path):
+    for name, seconds in (("a", 1 / 2), ("b", 1 / 4), ("c", 1)):
+        folder = problem(f"suite/{name}.py").parent
+        result = Result(name, "", True, times={"eager": 1, "burnish": seconds}, best_pytorch="eager", winner="burnish")
+        settings = replace(SETTINGS, device="other card") if name == "c" else SETTINGS
+        results.add(tmp_path / f"{name}.json", Suite(settings, (name,), (), (result,)))
+    command = ["bench", folder, "--merge", tmp_path / "a.json", "--merge", tmp_path / "b.json"]
+    assert "other card" in refused(*command, "--merge", tmp_path / "c.json")
+    merged = json.loads(burnish(*command, "--json", "--out", tmp_path / "all.json").stdout)
+    assert merged == json.loads((tmp_path / "all.json").read_text())
+    assert merged["scores"]["mean"] == pytest.approx(2) and merged["scores"]["failed"] == ["c"]
+
+
+@pytest.mark.parametrize("contents", ["", "my notes", "[1]", '{"format": "burnish bench 1", "suite": {"runs": 3}}'])
+def test_a_foreign_or_damaged_result_file_is_left_alone(refused, problem, tmp_path, contents):
+    out = tmp_path / "results.json"
+    out.write_text(contents)
+    assert "left as it is" in refused("bench", problem().parent, "--out", out)
+    assert out.read_text() == contents
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        (["absent"], "not a folder"),
+        ([".", "--shard", "0/2"], "I/N"),
+        ([".", "--jobs", 2, "--device", "cpu"], "--jobs"),
+        ([".", "--out", "."], "Is a directory"),
+        ([".", "--merge", "absent.json"], "No such file"),
+    ],
+)
+def test_bad_usage(refused, problem, monkeypatch, words, cause):
+    monkeypatch.chdir(problem().parent)
+    assert cause in refused("bench", *words)

@@ -1,0 +1,43 @@
+import pytest
+
+from burnish.cli.bench import selection
+from burnish.core.errors import BurnishError
+
+NAMES = ["2_Gemm_ReLU", "19_ReLU", "20_LeakyReLU", "40_LayerNorm", "100_Loss", "more/plain[1]"]
+
+
+def test_problems_are_in_the_order_of_their_numbers(tmp_path):
+    for name in [*NAMES, "__init__", ".hidden/3_x"]:
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / f"{name}.py").touch()
+    assert list(selection.problems(tmp_path)) == NAMES
+
+
+@pytest.mark.parametrize(
+    ("terms", "chosen"),
+    [
+        ("19-40, 100", [1, 2, 3, 4]),
+        ("2", [0]),
+        ("relu", [1]),
+        ("*ReLU,40_LayerNorm.py", [0, 1, 2, 3]),
+        ("plain[1]", [5]),
+    ],
+)
+def test_filters(terms, chosen):
+    assert selection.filtered(NAMES, terms) == [NAMES[i] for i in chosen]
+
+
+@pytest.mark.parametrize("terms", ["19,21", "40-19", "", "Conv*"])
+def test_a_term_that_matches_nothing_is_refused(terms):
+    with pytest.raises(BurnishError, match="No problem matches"):
+        selection.filtered(NAMES, terms)
+
+
+def test_shards_cover_each_problem_once():
+    assert sorted(name for i in range(1, 5) for name in selection.shard(NAMES, f"{i}/4")) == sorted(NAMES)
+
+
+def test_samples():
+    assert selection.sample(NAMES, 2) == {NAMES[1], NAMES[4]}
+    assert selection.sample(NAMES, 9) == set(NAMES)
+    assert selection.sample(NAMES, 0) == set()

@@ -1,0 +1,124 @@
+import json
+import os
+import signal
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from burnish import load
+from burnish.cli import targets
+from burnish.core.device import Device
+
+COMMAND = [sys.executable, "-m", "burnish"]
+ENVIRONMENT = {"PYTHONPATH": os.pathsep.join(sys.path)}
+
+
+def test_help_does_not_load_pytorch():
+    command = [sys.executable, "-X", "importtime", *COMMAND[1:], "--help"]
+    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | ENVIRONMENT, check=True)
+    assert all(name in done.stdout for name in ("optimize", "profile", "bench", "doctor"))
+    assert "torch" not in done.stderr
+
+
+def test_optimize_saves_a_bundle_that_computes_the_same(burnish, problem, tmp_path, device):
+    path, bundle = problem(), tmp_path / "new folder" / "bündel"
+    result = burnish("optimize", path, "--device", device, "--budget", 0, "--force", "--json", "--out", bundle)
+    assert result.exit_code == 0, result.stderr
+    report = json.loads(result.stdout)
+    assert report["frozen"] and report["kernels"] and report["winner"] == "burnish"
+    assert "frozen" in result.stderr and "a line from the problem" in result.stderr
+    model, args, _ = targets.load(targets.Request(str(path), Device.of(device)))
+    with torch.no_grad():
+        fast = load(bundle, model)
+        torch.testing.assert_close(fast(*args), model(*args))
+    assert not fast.fallbacks
+
+
+def test_profile(burnish, problem, tmp_path, device):
+    (tmp_path / "profile.json").write_text('{"format": "burnish profile 1"}')
+    result = burnish("profile", problem(), "--live", "--device", device, "--out", tmp_path / "profile.json")
+    assert result.exit_code == 0, result.stderr
+    assert "softmax" in result.stdout and "roofline" in result.stdout
+    saved = json.loads((tmp_path / "profile.json").read_text())
+    assert not saved["frozen"]
+    assert saved["entries"][0]["bytes"] == 4 * (50 + 2 * 30 * 50)
+
+
+def test_doctor_runs_a_kernel(burnish, device):
+    result = burnish("doctor", "--device", device, "--json")
+    assert result.exit_code == 0, result.stdout
+    assert json.loads(result.stdout)["findings"][-1]["subject"] == "trial run"
+
+
+def test_doctor_names_a_missing_compiler(burnish, monkeypatch):
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    result = burnish("doctor", "--device", "cpu")
+    assert result.exit_code == 2
+    assert "no-such-compiler" in result.stdout
+
+
+@pytest.mark.parametrize("command", ["optimize", "profile"])
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"old": "class Model", "new": "class class"}, "line 3: invalid syntax"),
+        ({"encoding": "latin-1"}, "UTF-8"),
+        ({"old": "import torch", "new": "\0"}, "not Python source"),
+        ({"old": "import torch", "new": "import no_such_module"}, "line 1: ModuleNotFoundError"),
+        ({"old": "import torch", "new": "raise SystemExit(0)"}, "SystemExit"),
+        ({"old": "def get_inputs", "new": "def other"}, "does not define get_inputs"),
+        ({"old": "[torch.randn(30, 50)]", "new": "None"}, "NoneType"),
+        ({"old": "[50]", "new": "[50, 1]"}, "TypeError"),
+        ({"old": "30, 50", "new": "30, 51"}, "must match"),
+        ({"old": "30, 50)", "new": "30, 50), 1"}, "argument"),
+        ({"old": "return (x", "new": "raise ValueError('no [/good]'); (x"}, "no [/good]"),
+        ({"old": "30, 50", "new": "10**12, 50"}, "memory"),
+    ],
+)
+def test_a_broken_problem(refused, problem, tmp_path, command, change, cause):
+    assert cause in refused(command, problem(**change), "--out", tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        (["absent.py"], "No such file"),
+        (["."], "Is a directory"),
+        (["problem.py:absent"], "no function absent"),
+        (["problem.py:get_inputs"], "must return (model, args)"),
+        (["problem.py", "--device", "cuda:99"], "absent"),
+        (["problem.py", "--device", "toaster"], "not a device"),
+        (["problem.py", "--budget", "soon"], "length of time"),
+        (["problem.py", "--dtype", "int3"], "bfloat16"),
+        (["problem.py", "--batch", "2"], "hf:"),
+        (["hf:./"], "Cannot load"),
+    ],
+)
+def test_bad_usage(refused, problem, monkeypatch, words, cause):
+    monkeypatch.chdir(problem().parent)
+    assert cause in refused("optimize", *words)
+
+
+@pytest.mark.parametrize("command", ["optimize", "profile"])
+@pytest.mark.parametrize("out", ["problem.py", "problem.py/inside", ".", "x" * 300])
+def test_a_bad_out_is_found_before_the_target_is_loaded(refused, problem, monkeypatch, command, out):
+    path = problem(old="import torch", new="1 / 0")
+    before = path.read_bytes()
+    monkeypatch.chdir(path.parent)
+    assert "ZeroDivisionError" not in refused(command, path, "--out", out)
+    assert path.read_bytes() == before and list(path.parent.iterdir()) == [path]
+
+
+def test_ctrl_c_ends_cleanly(problem, tmp_path):
+    command = [*COMMAND, "optimize", problem(), "--device", "cpu", "--out", tmp_path / "out"]
+    environment = os.environ | ENVIRONMENT
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=environment, start_new_session=True) as run:
+        assert any("search" in line for line in run.stderr)
+        os.killpg(run.pid, signal.SIGINT)
+        rest = run.stderr.read()
+    assert run.returncode == 130
+    assert "Interrupted" in rest and "Traceback" not in rest
+    assert not (tmp_path / "out").exists()
