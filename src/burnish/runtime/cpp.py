@@ -22,6 +22,7 @@ _INCLUDE = Path(__file__).with_name("include")
 _FLAGS = (
     *("-std=c++17", "-O2", "-fopenmp", "-shared", "-fPIC", "-pipe", "-Wno-psabi"),
     *("-fno-math-errno", "-ffp-contract=fast", "-fwrapv"),  # integers wrap as in PyTorch; NaN and order are respected
+    "-fno-strict-aliasing",  # GCC drops stores that only an `asm` operand of another type reads
 )
 _SECONDS_TO_BUILD = 300
 _SEAL_BYTES = hashlib.sha256().digest_size

@@ -25,6 +25,7 @@ from burnish.core.errors import BuildError
 from burnish.runtime.triton_worker import Job, explain, load_module
 
 _PATCHING = threading.Lock()
+_Builder = interpreter.InterpreterBuilder
 
 # The interpreter has no libdevice. PyTorch has these functions under the same names, and a few under others.
 _SAME = (
@@ -75,7 +76,8 @@ def _interpreting() -> Iterator[None]:
         stack.callback(interpreter._patch_lang(_launch).restore)
         stack.enter_context(patch.multiple(JITFunction, __call__=_call, __get__=_bind, create=True))
         options = replace(builder.options, debug=True, sanitize_overflow=False)
-        stack.enter_context(patch.multiple(builder, options=options, create_assert=_assert))
+        mended = {"create_assert": _assert, "binary_op": _binary, "cast_impl": _cast, "create_dot": _dot}
+        stack.enter_context(patch.multiple(builder, options=options, **mended))
         functions = {name: partial(_elementwise, function) for name, function in _LIBDEVICE.items()}
         for module in (libdevice, tl.extra.cuda.libdevice):
             stack.enter_context(patch.dict(vars(module), functions))
@@ -95,6 +97,26 @@ def _bind(function: Any, tensor: Any, owner: type) -> Any:
 def _assert(condition: Any, message: str) -> None:
     if not condition.data.all():
         raise IndexError(message)
+
+
+def _binary(a: Any, b: Any, operation: Any) -> Any:
+    """The interpreter gives a comparison the type of its operands, and a broadcast then makes numbers of it."""
+    result = _Builder.binary_op(interpreter.interpreter_builder, a, b, operation)
+    truth = operation(a.data, b.data)
+    return interpreter.TensorHandle(truth, tl.int1) if truth.dtype == bool else result
+
+
+def _cast(source: Any, kind: Any) -> Any:
+    """The interpreter holds bfloat16 as bits, and truncates on the way there."""
+    if kind.scalar != tl.bfloat16:
+        return _Builder.cast_impl(interpreter.interpreter_builder, source, kind)
+    bits = torch.from_numpy(np.array(source.data)).bfloat16().view(torch.uint16).numpy()
+    return interpreter.TensorHandle(bits, tl.bfloat16)
+
+
+def _dot(a: Any, b: Any, *rest: Any) -> Any:
+    """It would multiply those bits."""
+    return _Builder.create_dot(interpreter.interpreter_builder, _cast(a, tl.float32), _cast(b, tl.float32), *rest)
 
 
 def _elementwise(function: Callable[..., torch.Tensor], *operands: Any) -> Any:

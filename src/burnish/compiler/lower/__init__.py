@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from typing import Any
 
 from burnish.compiler.ir.index import Index, Variable
@@ -21,7 +21,12 @@ def lower(plan: Plan, lowering: Lowering) -> Lowering:
     for call in plan.steps:
         assert isinstance(call, Call)
         for name, tensor in _lower_call(call, plan, values, lowering).items():
-            values[name] = lowering.store(tensor, buffer_of(plan, name)) if name in plan.outputs else tensor
+            values[name] = tensor
+            if name in plan.outputs:
+                buffer = buffer_of(plan, name)
+                stored = lowering.store(tensor, buffer)
+                if not any(gap.terms for gap in _gaps(buffer)):  # fusion finds an element by dividing its offset
+                    values[name] = stored
     require(all(name in values for name in plan.outputs))
     return lowering
 
@@ -33,7 +38,7 @@ def lower_alone(call: Call, plan: Plan, used: Collection[str], device: Device) -
         needed = [name for name in call.writes if name in used]
         require(needed and not call.has_effects)
         _inputs(plan, needed, device)
-        require(call.is_view or all(_is_dense(buffer_of(plan, name)) for name in needed))
+        require(call.is_view or all(gap.low >= 0 for name in needed for gap in _gaps(buffer_of(plan, name))))
         results = _lower_call(call, plan, _inputs(plan, call.reads, device), lowering)
         require(all(name in results for name in needed))
     except Unsupported:
@@ -69,13 +74,10 @@ def _lower_call(call: Call, plan: Plan, values: dict[str, Any], lowering: Loweri
     return dict(zip(call.writes, lower_operator(site, call.operator, args, kwargs), strict=False))
 
 
-def _is_dense(buffer: Buffer) -> bool:
-    dims = [
-        (stride, extent) for stride, extent in zip(buffer.strides, buffer.shape, strict=True) if extent.constant != 1
-    ]
-    expected = Index.of(1)
-    for stride, extent in sorted(dims, key=lambda dim: dim[0].typical):
-        if stride is not expected:
-            return False
-        expected = expected * extent
-    return True
+def _gaps(buffer: Buffer) -> Iterator[Index]:
+    """The elements that each dimension's stride skips. Negative where elements overlap."""
+    filled = Index.of(1)
+    for stride, extent in sorted(zip(buffer.strides, buffer.shape, strict=True), key=lambda dim: dim[0].typical):
+        if extent.constant != 1:
+            yield stride - filled
+            filled = filled + stride * (extent - 1)

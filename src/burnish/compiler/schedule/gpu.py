@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from burnish.compiler.ir.nest import Matmul, Nest, volume
-from burnish.compiler.schedule.model import Model, scaled
+from burnish.compiler.schedule.model import SMALL_KERNEL, Model, scaled
 from burnish.compiler.schedule.tiling import Bands, Schedule, elements, power_of_two_above, programs
 
 LANES_IN_A_WARP = 32
@@ -53,7 +53,7 @@ class Gpu(Model):
         schedule = self._for_reduction(nest, bands) if bands.depth else self._for_elementwise(nest, bands)
         while schedule.columns > 1 and self._size(nest, schedule) > 256 and self._is_short_of_programs(nest, schedule):
             schedule = scaled(schedule, columns=0.5)
-        if self._is_short_of_programs(nest, schedule, each=2):
+        if volume(nest.axes).typical > SMALL_KERNEL and self._is_short_of_programs(nest, schedule, each=2):
             schedule = self._split_to_fill(nest, schedule, 8 * self.device.cores)
         per_thread = 16 if bands.depth or bands.rows else max(schedule.columns // 128, 1)
         return replace(schedule, warps=min(max(self._size(nest, schedule) // (LANES_IN_A_WARP * per_thread), 1), 16))

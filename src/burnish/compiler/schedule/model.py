@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from burnish.compiler.axes import step
 from burnish.compiler.ir.index import Division
 from burnish.compiler.ir.nest import Matmul, Nest, volume
 from burnish.compiler.ir.node import find
@@ -69,7 +70,9 @@ class Model:
             return bool(producer.reduces) or _is_cheap_to_repeat(producer, kernel.matmuls[0])
         if not producer.reduces or volume(kernel.axes).typical <= SMALL_KERNEL:
             return True
-        return volume(kernel.parallel | kernel.splittable).typical >= self.device.cores
+        if kernel.shared and _transposes(kernel):
+            return False
+        return volume(kernel.parallel | kernel.splittable).typical >= 0.75 * self.device.cores
 
     def _best_matmul(self, nest: Nest, overhead: int) -> Schedule:
         """The option that ends soonest, if a tile costs its area and `overhead` for each line that it loads."""
@@ -108,3 +111,9 @@ def _is_cheap_to_repeat(producer: Nest, matmul: Matmul) -> bool:
         return True  # it is no operand
     products = volume(matmul.reduce.free | {matmul.depth}).typical
     return products // volume(producer.free).typical <= MOST_REPEATED_LINES and not find([producer], Division)
+
+
+def _transposes(nest: Nest) -> bool:
+    """Whether its largest accesses are contiguous along different axes, which a tile of whole rows serves badly."""
+    largest = [access.offset for access in nest.accesses if access.offset.free == nest.accesses[0].offset.free]
+    return any(step(offset, nest.axes[-1]) > step(largest[0], nest.axes[-1]) for offset in largest)

@@ -158,9 +158,7 @@ BURNISH_INLINE bool any_lane(mask m) {
 }
 
 // LANES elements in memory, at any address and under any alias.
-template <class T> struct __attribute__((may_alias)) Bytes {
-    char bytes[sizeof(T) * LANES];
-};
+template <class T> using Bytes = unsigned char[sizeof(T) * LANES];
 
 template <class T> BURNISH_INLINE vec<T> read(const void* p) {
     typedef vec<T> Unaligned __attribute__((aligned(1), may_alias));
