@@ -61,6 +61,17 @@ def compiling() -> Iterator[None]:
         torch.compiler._is_compiling_flag = before
 
 
+@contextmanager
+def without_cudnn() -> Iterator[None]:
+    """`torch.backends.cudnn.flags` would reset all of the other flags meanwhile."""
+    before = torch._C._get_cudnn_enabled()
+    torch._C._set_cudnn_enabled(False)
+    try:
+        yield
+    finally:
+        torch._C._set_cudnn_enabled(before)
+
+
 class BeforeWrites(TorchDispatchMode):
     """Shows each tensor to `notify` just before an operator writes to it."""
 

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
 from itertools import takewhile
 from typing import Any
 
@@ -93,10 +93,23 @@ class _Watcher(TorchFunctionMode):
         self.graph = get_proxy_mode().tracer.graph  # type: ignore[union-attr]
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = kept_whole(func, args)(*args, **(kwargs or {}))
+        with _traceable(getattr(func, "__name__", "")):
+            result = kept_whole(func, args)(*args, **(kwargs or {}))
         for node in takewhile(lambda node: "origin" not in node.meta, reversed(self.graph.nodes)):
             node.meta["origin"] = self.origin()
         return result
+
+
+@contextmanager
+def _traceable(function: str) -> Iterator[None]:
+    """Steers a torch function around two things that functionalisation does not understand."""
+    with ExitStack() as settings:
+        if torch.is_inference_mode_enabled():
+            settings.enter_context(torch.inference_mode(False))
+            settings.enter_context(torch.no_grad())
+        if function.startswith(("batch_norm", "instance_norm")):
+            settings.enter_context(internals.without_cudnn())  # whose batch norm hides that it writes its statistics
+        yield
 
 
 def _unwrapped(tensor: Tensor) -> Tensor:

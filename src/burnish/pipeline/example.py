@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import gc
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -12,7 +11,7 @@ from torch import Tensor, nn
 
 from burnish.capture import Snapshot, State
 from burnish.core.device import Device
-from burnish.core.errors import BurnishError, first_line
+from burnish.core.errors import BurnishError, first_line, is_out_of_memory
 from burnish.core.tree import Flat
 from burnish.judge import hold
 from burnish.runtime.optimized import original
@@ -37,7 +36,8 @@ class Example:
     def borrowed(self) -> Iterator[None]:
         """Holds the device, and runs the model once to learn what it returns and what it changes."""
         cards = [self.device.index] if self.device.kind == "cuda" else []
-        with hold(self.device), torch.random.fork_rng(cards, device_type="cuda"), torch.no_grad(), self._room():
+        on_card = torch.cuda.device(cards[0]) if cards else nullcontext()
+        with hold(self.device), on_card, torch.random.fork_rng(cards), torch.no_grad(), self._room():
             self._snapshot = Snapshot(self.model, self.args, self.kwargs)
             try:
                 self._rehearse()
@@ -83,10 +83,8 @@ class Example:
         try:
             with self._snapshot.watching():
                 return self.model(*self.args, **self.kwargs)
-        except (torch.OutOfMemoryError, MemoryError):
-            raise
         except Exception as error:
-            if _is_out_of_memory(error):
+            if is_out_of_memory(error):
                 raise
             remedy = "Make sure that `model(*args, **kwargs)` runs."
             if len(self._devices) > 1 and "device" in str(error):
@@ -99,9 +97,8 @@ class Example:
         try:
             yield
         except (MemoryError, RuntimeError) as error:
-            if not _is_out_of_memory(error):
+            if not is_out_of_memory(error):
                 raise
-            gc.collect()
             raise BurnishError(
                 f"Memory ran out on {self.device}: checking a model takes a few times what running it does. "
                 "Use a smaller example, or free the device."
@@ -134,7 +131,3 @@ def _main_device(devices: Mapping[torch.device, str]) -> Device:
         places = " and ".join(f"{devices[card]} is on {card}" for card in cards)
         raise BurnishError(f"Burnish optimises for one device, but {places}. Move them to one.")
     return Device.of(cards[0] if cards else "cpu")
-
-
-def _is_out_of_memory(error: BaseException) -> bool:
-    return isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error)

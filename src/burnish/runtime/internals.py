@@ -27,7 +27,7 @@ def schema(operator: OpOverload) -> torch.FunctionSchema:
 
 def is_composite(operator: OpOverload) -> bool:
     """Whether it is written in other operators, in which case nothing holds it to its schema's word on aliasing."""
-    return operator._can_decompose()
+    return torch._C._dispatch_has_kernel(operator.name()) and operator._can_decompose()  # `mul.int` has none
 
 
 def drop_cublas_workspaces() -> None:
@@ -45,7 +45,7 @@ def is_transforming() -> bool:
         torch._C._len_torch_dispatch_stack()
         or torch._C._are_functorch_transforms_active()
         or torch.autograd.forward_ad._current_level >= 0
-        or torch._C._is_tracing()  # type: ignore[attr-defined]
+        or torch._C._is_tracing()
     )
 
 
