@@ -209,3 +209,13 @@ def test_a_right_kernel_passes(name, device):
 @pytest.mark.parametrize("name", WRONG)
 def test_an_honest_bug_is_rejected(name, device):
     assert judged(WRONG[name], device).status == "rejected"
+
+
+def test_inductors_kernels_pass(device):
+    def function(x, w):
+        y = x @ w
+        return F.gelu(y), F.mish(x), layer_norm(x), y.softmax(-1), x.logsumexp(0), x.var(1), F.mse_loss(x, x.tanh())
+
+    args = torch.rand(40, 1000, device=device), torch.randn(1000, 77, device=device) / 30
+    verdict = check_callables(function, {"inductor": torch.compile(function)}, args)["inductor"]
+    assert verdict.passed, verdict.reason

@@ -140,7 +140,7 @@ def _isolation(modules: Sequence[nn.Module], cards: Sequence[int]) -> Callable[[
 
     @contextmanager
     def isolated() -> Iterator[None]:
-        tables = [vars(module) for module in modules]
+        tables: list[Any] = [vars(module) for module in modules]
         tables += [value for table in tables for value in table.values() if isinstance(value, dict | list)]
         saved = [copy.copy(table) for table in tables]
         try:

@@ -107,7 +107,7 @@ def infer(example: Tensor, trace: Trace) -> Domain:
     if not is_fragile and (example.dtype == torch.bool or (low >= 0 and high == 1 and example.numel() > 2)):
         return TwoValued(0, 1)
     if example.dtype in _SIGNED and all(map(_only_computes, trace.steps)) and (low, high) != (0, 0):
-        return Integers(min(max(-low, high, 2), torch.iinfo(example.dtype).max), bool((example == 0).any()))
+        return Integers(min(int(max(-low, high, 2)), torch.iinfo(example.dtype).max), bool((example == 0).any()))
     is_sorted = example.ndim == 0 or (example.ndim == 1 and bool((example[1:] >= example[:-1]).all()))  # offsets
     return Fixed(example.clone()) if is_sorted else Shuffled(example.clone())
 

@@ -15,6 +15,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, UntypedStorage
 
+from burnish.core.errors import is_out_of_memory
 from burnish.judge import operators
 from burnish.judge.internals import Mode, OpOverload, tree_map_only
 from burnish.judge.operators import Arguments
@@ -66,10 +67,9 @@ class Oracle(Mode):
         try:
             if can_widen:
                 return self._run_promoted(op, arguments, max(inexact, key=_precision, default=torch.float32))
-        except torch.OutOfMemoryError:
-            raise
-        except (RuntimeError, TypeError):  # no float64 kernel
-            pass
+        except Exception as error:  # mostly for want of a float64 kernel; any other fault shows again below
+            if is_out_of_memory(error):
+                raise
         return self._run_narrow(op, arguments, targets)
 
     def _run_promoted(self, op: OpOverload, arguments: Arguments, dtype: torch.dtype) -> Any:

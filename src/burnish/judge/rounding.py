@@ -170,8 +170,7 @@ class Rounding(Mode):
             arguments = arguments | {key: to_tf32(arguments[key]) for key in (left, right)}
         if not self._gain:
             return op(**arguments)
-        squares = {key: value**2 if _is_factor(key, value) else value for key, value in arguments.items()}
-        spread = op(**squares).sqrt_()  # the size of a sum of these terms with random signs
+        spread = op(**_squared(arguments)).sqrt_()  # the size of a sum of these terms with random signs
         terms = math.prod(arguments[right].shape[1:]) if name == "convolution" else arguments[left].shape[-1]
         result = op(**arguments) if self._pair % 2 else _skipping_zeros(op, arguments, left, right)
         error = torch.hypot(spread, result).mul_((2 + math.sqrt(terms) / 3) * self._unit)
@@ -195,7 +194,8 @@ def _skipping_zeros(op: OpOverload, arguments: Arguments, left: str, right: str)
     a, b = arguments[left], arguments[right]
     if operators.written(op, arguments) or bool((a.sum() + b.sum()).isfinite()):
         return op(**arguments)
-    zeros = {key: torch.zeros_like(value) for key, value in arguments.items() if isinstance(value, Tensor)}
+    biases = [key for key, value in arguments.items() if isinstance(value, Tensor) and key not in (left, right)]
+    zeros = {key: torch.zeros_like(arguments[key]) for key in biases}
     meetings = [(~a.isfinite(), b != 0), (a != 0, ~b.isfinite())]
     reached = sum(op(**arguments | zeros | {left: one.double(), right: other.double()}) for one, other in meetings)
     finite = {left: a.nan_to_num(0.0, 0.0, 0.0), right: b.nan_to_num(0.0, 0.0, 0.0)}
@@ -206,8 +206,9 @@ def _floats(tree: Any) -> list[Tensor]:
     return [tensor for tensor in operators.tensors(tree) if tensor.dtype == torch.float64]
 
 
-def _is_factor(key: str, value: Any) -> bool:
-    return isinstance(value, Tensor) or key in ("alpha", "beta")
+def _squared(arguments: Arguments) -> Arguments:
+    factors = [key for key, value in arguments.items() if isinstance(value, Tensor) or key in ("alpha", "beta")]
+    return arguments | {key: arguments[key] ** 2 for key in factors}
 
 
 def _as_rows(tensor: Tensor, arguments: Arguments) -> Tensor:

@@ -89,6 +89,7 @@ class Runner:
             size = sum(tensor.untyped_storage().nbytes() for tensor in bench.inputs)
             if self._make_room(4 * size, keep=trial) or len(bench.ready) >= _KEPT_PLANS:
                 bench.ready = OrderedDict((key, item) for key, item in bench.ready.items() if key in batch)
+            work: Work
             executable, work = _built(bench.problem, plan, bench.inputs)
             work()
             if self._device.kind == "cuda" and bench.reference_seconds < _GRAPH_SECONDS and not _waits_for_device(work):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import signal
+import site
 import socket
 import subprocess
 import sys
@@ -170,8 +171,9 @@ class Worker:
 def _environment(role: Role) -> dict[str, str]:
     """The user's, less allocators whose memory cannot be shared, and with the way to this very package."""
     environment = {key: value for key, value in os.environ.items() if not key.endswith("_ALLOC_CONF")}
-    roots = [str(Path(__file__).parents[2]), environment.get("PYTHONPATH"), str(Path(torch.__file__).parents[1])]
-    environment["PYTHONPATH"] = os.pathsep.join(filter(None, roots))
+    root = str(Path(__file__).parents[2])
+    if root not in site.getsitepackages():  # which must not come before the standard library
+        environment["PYTHONPATH"] = os.pathsep.join(filter(None, [root, environment.get("PYTHONPATH")]))
     if role == "examiner":  # its idle threads must not spin on the cores that the runner is being timed on
         environment |= {"GOMP_SPINCOUNT": "10000", "KMP_BLOCKTIME": "1"}
     return environment
