@@ -18,10 +18,17 @@ def summary(report: Report) -> RenderableType:
     parts: list[RenderableType] = [Text(f"{report.device}, {text.mode(report.frozen)}", style="bold")]
     if report.regions:
         parts += _regions(report.regions)
-    headers = ("", ">time", ">over eager", ">error against float64", "")
+    headers = ("", ">time", ">over eager", ">error vs float64", "")
     parts.append(text.table(headers, (_contender(each, report) for each in report.contenders)))
     parts.append(Text(_outcome(report), style="bold"))
     return Group(*parts, *map(Text, _remarks(report)))
+
+
+def rejections(report: Report) -> Iterator[str]:
+    """A sample for each region that was left without a kernel."""
+    for region in report.regions:
+        if region.rejections and not region.kernels:
+            yield f"A candidate for {text.operators(region.ops)} was rejected: {region.rejections[0]}"
 
 
 def _regions(regions: tuple[RegionReport, ...]) -> Iterator[RenderableType]:
@@ -77,17 +84,12 @@ def _outcome(report: Report) -> str:
 
 
 def _remarks(report: Report) -> Iterator[str]:
-    kernels = text.counted(len(report.kernels), "kernel")
-    yield (
-        f"{report.kernel_share:.0%} of the time is in Burnish's {kernels}. "
-        f"The search took {text.duration(report.search_seconds)}."
-    )
+    kernels = f"Burnish's {text.counted(len(report.kernels), 'kernel')}" if report.kernels else "Burnish's kernels"
+    yield f"{report.kernel_share:.0%} of the time is in {kernels}. The search took {report.search_seconds:.1f} s."
     if report.left_to_pytorch:
         left = ", ".join(f"{op} ({count})" for op, count in report.left_to_pytorch.items())
         yield f"Left to PyTorch: {left}."
-    for region in report.regions:
-        if region.rejections and not region.kernels:
-            yield f"A candidate for {text.operators(region.ops)} was rejected: {region.rejections[0]}"
+    yield from rejections(report)
     for each in report.contenders:
         if each.verdict and not each.verdict.passed and not any(each.verdict.reason in note for note in report.notes):
             yield f"{_name(each.name)}, {each.verdict.status}: {each.verdict.reason}"

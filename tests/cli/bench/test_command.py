@@ -79,3 +79,9 @@ def test_a_foreign_or_damaged_result_file_is_left_alone(refused, problem, tmp_pa
 def test_bad_usage(refused, problem, monkeypatch, words, cause):
     monkeypatch.chdir(problem().parent)
     assert cause in refused("bench", *words)
+
+
+def test_a_damaged_store_is_reported_once(refused, problem, tmp_path, monkeypatch):
+    monkeypatch.setenv("BURNISH_HOME", str(tmp_path))
+    (tmp_path / "store.sqlite").write_text("This is not a database at all.")
+    assert "damaged" in refused("bench", problem().parent)

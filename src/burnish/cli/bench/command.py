@@ -28,6 +28,7 @@ from burnish.report.bench import result_line
 from burnish.report.suite import Result, Run, Settings, Suite
 from burnish.runtime import missing_toolchain
 from burnish.runtime.triton_pool import cores
+from burnish.search import Store
 
 _CORES_A_WORKER = 3
 _CARD_BYTES_A_WORKER = 2 << 30  # three CUDA contexts with their libraries: its own and its judge's two
@@ -50,8 +51,7 @@ def run(request: Request, out: Path | None, as_json: bool) -> None:
     chosen = selection.filtered(list(paths), request.filter)
     names = selection.shard(chosen, request.shard)
     limits, settings = _limits(request), _settings(request)
-    if reason := missing_toolchain(request.device):
-        raise BurnishError(reason)
+    _check_machine(request.device)
     path = out or _default_file(settings, request.folder)
     output.check_writable(path)
     suite = results.add(path, Suite(settings, tuple(names)))
@@ -81,6 +81,13 @@ def merge(folder: Path, terms: str | None, parts: Sequence[Path], out: Path | No
         output.check_writable(out)
         suite = results.add(out, suite.of(names))
     _show(suite.of(names), as_json)
+
+
+def _check_machine(device: Device) -> None:
+    """What would fail every problem is said once."""
+    with Store():
+        if reason := missing_toolchain(device):
+            raise BurnishError(reason)
 
 
 def _show(suite: Suite, as_json: bool) -> None:

@@ -13,6 +13,7 @@ from burnish.core.device import Device
 from burnish.core.errors import is_out_of_memory
 from burnish.core.precision import Precision
 from burnish.core.report import Report
+from burnish.report.closing import rejections
 from burnish.report.suite import Result
 
 _MATMULS = {"mm", "addmm", "bmm", "baddbmm"}
@@ -54,7 +55,7 @@ def result_of(job: Job, report: Report) -> Result:
         kernels=len(report.kernels),
         kernel_share=report.kernel_share,
         search_seconds=report.search_seconds,
-        notes=report.notes,
+        notes=(*report.notes, *rejections(report)),
     )
 
 

@@ -9,9 +9,11 @@ import signal
 import sys
 import threading
 import time
+import traceback
 from contextlib import suppress
 from dataclasses import replace
 from multiprocessing.connection import Connection
+from pathlib import Path
 
 import torch
 
@@ -21,7 +23,7 @@ from burnish.cli.bench.measure import measure
 from burnish.cli.failures import explain
 from burnish.cli.targets.memory import footprint
 from burnish.core.device import Device
-from burnish.core.errors import is_out_of_memory
+from burnish.core.errors import BurnishError, is_out_of_memory
 from burnish.core.precision import Precision
 
 # Draws, float64 truth, and the outputs of every contender.
@@ -49,8 +51,16 @@ def _attempt(job: Job, device: Device, warm_judge: judge.Judge) -> Answer:
         with judge.hold(device):
             result, crowded = measure(job, device, warm_judge)
     except (Exception, SystemExit) as error:
-        result, crowded = job.failed(explain(error)), is_out_of_memory(error)
+        result, crowded = job.failed(explain(error) + _place(error)), is_out_of_memory(error)
     return Answer(replace(result, wall_seconds=time.monotonic() - start), crowded)
+
+
+def _place(error: BaseException) -> str:
+    """Stands in for the traceback of a fault in Burnish, which nobody would see."""
+    package = Path(judge.__file__).parent.parent
+    frames = [each for each in traceback.extract_tb(error.__traceback__) if Path(each.filename).is_relative_to(package)]
+    places = [f"{Path(frame.filename).relative_to(package)}:{frame.lineno}" for frame in frames[-3:]]
+    return "" if isinstance(error, BurnishError) else f" (at {', '.join(places)})"
 
 
 def _tidy(device: Device) -> bool:
