@@ -60,8 +60,8 @@ def left_to_pytorch(plan):
     return [step.op for step in plan.steps if isinstance(step, Call) and not step.is_view]
 
 
-def assert_like_eager(results, function, tensors):
-    """As exact as eager, by the measure of float64, within a small factor and a few ulps."""
+def assert_like_eager(results, function, tensors, rounding=0):
+    """As exact as eager, by the measure of float64, within a small factor, a few ulps, and `rounding` on the way."""
     expected = tree_leaves(function(*tensors))
     truths = tree_leaves(function(*(x.double() if x.is_floating_point() else x for x in tensors)))
     for actual, eager, truth in zip(results, expected, truths, strict=True):
@@ -75,11 +75,11 @@ def assert_like_eager(results, function, tensors):
         if finite.any():
             truth = truth[finite].double()
             allowed = 4 * (eager[finite] - truth).abs().max() + 8 * torch.finfo(eager.dtype).eps * truth.abs().max()
-            assert (actual[finite] - truth).abs().max() <= allowed
+            assert (actual[finite] - truth).abs().max() <= allowed + 4 * rounding * (1 + truth.abs().max())
 
 
-def check(function, tensors, target, **options):
+def check(function, tensors, target, rounding=0, **options):
     tensors = placed(tensors, target)
     plan = compiled(function, tensors, target, **options)
-    assert_like_eager(run(plan, tensors, target), function, tensors)
+    assert_like_eager(run(plan, tensors, target), function, tensors, rounding)
     return plan

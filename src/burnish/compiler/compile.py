@@ -77,7 +77,7 @@ def _compile(problem: Problem, settings: Settings, prefix: str) -> Compiled:
     fusion = fuse(lowering.nests, reference.outputs, lowering.layouts, model.pays, against)
 
     fixed = set(reference.weights if problem.frozen else ())
-    kernels = []
+    kernels: list[Scheduled] = []
     for nest in fusion.kernels:
         runs_once = problem.frozen and all(buffer.name in fixed for buffer in nest.reads)
         fixed.update(buffer.name for buffer in nest.writes if runs_once)

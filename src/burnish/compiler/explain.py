@@ -39,7 +39,7 @@ def _body(body: Iterable[Statement], printer: Printer, indent: str) -> None:
             case Fold():
                 text = f"{statement.var} = fold {statement.operation} over {show_axes(statement.axes)} of {text}"
             case Dot():
-                text = f"{statement.var} {'+=' if statement.accumulate else '='} dot over {statement.matmul.depth} of {text}"
+                text = f"{statement.var} {'+' * statement.accumulate}= dot over {statement.matmul.depth} of {text}"
             case Loop():
                 text = f"for each tile of {statement.axis}{', backwards' * statement.backwards}:"
             case When():

@@ -114,7 +114,8 @@ def _shared_axes(reader: Nest, producer: Nest, loads: Sequence[Load]) -> Point:
     context = frozenset().union(*(reader.contexts[load] for load in loads))
     siblings = (reduce.axes for reduce in reader.reduces if not reduce.axes & context)
     own = sorted(producer.reduced)
-    for axes in (context - loads[0].free, *siblings):
+    broadcast = context - loads[0].free
+    for axes in (broadcast, broadcast & reader.reduced, *siblings):
         if volume(axes) is volume(own):
             return dict(zip(own, unflatten(_flattened(sorted(axes)), [axis.extent for axis in own]), strict=True))
     return {}

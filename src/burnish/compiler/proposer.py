@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from burnish.compiler.compile import LIBRARY, Compiled, Settings, compile_problem
-from burnish.compiler.ir.nest import volume
 from burnish.compiler.ir.index import product
+from burnish.compiler.ir.nest import volume
 from burnish.compiler.ir.node import find
 from burnish.compiler.ir.values import FLOAT, Load
 from burnish.compiler.lower import Lowering, lower

@@ -67,7 +67,7 @@ def assemble(plan: Plan, parts: Sequence[Call | Region], chosen: Mapping[str, Pl
 
 
 def _grown_forwards(plan: Plan, device: Device, lower_matmuls: bool) -> tuple[list[_Group], dict[str, Call]]:
-    """Each call joins the latest group that it reads from, if it can. That makes epilogues, and keeps the order valid."""
+    """Each call joins the latest group that it reads from, if it can. That makes epilogues, in a valid order."""
     used = {name for step in plan.steps for name in step.reads} | set(plan.outputs)
     groups: list[_Group] = []
     views: dict[str, Call] = {}

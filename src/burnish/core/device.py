@@ -58,7 +58,7 @@ H100 = Device("cuda", "NVIDIA H100 80GB HBM3", "sm_90", 132, 232_448, 50 << 20)
 def _cuda(index: int) -> Device:
     card = torch.cuda.get_device_properties(index)
     arch = f"sm_{card.major}{card.minor}"
-    shared = card.shared_memory_per_block_optin
+    shared = card.shared_memory_per_block_optin  # type: ignore[attr-defined]
     return Device("cuda", card.name, arch, card.multi_processor_count, shared, card.L2_cache_size, index)
 
 

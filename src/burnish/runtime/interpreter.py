@@ -76,8 +76,8 @@ def _interpreting() -> Iterator[None]:
         stack.callback(interpreter._patch_lang(_launch).restore)
         stack.enter_context(patch.multiple(JITFunction, __call__=_call, __get__=_bind, create=True))
         options = replace(builder.options, debug=True, sanitize_overflow=False)
-        mended = {"create_assert": _assert, "binary_op": _binary, "cast_impl": _cast, "create_dot": _dot}
-        stack.enter_context(patch.multiple(builder, options=options, **mended))
+        stack.enter_context(patch.multiple(builder, options=options, create_assert=_assert))
+        stack.enter_context(patch.multiple(builder, binary_op=_binary, cast_impl=_cast, create_dot=_dot))
         functions = {name: partial(_elementwise, function) for name, function in _LIBDEVICE.items()}
         for module in (libdevice, tl.extra.cuda.libdevice):
             stack.enter_context(patch.dict(vars(module), functions))

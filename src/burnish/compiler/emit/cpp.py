@@ -211,7 +211,7 @@ class _Cpp(Values):
         depth, stride = matmul.depth, matmul.depth.extent * self._panel
         aligned = elements(self.tilings, columns) % self._panel == 0 or all(self.tilings[c].is_whole for c in columns)
         if isinstance(value, Load) and aligned:
-            line = self._line(sorted(matmul.columns)[-1:] if not columns else columns)
+            line = self._line(columns)
             if address := self._in_place(value, packed(line, Index.of(depth), stride), columns):
                 return address, stride
         stride = Index.of(self.tilings[depth].tile * self._panel)

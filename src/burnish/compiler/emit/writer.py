@@ -45,7 +45,7 @@ class Writer:
 
 def variables(program: Program) -> list[Variable]:
     roots = [root for statement in statements(program.body) for root in operands(statement)]
-    extents = [atom.extent for atom in (*program.tilings, *find(roots, Lookup))]
+    extents = [axis.extent for axis in program.tilings] + [lookup.extent for lookup in find(roots, Lookup)]
     return sorted(find([*roots, *extents], Variable), key=str)
 
 

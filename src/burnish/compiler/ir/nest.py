@@ -142,7 +142,7 @@ class Matmul:
     def of(reduce: Reduce) -> Matmul | None:
         if not isinstance(reduce.reducer, Contraction) or len(reduce.axes) != 1:
             return None
-        terms = [node for node in walk(reduce.state, lambda node: node.args if _is(node, "add") else ())]
+        terms = list(walk(reduce.state, lambda node: node.args if _is(node, "add") else ()))
         factors = [node.args for node in terms if _is(node, "mul")]  # type: ignore[attr-defined]
         if len(factors) != sum(not _is(node, "add") for node in terms):
             return None

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 from weakref import WeakValueDictionary
 
 if TYPE_CHECKING:
@@ -16,7 +16,7 @@ N = TypeVar("N", bound="Node")
 class Interned(type):
     """Makes equality a test of identity, so that common subexpressions are found as they are built."""
 
-    _nodes: WeakValueDictionary[tuple[Any, ...], Node] = WeakValueDictionary()
+    _nodes: ClassVar[WeakValueDictionary[tuple[Any, ...], Node]] = WeakValueDictionary()
 
     def __call__(cls, *fields: Any) -> Any:
         # By its text a NaN equals itself, and the two zeros differ.

@@ -219,7 +219,7 @@ class Op(Value):
 
 @dataclass(frozen=True, eq=False)
 class Reduce(Node):
-    """Combines the states at all points of `axes` into one. What lies below is its prologue, what lies above its epilogue.
+    """Combines the states at all points of `axes` into one. Below it lies its prologue, above it its epilogue.
 
     An expression above may use the same axes again. That is how a norm says that it is one pass over one row.
     """
@@ -357,4 +357,4 @@ def padded(value: Value, mask: Mask, fill: Value | Number) -> Value:
 def _label(node: Node) -> object:
     if isinstance(node, Index | Atom):
         return str(node)
-    return getattr(node, "name", None) or getattr(node, "value", None) or isinstance(node, Load) and node.buffer.name
+    return getattr(node, "name", None) or getattr(node, "value", None) or (isinstance(node, Load) and node.buffer.name)

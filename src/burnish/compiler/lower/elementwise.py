@@ -51,10 +51,6 @@ def _exact_on_integers(name: str, x: Value) -> Value:
     return op(name, x) if x.dtype == FLOAT else x
 
 
-def _scaled(x: Operand, factor: Operand) -> Any:
-    return x * factor  # type: ignore[operator]
-
-
 def _clamp(x: Value, min: Operand | None = None, max: Operand | None = None) -> Value:
     raised = x if min is None else op("max", x, min)
     return raised if max is None else op("min", raised, max)
@@ -67,9 +63,9 @@ def _sigmoid(x: Value) -> Value:
 FORMULAS: dict[str, Formula] = {
     **{name: partial(op, name) for name in ["exp", "expm1", "log", "log1p", "tanh", "erf", "sin", "cos", "sqrt"]},
     **{name: partial(_exact_on_integers, name) for name in ["floor", "ceil", "trunc"]},
-    "add": lambda a, b, alpha=1: op("add", a, _scaled(b, alpha)),
-    "sub": lambda a, b, alpha=1: op("sub", a, _scaled(b, alpha)),
-    "rsub": lambda a, b, alpha=1: op("sub", b, _scaled(a, alpha)),
+    "add": lambda a, b, alpha=1: op("add", a, b * alpha),
+    "sub": lambda a, b, alpha=1: op("sub", a, b * alpha),
+    "rsub": lambda a, b, alpha=1: op("sub", b, a * alpha),
     "mul": partial(op, "mul"),
     "neg": lambda x: -x,
     "abs": abs,

@@ -7,9 +7,21 @@ from itertools import accumulate
 from typing import Any
 
 from burnish.compiler.ir.index import Index
-from burnish.compiler.ir.values import EVERYWHERE, FLOAT, INT, LONG, Lookup, Mask, Value, cast, masked, narrow, padded
+from burnish.compiler.ir.values import (
+    EVERYWHERE,
+    FLOAT,
+    INT,
+    LONG,
+    Lookup,
+    Mask,
+    Value,
+    cast,
+    masked,
+    narrow,
+    padded,
+    where,
+)
 from burnish.compiler.ir.values import position as as_value
-from burnish.compiler.ir.values import where
 from burnish.compiler.lower.site import ONE, ZERO, Point, Rules, Shape, Site, Tensor, replaced, require
 
 RULES = Rules()

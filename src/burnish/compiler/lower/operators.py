@@ -64,7 +64,8 @@ class _Decomposition(TorchDispatchMode):
         require(all(isinstance(leaf, torch.Tensor) and leaf.dtype in COMPUTED_AS and leaf.numel() for leaf in leaves))
         shapes = tuple(tuple(map(Index.of, leaf.shape)) for leaf in leaves)
         site = Site(self._site.lowering, shapes, tuple(leaf.dtype for leaf in leaves))
-        lowered = lower_operator(site, operator, *tree_map(self._tensor, (args, kwargs)), self._within)
+        args, kwargs = tree_map(self._tensor, (args, kwargs))
+        lowered = lower_operator(site, operator, args, kwargs, self._within)
         self._lowered.update({id(leaf): (leaf, tensor) for leaf, tensor in zip(leaves, lowered, strict=False)})
         return results
 

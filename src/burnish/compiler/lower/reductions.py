@@ -245,9 +245,16 @@ def _max_pool(
 
 
 def _average_pool(
-    rank: int, site: Site, x: Tensor, size: Any, stride: Any = (), padding: Any = (0,), *rest: Any
+    rank: int,
+    site: Site,
+    x: Tensor,
+    size: Any,
+    stride: Any = (),
+    padding: Any = (0,),
+    ceil: bool = False,
+    counts_padding: bool = True,
+    divisor: int | None = None,
 ) -> Tensor:
-    ceil, counts_padding, divisor = (*rest, *(False, True, None)[len(rest) :])
     require(not ceil and (counts_padding or not any(padding)))
     sums = _pooled(site, SUM, rank, x, size, stride, padding, 1)
     return site.result(lambda at: op("div", sums[at], divisor or math.prod(size) ** (rank // len(size))))

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cache
+from itertools import pairwise
 from typing import Any, TypeVar
 
 import torch
@@ -166,4 +167,4 @@ def _matching_groups(old: Shape, new: Shape) -> list[tuple[slice, slice]]:
         if (other := ends.get(product(old[:stop]), 0)) > cuts[-1][1]:
             cuts.append((stop, other))
     cuts.append((len(old), len(new)))
-    return [(slice(a, c), slice(b, d)) for (a, b), (c, d) in zip(cuts, cuts[1:], strict=False)]
+    return [(slice(a, c), slice(b, d)) for (a, b), (c, d) in pairwise(cuts)]

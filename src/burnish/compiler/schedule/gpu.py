@@ -67,9 +67,10 @@ class Gpu(Model):
         length = math.prod(power_of_two_above(axis.extent.typical) for axis in bands.depth)
         if nest.axes[-1] in bands.columns and nest.axes[-1].extent.typical >= 8:  # contiguous across the reduction
             depth = length if length <= (512 if nest.shared else 64) else 32
-            return Schedule(columns=max(4096 // depth, 32), depth=depth, lanewise=True)
+            return Schedule(columns=max(4096 // depth, 32), depth=depth)
         held = math.prod(power_of_two_above(axis.extent.typical) for axis in nest.shared)
-        depth = max(held, min(length, 4096)) if held <= LONGEST_HELD_ROW else 8192
+        # A longer row takes tiles so large that one program fills a multiprocessor: fewer rows then share the cache.
+        depth = min(max(held, min(length, 4096)), LONGEST_HELD_ROW)
         return Schedule(columns=max(2048 // depth, 1), depth=depth, lanewise=True)
 
     def _is_short_of_programs(self, nest: Nest, schedule: Schedule, each: int = 1) -> bool:

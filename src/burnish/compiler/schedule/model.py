@@ -90,7 +90,7 @@ class Model:
 
     def _split_to_fill(self, nest: Nest, schedule: Schedule, wanted: int) -> Schedule:
         """Splits the reduction so that there are about `wanted` programs, if there would be far fewer."""
-        tilings = self.tilings(nest, schedule)
+        tilings = self.tilings(nest, replace(schedule, split=0))
         tiles = math.prod(tilings[axis].tiles.typical for axis in nest.splittable)
         shares = min(tiles, math.ceil(wanted / programs(tilings)))
         return replace(schedule, split=math.ceil(tiles / shares)) if shares > 1 else schedule
