@@ -46,7 +46,8 @@ def optimize(
     if not _is_watched():
         fast = pipeline.run(model, args, kwargs, options)
         if not fast.report.kernels:
-            message = " ".join(["Burnish returns a model with none of its own kernels.", *fast.report.notes])
+            reasons = fast.report.notes or dict.fromkeys(region.reason for region in fast.report.regions)
+            message = " ".join(["Burnish returns a model with none of its own kernels.", *reasons])
             warnings.warn(f"{message} See its `report`.", FallbackWarning, stacklevel=2)
         return fast
 

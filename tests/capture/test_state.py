@@ -1,3 +1,5 @@
+from abc import ABC
+
 import numpy
 import pytest
 import torch
@@ -19,19 +21,24 @@ def test_paths_read_like_a_state_dict_and_reach_globals():
     model = nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2))
     assert State(model).tensors.keys() == model.state_dict().keys()
     assert State(counting).tensors == {"SHIFT": SHIFT}
+    assert not State(lambda layer: layer.SHIFT).tensors
 
 
 def test_a_snapshot_undoes_every_kind_of_change():
-    class Busy(nn.Module):
+    class Tally:
+        __slots__ = ("total",)
+
+    class Busy(nn.Module, ABC):
         instances_called = 0
 
         def __init__(self):
             super().__init__()
             self.weight, self.other = nn.Parameter(torch.ones(2)), nn.Parameter(torch.ones(2))
-            self.log, self.generator = [], torch.Generator()
+            self.log, self.generator, self.tally = [], torch.Generator(), Tally()
 
         def forward(self, x, cache):
             Busy.instances_called += 1
+            self.latest = self.tally.total = x
             self.log.append(numpy.random.rand())
             self.weight.data[0] += torch.rand((), generator=self.generator)
             self.other.data = torch.zeros(2)
@@ -47,6 +54,7 @@ def test_a_snapshot_undoes_every_kind_of_change():
     assert "Python state" in snapshot.change()
     snapshot.restore()
     assert (Busy.instances_called, CALLS, model.log, cache, numpy.random.rand()) == (0, 0, [], {}, drawn)
+    assert not hasattr(model, "latest") and not hasattr(model.tally, "total")
     assert all(tensor.eq(1).all() for tensor in (x, model.weight, model.other))
     assert torch.equal(model.generator.get_state(), generator)
 

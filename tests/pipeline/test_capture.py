@@ -171,6 +171,31 @@ def test_custom_operators_stay_calls_and_one_that_writes_costs_only_itself(unsea
     assert any("stays with PyTorch" in note for note in fast.report.notes)
 
 
+def test_control_flow_operators_and_compiled_parts_inside_the_model(unsearched):
+    graphs = []
+    inner = torch.compile(lambda x: x.exp(), backend=lambda graph, inputs: graphs.append(graph) or graph.forward)
+
+    def model(x):
+        return torch.cond(x.sum() > 0, torch.sin, torch.cos, (inner(x),)) + 1
+
+    x = torch.rand(3)
+    fast = unsearched(model, x, frozen=True)
+    assert_close([fast(x), fast(-x)], [x.exp().sin() + 1, (-x).exp().cos() + 1])
+    assert any("PyTorch, because it uses a higher-order" in note for note in fast.report.notes)
+    inner(x)
+    assert len(graphs) == 1  # Dynamo has not been put off the user's own function
+
+
+def test_a_container_that_is_returned_twice_stays_one(unsearched):
+    def model(x):
+        shared = [x + 1]
+        return shared, {"again": shared}
+
+    fast = unsearched(model, torch.ones(2), frozen=True)
+    first, second = fast(torch.zeros(2))
+    assert is_exported(fast) and first is second["again"] and first[0].eq(1).all()
+
+
 def test_autocast_is_part_of_the_plan_and_of_the_guards(unsearched, frozen, device):
     layer = nn.Linear(8, 8).to(device)
 

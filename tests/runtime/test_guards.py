@@ -54,6 +54,7 @@ def test_a_call_like_the_example_yields_its_tensors_in_order():
         ('"); raise SystemExit #', "", "raise SystemExit"),
         ([1, 2], (1, 2), "not a list"),
         ([1, 2], [1], "length"),
+        ([[1]] * 2, [[1], [1]], "not shared"),
         ({"a": 1, "b": 2}, {"b": 2, "a": 1}, "keys"),
         (Batch(torch.ones(2)), Batch(torch.ones(2), Mode.SLOW), "argument 0.mode is not FAST"),
     ],

@@ -2,7 +2,7 @@
 
 from burnish.capture.convert import Inexpressible
 from burnish.capture.dynamo import Interceptor, Scope
-from burnish.capture.export import Exported, export
+from burnish.capture.exporting import Exported, export
 from burnish.capture.inductor import compiled
 from burnish.capture.pieces import Piece, Pieces
 from burnish.capture.snapshot import Snapshot

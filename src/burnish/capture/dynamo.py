@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import builtins
 import threading
+import warnings
 import weakref
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -82,7 +83,7 @@ class Interceptor:
         self._allowance -= not self._call.has_traced
         self._call.has_traced = True
         try:
-            with self._tracing(), internals.config.patch(self._settings):
+            with self._tracing(), internals.config.patch(self._settings), warnings.catch_warnings(action="ignore"):
                 return convert()
         except Exception as error:  # if the fault is the model's own, it now raises in the usual way
             failure = f"tracing failed with {first_line(getattr(error, 'inner_exception', error))}"

@@ -51,7 +51,7 @@ class _Layout:
 def _layouts(module: fx.GraphModule) -> list[_Layout]:
     inputs = [internals.example_of(node) for node in module.graph.find_nodes(op="placeholder")]
     nodes: Any = module.graph.output_node().args[0]
-    results = [internals.example_of(node) if isinstance(node, fx.Node) else None for node in nodes]
+    results: list[Any] = [internals.example_of(node) if isinstance(node, fx.Node) else None for node in nodes]
     users = Counter(internals.memory_of(value) for value in (*inputs, *results) if _is_dense(value))
     return [
         _Layout(position, result.stride())
@@ -60,7 +60,7 @@ def _layouts(module: fx.GraphModule) -> list[_Layout]:
     ]
 
 
-def _is_dense(value: Any) -> Any:
+def _is_dense(value: Any) -> bool:
     return isinstance(value, Tensor) and value.layout == torch.strided and not value.is_nested
 
 

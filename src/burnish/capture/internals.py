@@ -42,8 +42,8 @@ def was_written(tensor: FunctionalTensor) -> bool:
 
 def was_reshaped(tensor: FunctionalTensor) -> bool:
     """Whether an in-place operator changed its sizes, its strides or its storage."""
-    moved = torch._functionalize_was_storage_changed(tensor.elem)  # type: ignore[attr-defined]
-    return moved or torch._functionalize_has_metadata_mutation(tensor.elem)  # type: ignore[attr-defined]
+    moved = torch._functionalize_was_storage_changed(tensor.elem)
+    return moved or torch._functionalize_has_metadata_mutation(tensor.elem)
 
 
 def memory_of(tensor: Tensor) -> int:
@@ -80,10 +80,6 @@ class BeforeWrites(TorchDispatchMode):
     def __init__(self, notify: Callable[[Tensor], None]) -> None:
         super().__init__()
         self._notify = notify
-
-    @classmethod
-    def ignore_compile_internals(cls) -> bool:
-        return True  # or Dynamo would mark any compiled part of the model as never to be compiled
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

@@ -44,7 +44,7 @@ class Piece:
         if self.needs_gradients or any(getattr(result, "requires_grad", False) for result in results):
             raise Inexpressible("it records gradients")
         if odd := [value for value in inputs if not is_plain_tensor(value)]:
-            raise Inexpressible(f"it reads a {type(odd[0]).__name__} that is not a plain, dense tensor")
+            raise Inexpressible(f"it reads a {type(odd[0]).__name__} that a plan cannot describe")
         weights = [position for position, tensor in enumerate(inputs) if id(tensor) in weight_ids]
         interpreter = _Interpreter(self._module)
         with because("tracing it failed"):

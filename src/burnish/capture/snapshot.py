@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import random
 from collections import deque
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy
@@ -65,8 +65,11 @@ class Snapshot(PythonSnapshot):
         for _, alias in self._tensors:
             self._unsaved.setdefault(internals.memory_of(alias), []).append(alias)
 
-    def watching(self) -> AbstractContextManager[Any]:
-        return internals.BeforeWrites(self._save)
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        """Parts of the model that the user has compiled run in eager meanwhile, or their writes would go unseen."""
+        with torch.compiler.set_stance("force_eager"), internals.BeforeWrites(self._save):
+            yield
 
     def restore(self) -> None:
         super().restore()

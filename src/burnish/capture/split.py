@@ -41,9 +41,11 @@ def _is_foreign(node: fx.Node) -> bool:
 
 
 def _part(module: fx.GraphModule, run: list[fx.Node]) -> tuple[fx.GraphModule, list[fx.Node], list[fx.Node]]:
+    attributes = {read: None for node in run for read in node.all_input_nodes if read.op == "get_attr"}
+    run = [*attributes, *run]
     inside = set(run)
     reads = list(dict.fromkeys(read for node in run for read in node.all_input_nodes if read not in inside))
-    writes = [node for node in run if not inside.issuperset(node.users)]
+    writes = [node for node in run if node not in attributes and not inside.issuperset(node.users)]
     graph = fx.Graph()
     values = {node: graph.placeholder(f"read_{index}") for index, node in enumerate(reads)}
     for node in run:

@@ -6,6 +6,7 @@ model from another. It follows attributes, containers and closures everywhere, a
 
 from __future__ import annotations
 
+import dis
 import sys
 import sysconfig
 from collections import deque
@@ -15,13 +16,13 @@ from dataclasses import dataclass
 from enum import Enum
 from functools import partial
 from pathlib import Path
-from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from types import CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
 from torch import Tensor, nn
 
 from burnish.core.plan import digest
-from burnish.core.tree import CONSTANTS, attributes_of
+from burnish.core.tree import CONSTANTS
 
 UNSET = object()
 _MOST_ITEMS = 10_000  # a larger container is a table or a data set
@@ -31,7 +32,7 @@ _LIBRARIES = (sysconfig.get_path("stdlib"), str(Path(__file__).parents[1]), "<fr
 
 @dataclass(frozen=True, eq=False)
 class Variable:
-    """A global, a class attribute, or the contents of a closure's cell."""
+    """A global, a class attribute, a slot, or the contents of a closure's cell."""
 
     owner: Any
     name: str
@@ -41,7 +42,7 @@ class Variable:
             return self.owner.get(self.name, UNSET)
         if isinstance(self.owner, type):
             return vars(self.owner).get(self.name, UNSET)
-        with suppress(ValueError):
+        with suppress(AttributeError, ValueError):
             return getattr(self.owner, self.name)
         return UNSET
 
@@ -108,10 +109,12 @@ def _children(value: Any) -> Iterator[tuple[str, Any]]:
             yield "__bases__", value.__bases__
     elif isinstance(value, dict | list | tuple | deque) and len(value) <= _MOST_ITEMS:
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-            if not (isinstance(key, str) and key.startswith(("_state_dict_", "_load_state_dict_"))):
-                yield "" if key in _REGISTRIES else str(key), item
+            label = str(key) if isinstance(key, (*CONSTANTS, Enum)) else type(key).__name__
+            if not label.startswith(("_state_dict_", "_load_state_dict_")):  # hooks that no call runs
+                yield "" if label in _REGISTRIES else label, item
     if _has_state(value):
-        yield "", attributes_of(value)
+        yield "", getattr(value, "__dict__", None)
+        yield from ((name, Variable(value, name)) for name in _slots(type(value)))
         yield "__class__", type(value)
 
 
@@ -123,7 +126,8 @@ def _function_children(function: FunctionType) -> Iterator[tuple[str, Any]]:
         yield from (("__defaults__", function.__defaults__), ("__kwdefaults__", function.__kwdefaults__))
         yield "", vars(function)
         names = dict.fromkeys(name for inner in _nested(code) for name in inner.co_names)
-        for name in names:
+        instructions = (instruction for inner in _nested(code) for instruction in dis.get_instructions(inner))
+        for name in dict.fromkeys(each.argval for each in instructions if each.opname.endswith("_GLOBAL")):
             yield name, Variable(function.__globals__, name)
             if isinstance(module := function.__globals__.get(name), ModuleType) and _is_own(module):
                 yield from ((f"{name}.{member}", Variable(vars(module), member)) for member in names)
@@ -134,9 +138,14 @@ def _has_state(value: Any) -> bool:
     if isinstance(value, type | ModuleType | Tensor | Enum):
         return False
     package = str(type(value).__module__).partition(".")[0]
-    if package == "burnish" or (package == "torch" and not isinstance(value, nn.Module)):
-        return False
+    if package in ("burnish", "torch"):
+        return isinstance(value, nn.Module)
     return isinstance(value, SimpleNamespace) or package not in sys.stdlib_module_names or package == "argparse"
+
+
+def _slots(cls: type) -> list[str]:
+    members = (vars(base) for base in cls.__mro__ if "__slots__" in vars(base))
+    return [name for each in members for name, member in each.items() if isinstance(member, MemberDescriptorType)]
 
 
 def _is_bookkeeping(name: str) -> bool:

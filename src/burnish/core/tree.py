@@ -23,12 +23,13 @@ _MOST_ITEMS = 4096  # a larger container is a table or a data set, and no part o
 class Tree:
     """A container is a class, items and attributes, which covers named tuples, dataclasses and their mixtures.
 
-    Of an opaque value only the class is known. Tensors are numbered in the order of `walk`.
+    Of an opaque value only the class is known. A container that is met twice is "again" the second time. Tensors
+    are numbered in the order of `walk`.
     """
 
-    kind: Literal["tensor", "constant", "member", "opaque", "sequence", "mapping", "object"]
+    kind: Literal["tensor", "constant", "member", "opaque", "sequence", "mapping", "object", "again"]
     cls: str = ""  # as `class_name` gives it
-    value: Any = None  # of a constant; the name of an enumeration's member
+    value: Any = None  # of a constant; the name of an enumeration's member; the number of a container
     spec: Spec | None = None
     keys: tuple[Any, ...] = ()  # of a mapping's items
     items: tuple[Tree, ...] = ()
@@ -58,7 +59,7 @@ class Flat:
     def __init__(self, value: Any, is_tensor: Callable[[Any], bool] = is_plain_tensor) -> None:
         self._is_tensor = is_tensor
         self.tensors: list[torch.Tensor] = []
-        self.containers: list[Any] = []
+        self.containers: dict[int, int] = {}  # from `id` to number; not tuples, whose identity says nothing
         self.classes: dict[str, type] = {}
         self.tree = self._describe(value, ())
 
@@ -75,12 +76,14 @@ class Flat:
         kind = _container_kind(value)
         if kind is None or id(value) in above:
             return Tree("opaque", cls)
-        self.containers.append(value)
+        if id(value) in self.containers:
+            return Tree("again", value=self.containers[id(value)])
+        number = None if isinstance(value, tuple) else self.containers.setdefault(id(value), len(self.containers))
         describe = partial(self._describe, above=(*above, id(value)))
         keys = tuple(value) if kind == "mapping" else ()
         items = tuple(map(describe, items_of(value)))
         attributes = {name: describe(item) for name, item in attributes_of(value).items()}
-        return Tree(kind, cls, keys=keys, items=items, attributes=attributes)
+        return Tree(kind, cls, number, keys=keys, items=items, attributes=attributes)
 
 
 def class_name(cls: type) -> str:
@@ -112,23 +115,25 @@ def _container_kind(value: Any) -> Literal["sequence", "mapping", "object"] | No
 def builder(tree: Tree, classes: Mapping[str, type]) -> Callable[[Sequence[torch.Tensor]], Any]:
     """The function that puts the value together again, around other tensors."""
     build = _builder(tree, classes)
-    return lambda tensors: build(iter(tensors))
+    return lambda tensors: build(iter(tensors), {})
 
 
-def _builder(tree: Tree, classes: Mapping[str, Any]) -> Callable[[Iterator[torch.Tensor]], Any]:
+def _builder(tree: Tree, classes: Mapping[str, Any]) -> Callable[[Iterator[torch.Tensor], dict[int, Any]], Any]:
     if tree.kind == "tensor":
-        return next
+        return lambda tensors, made: next(tensors)
+    if tree.kind == "again":
+        return lambda tensors, made: made[tree.value]
     if tree.kind in ("constant", "member"):
         constant = classes[tree.cls][tree.value] if tree.kind == "member" else tree.value
-        return lambda _: constant
+        return lambda tensors, made: constant
     cls = classes[tree.cls]
     items = [_builder(item, classes) for item in tree.items]
     attributes = [(name, _builder(item, classes)) for name, item in tree.attributes.items()]
 
-    def build(tensors: Iterator[torch.Tensor]) -> Any:
-        value = _filled(cls, tree.keys, [item(tensors) for item in items])
+    def build(tensors: Iterator[torch.Tensor], made: dict[int, Any]) -> Any:
+        value = made[tree.value] = _filled(cls, tree.keys, [item(tensors, made) for item in items])
         for name, attribute in attributes:
-            object.__setattr__(value, name, attribute(tensors))
+            object.__setattr__(value, name, attribute(tensors, made))
         return value
 
     return build

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
+from types import MethodType
 from typing import Any
 
 import torch
@@ -59,6 +60,16 @@ class Example:
             return function(*args, **kwargs)
 
         return rewound
+
+    @property
+    def reference(self) -> Callable[..., Any]:
+        """The model as a bound method, with its own compiled parts in eager: Dynamo must not meet the judge's modes."""
+
+        def call(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+            with torch.compiler.set_stance("force_eager"):
+                return self.repeatable(model)(*args, **kwargs)
+
+        return MethodType(call, self.model)
 
     def restore(self) -> None:
         self._snapshot.restore()
@@ -121,7 +132,7 @@ def _devices(tensors: Mapping[str, Tensor]) -> dict[torch.device, str]:
         for path, tensor in tensors.items()
         if isinstance(tensor, nn.Parameter) or not path.startswith("model")
     }
-    return {tensor.device: path for path, tensor in reversed((telling or tensors).items())}
+    return {tensor.device: path for path, tensor in reversed(list((telling or tensors).items()))}
 
 
 def _main_device(devices: Mapping[torch.device, str]) -> Device:

@@ -79,12 +79,14 @@ class Race:
     def check(self) -> None:
         example = self._example
         calls = {name: example.repeatable(each.call) for name, each in self.entrants.items() if name != EAGER}
+        if not calls:
+            return
         bare = [name for name, entrant in self.entrants.items() if entrant.is_bare]
-        reference = example.repeatable(example.model)
         example.restore()
-        verdicts = (
-            check_callables(reference, calls, example.args, example.kwargs, own_inputs_only=bare) if calls else {}
-        )
+        try:
+            verdicts = check_callables(example.reference, calls, example.args, example.kwargs, own_inputs_only=bare)
+        except Exception as error:  # the model is known to run, but not every one does under the judge's eye
+            verdicts = dict.fromkeys(calls, Verdict("inconclusive", f"it stopped with {first_line(error)}."))
         for name, verdict in verdicts.items():
             self.entrants[name].verdict = verdict
             if not verdict.passed:

@@ -63,6 +63,7 @@ class _Writer:
 
     def __init__(self) -> None:
         self.tensors: list[str] = []
+        self._containers: dict[int, str] = {}
         self._lines: list[str] = []
         self._scope: dict[str, Any] = {}
 
@@ -108,6 +109,8 @@ class _Writer:
         self._lines.append(f"{name} = {expression}")
         if node.spec is not None:
             self._tensor(node.spec, name, label)
+        elif node.kind == "again":
+            self.miss_if(f"{name} is not {self._containers[node.value]}", f"{label} is not shared as in the example")
         elif node.kind == "constant":
             # As text, NaN equals itself and -0.0 differs from 0.0.
             text, known = (f"repr({name})", repr(node.value)) if _is_inexact(node.value) else (name, node.value)
@@ -131,6 +134,7 @@ class _Writer:
         self.tensors.append(name)
 
     def _container(self, node: Tree, name: str, label: str) -> None:
+        self._containers[node.value] = name
         keys: Sequence[Any] = range(len(node.items))
         if node.kind == "mapping":
             keys = node.keys

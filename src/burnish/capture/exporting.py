@@ -38,12 +38,12 @@ def export(model: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, A
     """Raises Inexpressible unless the plan does all that the model does. `eager` is what the model returned."""
     arguments = Flat((args, kwargs))
     if arguments.tree.opaque:
-        raise Inexpressible(f"it takes a {arguments.tree.opaque}")
+        raise Inexpressible(f"it takes a {arguments.tree.opaque} that a plan cannot describe")
     state = State(model)
     paths: dict[int, list[str]] = {}
     for path, tensor in state.tensors.items():
         paths.setdefault(id(tensor), []).append(path)
-    held = [value for value in state.values if is_plain_tensor(value)]
+    held = [value for value in state.values if id(value) in paths and is_plain_tensor(value)]
     count = len(arguments.tensors)
     classes: dict[str, type] = {}
 
@@ -54,7 +54,7 @@ def export(model: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, A
         classes.update(results.classes)
         return _as_in_eager(swap.faked(results.tensors), results.tree, eager)
 
-    with because("tracing it whole failed"):
+    with because("tracing it whole failed"), torch.compiler.set_stance("force_eager"):
         plan = trace(flat_model, *arguments.tensors, *held, weights=range(count, count + len(held)))
     used = {name for step in plan.steps for name in step.reads}.union(plan.outputs)
     kept = {
@@ -76,10 +76,9 @@ def _call_purely(model: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[
         snapshot.restore()
     results = Flat(returned, is_tensor=lambda value: isinstance(value, Tensor))
     if results.tree.opaque:
-        raise Inexpressible(f"it returns a {results.tree.opaque}")
-    mutable = [id(container) for container in results.containers if not isinstance(container, tuple)]
-    if len(set(mutable)) < len(mutable) or not snapshot.state.paths.keys().isdisjoint(mutable):
-        raise Inexpressible("it returns a container that is also held elsewhere")
+        raise Inexpressible(f"it returns a {results.tree.opaque} that a plan cannot describe")
+    if not snapshot.state.paths.keys().isdisjoint(results.containers):
+        raise Inexpressible("it returns a container that it was given, or holds")
     return results
 
 
