@@ -28,9 +28,11 @@ def compiled(
     )
 
     def backend(module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-        layouts = _layouts(module)
-        function = internals.inductor(module, inputs, mode, settings)
-        return function if bare else _Owning(function, layouts, is_replayed=mode != "default")
+        if bare:
+            return internals.inductor(module, inputs, mode, settings)
+        is_replayed = mode != "default" and any(isinstance(value, Tensor) and value.is_cuda for value in inputs)
+        layouts = _layouts(module, is_replayed)  # before Inductor changes the graph
+        return _Owning(internals.inductor(module, inputs, mode, settings), layouts, is_replayed)
 
     @contextmanager
     def tracing() -> Iterator[None]:
@@ -48,16 +50,20 @@ class _Layout:
     strides: tuple[int, ...]
 
 
-def _layouts(module: fx.GraphModule) -> list[_Layout]:
+def _layouts(module: fx.GraphModule, is_replayed: bool) -> list[_Layout]:
     inputs = [internals.example_of(node) for node in module.graph.find_nodes(op="placeholder")]
     nodes: Any = module.graph.output_node().args[0]
     results: list[Any] = [internals.example_of(node) if isinstance(node, fx.Node) else None for node in nodes]
     users = Counter(internals.memory_of(value) for value in (*inputs, *results) if _is_dense(value))
-    return [
+    layouts = [
         _Layout(position, result.stride())
         for position, result in enumerate(results)
         if _is_dense(result) and users[internals.memory_of(result)] == 1 and 0 not in result.stride()
     ]
+    given = {internals.memory_of(value) for value in inputs if _is_dense(value)}
+    if is_replayed and len(users.keys() - given) > len(layouts):
+        raise NotImplementedError("results that share memory cannot be copied out of a CUDA graph")
+    return layouts
 
 
 def _is_dense(value: Any) -> bool:

@@ -83,8 +83,9 @@ def _retrace(model: Model, recipe: Recipe, saved: Export) -> Mapping[str, type]:
         tensors = [
             torch.empty_strided(spec.shape, spec.strides, dtype=spec.dtype, device=spec.device) for spec in specs
         ]
+        args, kwargs = builder(contract.arguments, classes)(tensors)
         try:
-            exported = export(model, *builder(contract.arguments, classes)(tensors), saved.results)
+            exported = export(model, args, kwargs, saved.results)
         except Inexpressible as obstacle:
             raise _wrong_model(str(obstacle)) from None
     if exported.plan.key not in recipe.graphs or exported.held != saved.held:

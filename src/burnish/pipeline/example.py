@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from types import MethodType
@@ -14,7 +15,7 @@ from burnish.capture import Snapshot, State
 from burnish.core.device import Device
 from burnish.core.errors import BurnishError, first_line, is_out_of_memory
 from burnish.core.tree import Flat
-from burnish.judge import hold
+from burnish.judge import hold, released
 from burnish.runtime.optimized import original
 
 
@@ -45,6 +46,9 @@ class Example:
                 yield
             finally:
                 self.restore()
+                if cards:
+                    with released(self.device):
+                        gc.collect()  # compiled code that lost the race holds its buffers in cycles
                 self.free_memory()
 
     def call(self, function: Callable[..., Any]) -> Any:
