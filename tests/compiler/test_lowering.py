@@ -37,7 +37,7 @@ def each(*functions):
 def shifted_in_place(x):
     y = x.clone()
     y[1:, 2::3] = x[:-1, 2::3]
-    y[:, 0] = 7
+    y[:, 0] = x[:, 1]
     return y
 
 

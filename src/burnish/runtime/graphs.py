@@ -27,7 +27,7 @@ def graphable(plan: Plan) -> bool:
         len(devices) == 1
         and devices.pop().startswith("cuda")
         and all(_is_recordable(step, plan) for step in plan.steps if isinstance(step, Call))
-        and all(_is_dense(plan.specs[name]) for name in copied)
+        and all(_is_dense(plan.specs[name]) and 0 not in plan.specs[name].shape for name in copied)
         and _has_separate_outputs(plan)
     )
 

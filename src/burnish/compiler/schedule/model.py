@@ -15,6 +15,7 @@ from burnish.compiler.schedule.tiling import Bands, Schedule, Tilings, elements,
 from burnish.core.device import Device
 
 SMALL_KERNEL = 1 << 15  # elements; starting such a kernel costs more than running it
+HOPELESSLY_UNCACHED = 8  # times the cache; a second pass over rows so long finds nothing of the first
 MOST_REPEATED_LINES = 256  # a prologue is done again for each tile of the other side, so that side must be narrow
 
 
@@ -70,7 +71,8 @@ class Model:
             return bool(producer.reduces) or _is_cheap_to_repeat(producer, kernel.matmuls[0])
         if not producer.reduces or volume(kernel.axes).typical <= SMALL_KERNEL:
             return True
-        if kernel.shared and _transposes(kernel):
+        rows_in_flight = 4 * volume(kernel.shared).typical * self.device.cores
+        if kernel.shared and (_transposes(kernel) or rows_in_flight > HOPELESSLY_UNCACHED * self.device.cache_bytes):
             return False
         return volume(kernel.parallel | kernel.splittable).typical >= 0.75 * self.device.cores
 
