@@ -3,6 +3,7 @@ import sys
 import pytest
 import torch
 
+from burnish import pipeline
 from burnish.cli import targets
 from burnish.cli.targets.memory import footprint
 from burnish.core.device import Device
@@ -88,3 +89,10 @@ def test_hugging_face_models_keep_their_weights_and_get_inputs(tmp_path, kind, c
     if "max_position_embeddings" in config:
         with pytest.raises(BurnishError, match="at most 20 tokens"):
             load(f"hf:{tmp_path}", sequence=21)
+
+
+def test_a_model_that_exits_is_bad_input_and_no_success(problem):
+    path = problem(old="def forward(self, x):", new="def forward(self, x):\n        raise SystemExit(0)")
+    assert footprint(path) is None
+    with pytest.raises(BurnishError, match="SystemExit"):
+        pipeline.profile(*load(path), frozen=True)

@@ -213,11 +213,13 @@ def test_autocast_is_part_of_the_plan_and_of_the_guards(unsearched, frozen, devi
 
 
 @pytest.mark.parametrize("layer", [nn.LSTM, nn.GRU])
-def test_recurrent_layers_stay_whole(unsearched, layer, device):
+def test_recurrent_layers_stay_whole(unsearched, frozen, layer, device):
     model = layer(3, 4, batch_first=True, bidirectional=True).to(device).eval()
     x = torch.randn(3, 2, 3, device=device)
-    fast = unsearched(model, x, frozen=True)
+    fast = unsearched(model, x, frozen=frozen)
     assert fast.report.left_to_pytorch[layer.__name__.lower()] == 1
+    model.weight_hh_l0 = nn.Parameter(model.weight_hh_l0 * 2)
+    fast.refresh()
     assert_close(fast(x), model(x), check_stride=True)
 
 
@@ -288,3 +290,38 @@ def test_inference_mode_inside_and_around(unsearched, frozen):
         fast = unsearched(model, x, frozen=frozen)
         assert_close(fast(x), model(x))
     assert fast.report.regions
+
+
+@pytest.mark.parametrize(("norm_first", "activation"), [(False, "relu"), (True, "gelu")])
+def test_pytorchs_fused_transformer_layers_have_parts_to_tune(unsearched, norm_first, activation, device):
+    options = {"activation": activation, "norm_first": norm_first, "batch_first": True}
+    layer = nn.TransformerEncoderLayer(8, 2, 16, **options).to(device).eval()
+    causal = torch.ones(5, 5, dtype=torch.bool, device=device).triu(1)
+    padding = torch.arange(5, device=device) >= torch.tensor([[5], [3]], device=device)
+
+    def model(x):
+        masked = layer(x, src_key_padding_mask=padding), layer(x, causal, padding)
+        attended = *layer.self_attn(x, x, x), layer.self_attn(x, x, x, need_weights=False)[0]
+        return layer(x), *masked, *(each.contiguous() for each in attended)
+
+    fast = unsearched(model, torch.randn(2, 5, 8, device=device))
+    x = torch.randn(2, 5, 8, device=device)
+    assert_close(fast(x), model(x), check_stride=True)
+    assert not any("transformer" in op or "multi_head" in op for op in fast.report.left_to_pytorch)
+
+
+def test_a_model_whose_module_was_never_registered(unsearched):
+    namespace = {"__name__": "loaded_from_a_path", "torch": torch}
+    exec("class Model(torch.nn.Linear):\n def forward(self, x): return torch.tanh(super().forward(x))", namespace)
+    model, x = namespace["Model"](4, 4), torch.randn(2, 4)
+    fast = unsearched(model, x)
+    assert_close(fast(x), model(x))
+    assert any("tanh" in region.ops for region in fast.report.regions)
+
+
+def test_the_last_check_does_not_use_up_the_calls_that_may_trace(unsearched, monkeypatch):
+    monkeypatch.setattr("burnish.capture.dynamo.TRACING_CALLS", 1)
+    model, x = nn.Linear(4, 4), torch.randn(2, 4)
+    fast = unsearched(model, x)
+    with torch.inference_mode():
+        assert_close(fast(x), model(x))

@@ -77,7 +77,7 @@ def test_state_that_keeps_changing_is_traced_only_so_often(unsearched, model, x)
         for model.scale in range(3, TRACING_CALLS + 6):
             assert_close(fast(x), model(x))
     traced, refused = fast.fallbacks.values()
-    assert (traced, refused) == (TRACING_CALLS - 1, 4)
+    assert (traced, refused) == (TRACING_CALLS, 3)
     model.scale = 2.0
     assert_close(fast(x), model(x))
     assert fast.fallbacks.total() == traced + refused

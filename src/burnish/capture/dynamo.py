@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import builtins
 import threading
-import warnings
 import weakref
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -33,6 +32,7 @@ _SETTINGS = {
     "capture_scalar_outputs": False,
     "capture_dynamic_output_shape_ops": False,
     "suppress_errors": False,
+    "skip_nnmodule_hook_guards": False,
 }
 
 
@@ -40,18 +40,21 @@ class Interceptor:
     """When a guard of Dynamo's fails it traces again, since the graph often turns out to be one that is known."""
 
     def __init__(
-        self, model: Callable[..., Any], backend: Backend, tracing: Scope = nullcontext, watches_hooks: bool = True
+        self, model: Callable[..., Any], backend: Backend, tracing: Scope = nullcontext, **settings: Any
     ) -> None:
+        """`settings` are Dynamo's."""
         self._backend, self._tracing = backend, tracing
-        self._settings = _SETTINGS | {"skip_nnmodule_hook_guards": not watches_hooks}
+        self._settings = _SETTINGS | settings
         self._compiled: list[Callable[..., Any]] = []
         self._traces: Counter[CodeType] = Counter()
         self._allowance = TRACING_CALLS
         self._call = threading.local()
         # Dynamo keeps backends and their results for good, so they must not keep the model and its packed weights.
         myself = weakref.proxy(self)
+        entry = _own_entry(model)
+        self._entry_code = entry.__code__
         self._entry = internals.intercepted(
-            _own_entry(model),
+            entry,
             backend=lambda module, inputs: myself._compile(module, inputs),
             gate=lambda frame, convert: myself._gate(frame, convert),
         )
@@ -61,6 +64,11 @@ class Interceptor:
         call = self._call
         call.miss, call.has_traced = miss, False
         return self._entry(*args, **kwargs)
+
+    def renew(self) -> None:
+        """What has been traced so far no longer counts against the bounds."""
+        self._traces.clear()
+        self._allowance = TRACING_CALLS
 
     def missed(self, reason: str) -> None:
         miss, self._call.miss = self._call.miss, None
@@ -83,9 +91,12 @@ class Interceptor:
         self._allowance -= not self._call.has_traced
         self._call.has_traced = True
         try:
-            with self._tracing(), internals.config.patch(self._settings), warnings.catch_warnings(action="ignore"):
+            with self._tracing(), internals.config.patch(self._settings), internals.quiet():
                 return convert()
         except Exception as error:  # if the fault is the model's own, it now raises in the usual way
+            if frame.f_code is self._entry_code and isinstance(error.__context__, ImportError):
+                # Dynamo cannot inline code of a module that is absent from `sys.modules`, but it can start there.
+                return internals.start_further_in()
             failure = f"tracing failed with {first_line(getattr(error, 'inner_exception', error))}"
         self.missed(failure)
         return internals.run_as_it_is()

@@ -39,7 +39,7 @@ def compiled(
         with compiling(), internals.inductor_settings(mode, settings):  # Dynamo too must know of freezing
             yield
 
-    return Interceptor(model, backend, tracing, watches_hooks=not bare)
+    return Interceptor(model, backend, tracing, skip_nnmodule_hook_guards=bare)
 
 
 @dataclass(frozen=True)

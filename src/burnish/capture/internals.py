@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import inspect
+import logging
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
@@ -29,9 +31,9 @@ from burnish.core.plan import Symbol
 
 
 def symbolic_size(shapes: ShapeEnv, symbol: Symbol) -> torch.SymInt:
-    hint = max(symbol.typical, 2)  # PyTorch takes sizes 0 and 1 for constants
-    variable = shapes.create_symbol(hint, ConstantSource(symbol.name), DimDynamic.DYNAMIC)
-    size = shapes.create_symintnode(variable, hint=hint)
+    variable = shapes.create_symbol(symbol.typical, ConstantSource(symbol.name), DimDynamic.DYNAMIC)
+    shapes.constrain_symbol_range(variable, symbol.low, symbol.high)
+    size = shapes.create_symintnode(variable, hint=symbol.typical)
     assert isinstance(size, torch.SymInt)
     return size
 
@@ -140,6 +142,24 @@ def intercepted(
 def run_as_it_is() -> ConvertFrameReturn:
     """Tells Dynamo to leave this one frame alone, with all that it calls."""
     return ConvertFrameReturn(FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP), apply_to_code=False)
+
+
+def start_further_in() -> ConvertFrameReturn:
+    """Tells Dynamo to leave this code alone for good, and to look at what it calls."""
+    return ConvertFrameReturn(FrameExecStrategy(FrameAction.SKIP, FrameAction.DEFAULT))
+
+
+@contextmanager
+def quiet() -> Iterator[None]:
+    """Dynamo advises on settings that are not the user's to make here. What TORCH_LOGS asks for still appears."""
+    log = logging.getLogger("torch._dynamo")
+    level = log.level
+    log.setLevel(logging.ERROR if log.getEffectiveLevel() == logging.WARNING else level)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        log.setLevel(level)
 
 
 def inductor_settings(mode: str, settings: Mapping[str, Any]) -> AbstractContextManager[Any]:

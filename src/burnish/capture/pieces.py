@@ -58,7 +58,7 @@ class Pieces:
         self, model: Callable[..., Any], frozen: bool, bind: Callable[[Piece], Function], tracing: Scope
     ) -> None:
         self.breaks: list[str] = []  # where and why the model's graph breaks
-        self.interceptor = Interceptor(model, self._backend, tracing)
+        self.interceptor = Interceptor(model, self._backend, tracing, allow_rnn=True)
         self._model, self._frozen, self._bind, self._tracing = model, frozen, bind, tracing
         self._pieces: list[Piece] = []
 

@@ -14,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 
 from burnish.capture import internals
 from burnish.capture.convert import Inexpressible, to_plan
+from burnish.capture.fused import spelled_out
 from burnish.capture.internals import FunctionalTensor
 from burnish.capture.origins import current_line
 from burnish.capture.recurrent import kept_whole
@@ -31,6 +32,8 @@ def trace(
 
     `weights` are positions among the arguments. Each of `symbols` is an argument, a dimension of it, and its size.
     """
+    if any(symbol.low < 2 for _, _, symbol in symbols):
+        raise Inexpressible("a size that varies must be at least 2, since PyTorch treats 0 and 1 apart")
     shapes = internals.ShapeEnv() if symbols else None
     sizes = {symbol: internals.symbolic_size(shapes, symbol) for _, _, symbol in symbols if shapes}
     fake_mode = internals.FakeTensorMode(shape_env=shapes, allow_non_fake_inputs=True)
@@ -41,6 +44,8 @@ def trace(
         ]
         with internals.enable_python_dispatcher() if symbols else nullcontext():
             graph = make_fx(_functional(function, origin))(*fakes)
+    if shapes and shapes.guards:
+        raise Inexpressible(f"it does something else for some sizes in the range, unless {shapes.guards[0].expr}")
     return to_plan(graph, weights, sizes)
 
 
@@ -94,7 +99,7 @@ class _Watcher(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with _traceable(getattr(func, "__name__", "")):
-            result = kept_whole(func, args)(*args, **(kwargs or {}))
+            result = kept_whole(spelled_out(func), args)(*args, **(kwargs or {}))
         for node in takewhile(lambda node: "origin" not in node.meta, reversed(self.graph.nodes)):
             node.meta["origin"] = self.origin()
         return result

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
-from burnish.capture import Piece, Pieces, Scope, State, compiled
+from burnish.capture import Interceptor, Piece, Pieces, Scope, State, compiled
 from burnish.capture.split import Function
 from burnish.core.device import Device
 from burnish.engines.runner import Runner, divide
@@ -18,19 +18,31 @@ from burnish.runtime.optimized import Miss
 from burnish.runtime.overlap import OVERLAP, overlap_test
 from burnish.runtime.recipe import Baseline, Graph, Recipe
 
-UNSEEN = "the model now does something else than when it was optimised (an attribute, a hook or a branch differs)"
+UNSEEN = (
+    "the model now does something else than when it was optimised "
+    "(an attribute, a hook, a number or size taken from a tensor's values, or a branch differs)"
+)
 
 
-class _Live:
+class UnderDynamo:
+    _interceptor: Interceptor
+
     def __init__(self, model: Callable[..., Any]) -> None:
         self._weights = [weakref.ref(tensor) for tensor in State(model).tensors.values()]
+
+    def __call__(self, tensors: Sequence[Tensor], args: tuple[Any, ...], kwargs: dict[str, Any], miss: Miss) -> Any:
+        return self._interceptor(args, kwargs, miss)
+
+    def renew(self) -> None:
+        """The calls that checked it must not use up the tracing that the user's calls are allowed."""
+        self._interceptor.renew()
 
     def needs_gradients(self) -> bool:
         """A quick answer. Dynamo's own guards catch a weight that has been replaced since."""
         return any(getattr(weight(), "requires_grad", False) for weight in self._weights)
 
 
-class DynamoEngine(_Live):
+class DynamoEngine(UnderDynamo):
     """Each graph that Dynamo finds is looked up among the recipe's. `pieces` may hold those of an earlier capture."""
 
     def __init__(self, model: Callable[..., Any], recipe: Recipe, pieces: Pieces | None = None) -> None:
@@ -40,9 +52,6 @@ class DynamoEngine(_Live):
         self._interceptor = self._pieces.interceptor
         self._runners: dict[tuple[Any, ...], tuple[Runner, list[Tensor]]] = {}
         self._pieces.rebind(self._bind)
-
-    def __call__(self, tensors: Sequence[Tensor], args: tuple[Any, ...], kwargs: dict[str, Any], miss: Miss) -> Any:
-        return self._interceptor(args, kwargs, miss)
 
     def refresh(self) -> None:
         if self._recipe.frozen:
@@ -86,14 +95,11 @@ def _live(graph: Graph, device: Device) -> Function:
     return lambda *inputs: runner(inputs)
 
 
-class CompileEngine(_Live):
+class CompileEngine(UnderDynamo):
     def __init__(self, model: Callable[..., Any], baseline: Baseline, compiling: Scope = nullcontext) -> None:
         super().__init__(model)
         self._model, self._baseline = model, baseline
         self._interceptor = compiled(model, baseline.mode, baseline.freezing, compiling=compiling)
-
-    def __call__(self, tensors: Sequence[Tensor], args: tuple[Any, ...], kwargs: dict[str, Any], miss: Miss) -> Any:
-        return self._interceptor(args, kwargs, miss)
 
     def refresh(self) -> None:
         if self._baseline.freezing:  # the old weights are constants of the compiled code

@@ -16,7 +16,7 @@ from burnish.core.device import Device
 from burnish.core.errors import BurnishError
 from burnish.core.report import Report
 from burnish.core.tree import Tree, builder
-from burnish.engines.dynamo import CompileEngine, DynamoEngine
+from burnish.engines.dynamo import CompileEngine, DynamoEngine, UnderDynamo
 from burnish.engines.exported import ExportEngine
 from burnish.runtime import build, bundle
 from burnish.runtime.optimized import Engine, Guarded, Optimized, refresh_after_loading
@@ -26,6 +26,8 @@ Model = Callable[..., Any]
 
 
 def hand_over(model: Model, recipe: Recipe, report: Report, engine: Engine | None) -> Optimized:
+    if isinstance(engine, UnderDynamo):
+        engine.renew()
     guarded = Guarded(model, recipe, engine, recipe.on_miss) if engine else None
     if guarded and recipe.frozen:
         refresh_after_loading(guarded, State(model).modules)

@@ -16,6 +16,11 @@ from burnish.core.tree import Flat, builder
 from burnish.judge import released
 from burnish.pipeline.example import Example
 
+_NO_GRAPH = (
+    "Dynamo captured no graph. It gives up a whole function whose graph breaks inside a loop or a `try`; "
+    "TORCH_LOGS=graph_breaks shows where."
+)
+
 
 @dataclass
 class Site:
@@ -78,7 +83,7 @@ def _by_dynamo(example: Example, frozen: bool) -> Captured:
     reasons = dict.fromkeys(captured.obstacles + failures)
     captured.notes += [f"A part of the model stays with PyTorch, because {reason}." for reason in reasons]
     if not captured.sites and not reasons:
-        captured.notes.append("Dynamo found no graph of tensor operations in the model.")
+        captured.notes.append(_NO_GRAPH)
     return captured
 
 

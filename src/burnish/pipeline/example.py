@@ -98,7 +98,7 @@ class Example:
         try:
             with self._snapshot.watching():
                 return self.model(*self.args, **self.kwargs)
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             if is_out_of_memory(error):
                 raise
             remedy = "Make sure that `model(*args, **kwargs)` runs."

@@ -28,7 +28,7 @@ def footprint(path: Path, dtype: torch.dtype | None = None) -> int | None:
             model, args, _ = files.load(path, None, meta).placed(meta, dtype)
             with meta, torch.no_grad(), _Largest() as largest:
                 model(*args)
-    except Exception:  # a real fault shows again, with its own message, when the problem is loaded
+    except (Exception, SystemExit):  # a real fault shows again, with its own message, when the problem runs
         return None
     weights = [*model.parameters(), *model.buffers()] if isinstance(model, torch.nn.Module) else []
     map_tensors((weights, args), lambda tensor: sizes.append(_bytes(tensor)))
