@@ -148,3 +148,16 @@ def test_results_of_a_class_that_cannot_be_imported(unsearched, tmp_path):
     unsearched(model, x, frozen=True).save(tmp_path / "bundle")
     result = burnish.load(tmp_path / "bundle", model)(x)
     assert type(result) is Box and torch.equal(result.value, x * 2)
+
+
+def test_the_class_of_a_result_may_move_from_a_script_to_a_module(unsearched, tmp_path):
+    def defined_in(module):
+        namespace = {"__name__": module}
+        exec("class Scores(dict): pass\ndef model(x): return Scores(top=x.amax())", namespace)
+        return namespace["model"], namespace["Scores"]
+
+    x = torch.randn(4)
+    unsearched(defined_in("__main__")[0], x, frozen=True).save(tmp_path / "bundle")
+    model, scores = defined_in("serving")
+    result = burnish.load(tmp_path / "bundle", model)(x)
+    assert type(result) is scores and result["top"] == x.amax()

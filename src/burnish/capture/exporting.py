@@ -31,7 +31,7 @@ from burnish.core.tree import Flat, Tree, builder, is_plain_tensor
 class Exported:
     plan: Plan  # takes the tensors of the arguments, then those that the model holds
     held: tuple[tuple[str, ...], ...]  # for each of those, every path that leads to it
-    classes: Mapping[str, type]  # of the results
+    classes: Mapping[str, type]  # of the results, under the names in eager's tree
 
 
 def export(model: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], eager: Tree) -> Exported:
@@ -51,7 +51,8 @@ def export(model: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, A
         fake_args, fake_kwargs = builder(arguments.tree, arguments.classes)(tensors[:count])
         swap = _Swap(held, tensors[count:])
         results = _call_purely(model, fake_args, fake_kwargs, swap)
-        classes.update(results.classes)
+        twins = zip(eager.walk(), results.tree.walk(), strict=False)
+        classes.update({known.cls: results.classes[traced.cls] for known, traced in twins if traced.cls})
         return _as_in_eager(swap.faked(results.tensors), results.tree, eager)
 
     with because("tracing it whole failed"), torch.compiler.set_stance("force_eager"):
@@ -96,8 +97,11 @@ def _as_in_eager(tensors: list[Tensor], traced: Tree, eager: Tree) -> list[Tenso
 
 
 def _without_layout(node: Tree) -> str:
+    """Nor the module of its class: the script that saved a bundle was `__main__`, and may now be imported."""
     spec = node.spec and replace(node.spec, strides=())
-    return repr((node.kind, node.cls, node.value, spec, node.keys, len(node.items), list(node.attributes)))
+    return repr(
+        (node.kind, node.cls.partition(":")[2], node.value, spec, node.keys, len(node.items), list(node.attributes))
+    )
 
 
 def _steps(shape: Sequence[int], strides: Sequence[int]) -> list[int]:

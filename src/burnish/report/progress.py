@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib.util import find_spec
 
 from rich import progress as bars
 from rich.console import Console
@@ -17,9 +18,10 @@ _SECONDS_BETWEEN_LINES = 5.0
 
 @contextmanager
 def progress_display(console: Console | None = None) -> Iterator[Listener]:
-    """A bar for each stage on a terminal or in a notebook; elsewhere, a plain line now and then."""
+    """A bar for each stage on a terminal or in a notebook with widgets; elsewhere, a plain line now and then."""
     console = console or Console(stderr=True)
-    if not (console.is_interactive or console.is_jupyter):
+    can_redraw = find_spec("ipywidgets") if console.is_jupyter else console.is_interactive
+    if not can_redraw:
         yield _Lines(console)
         return
     columns = (

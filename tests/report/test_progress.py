@@ -1,0 +1,14 @@
+import sys
+
+from rich.console import Console
+
+from burnish.core.report import Progress
+from burnish.report import progress_display
+
+
+def test_a_notebook_without_widgets_gets_lines(monkeypatch):
+    monkeypatch.setitem(sys.modules, "ipywidgets", None)
+    console = Console(force_jupyter=True)
+    with console.capture() as shown, progress_display(console) as listener:
+        listener(Progress("search", "3 regions", 0.5))
+    assert "search 50%: 3 regions" in shown.get()
