@@ -34,12 +34,20 @@ def test_a_symbolic_plan_serves_several_sizes():
         return (x @ weight).flatten(0, 1).repeat(2, 1) + x.new_ones(2 * 3 * x.shape[0], 1)
 
     weight = torch.randn(4, 5)
-    plan = trace(function, torch.randn(6, 3, 4), weight, symbols=[(0, 0, Symbol("batch", 1, 64, 6))])
+    plan = trace(function, torch.randn(6, 3, 4), weight, symbols=[(0, 0, Symbol("batch", 2, 64, 6))])
     assert plan.specs[plan.outputs[0]].shape == ("6*batch", 5)
     assert any(Ref("batch") in call.args[1] for call in plan.steps if call.op == "aten._unsafe_view.default")
     for batch in (2, 9):
         x = torch.randn(batch, 3, 4)
         torch.testing.assert_close(Executable(plan, Device.of("cpu"))(x, weight), (function(x, weight),))
+
+
+@pytest.mark.parametrize(
+    "function", [lambda x: x[:8].sum(0), lambda x: x[5] * 2, lambda x: x * (2 if len(x) > 8 else 3)]
+)
+def test_a_plan_that_would_not_serve_the_whole_range_is_refused(function):
+    with pytest.raises(Inexpressible, match="for some sizes"):
+        trace(function, torch.ones(16, 4), symbols=[(0, 0, Symbol("rows", 2, 64, 16))])
 
 
 @pytest.mark.parametrize("numbers", [[0.1, float("inf")], [[True], [False]], [2**60 + 1, 0], [1j, 2], [], 7])

@@ -4,12 +4,14 @@ import pytest
 import torch
 import torch.nn.functional as F
 from compiling import TARGETS, assert_like_eager, compiled, placed, problems, run, traced
+from handmade import CPU, call, spec
 
 from burnish import runtime
+from burnish.compiler import partition
 from burnish.compiler.compile import Settings, compile_problem
 from burnish.compiler.explain import explain
 from burnish.core.device import H100
-from burnish.core.plan import Call, Launch, Symbol
+from burnish.core.plan import Call, Launch, Plan, Symbol
 from burnish.core.problem import Region
 
 
@@ -56,13 +58,10 @@ def test_equal_layers_are_equal_regions_and_attention_stays_a_call():
 
 
 def test_no_region_reaches_across_a_write_to_its_input():
-    def bump(x):
-        before = x * 2
-        x.add_(1)
-        return before + x
-
-    parts, _ = problems(traced(bump, [torch.randn(5)], "cpp"), "cpp")
-    assert [type(part) for part in parts] == [Region, Call]
+    steps = call("mul.Tensor", "x", 2, to="before"), call("neg_.default", "x", to="same")
+    steps += (call("add.Tensor", "before", "x", to="out"),)
+    plan = Plan(("x",), steps, ("out",), dict.fromkeys(["x", "before", "same", "out"], spec(5)))
+    assert [type(part) for part in partition(plan, CPU)] == [Region, Call, Region]
 
 
 @pytest.mark.parametrize("target", TARGETS)

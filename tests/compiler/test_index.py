@@ -8,7 +8,7 @@ from burnish.compiler.ir.node import rewrite
 from burnish.core.plan import Symbol
 
 EXTENTS = (4, 6, 5)
-AXES = [Axis(f"a{number}", Index.of(extent)) for number, extent in enumerate(EXTENTS)]
+AXES = [Axis((number,), Index.of(extent)) for number, extent in enumerate(EXTENTS)]
 BATCH = Symbol("batch", 2, 1000, 8)
 
 formulas = st.recursive(
@@ -36,13 +36,13 @@ def test_simplifying_keeps_the_value_and_the_bounds_hold(formula):
 
 def test_a_reshape_and_its_inverse_cancel_with_symbolic_sizes():
     shape = [Index.parse(size, [BATCH]) for size in (3, "batch", 64)]
-    at = tuple(Index.of(Axis(f"a{number}", extent)) for number, extent in enumerate(shape))
+    at = tuple(Index.of(Axis((number,), extent)) for number, extent in enumerate(shape))
     assert unflatten(flatten(at, shape), shape) == at
-    flat = Index.of(Axis("a9", Index.parse("192*batch", [BATCH])))
+    flat = Index.of(Axis((9,), Index.parse("192*batch", [BATCH])))
     assert flatten(unflatten(flat, shape), shape) is flat
 
 
 def test_substituting_a_split_takes_the_divisions_out():
-    whole, outer, inner = (Axis(f"a{n}", Index.of(extent)) for n, extent in enumerate((24, 4, 6)))
+    whole, outer, inner = (Axis((n,), Index.of(extent)) for n, extent in enumerate((24, 4, 6)))
     index = Index.of(whole) // 6 * 100 + Index.of(whole) % 6
     assert rewrite(index, {whole: Index.of(outer) * 6 + inner}.get) is Index.of(outer) * 100 + inner

@@ -41,6 +41,13 @@ def shifted_in_place(x):
     return y
 
 
+def shifted_sums(x):
+    """Inlined throughout, this would read its input a thousand times for each element."""
+    for step in range(10):
+        x = x + F.pad(x, (step + 1, 0))[:, : -step - 1]
+    return x
+
+
 CASES = {
     "activations": (
         each(F.relu, F.gelu, F.silu, F.mish, F.elu, F.selu, F.softplus, F.leaky_relu, F.hardtanh, F.hardsigmoid),
@@ -159,6 +166,24 @@ CASES = {
         lambda a, b, t: [F.cross_entropy(a, t, ignore_index=2), F.mse_loss(a, b), F.smooth_l1_loss(a, b)],
         lambda: [floats(13, 7), floats(13, 7), ints(13, low=0, high=7)],
     ),
+    "ends_of_the_range": (
+        lambda x: [x == torch.finfo().min, x >= torch.finfo().max, x == torch.finfo().tiny, 1 / (x + 0), x * 2**63 > 1],
+        lambda: [torch.tensor([torch.finfo().min, torch.finfo().max, torch.finfo().tiny, -0.0, 2.0])],
+    ),
+    "jumps_see_rounded_values": (
+        lambda x, y: [(x * 100).floor().long(), (x * 100).float().long(), (y * y).isinf()],
+        lambda: [floats(50, dtype=torch.bfloat16), torch.tensor([300.0, 3.0]).half()],
+    ),
+    "operands_wrap": (
+        lambda x, y: [x % -3, torch.maximum(x.to(torch.int8), y)],
+        lambda: [torch.arange(250, 256).byte(), torch.tensor(200)],
+    ),
+    "padding_after_fusion": (lambda a, b: F.pad(a.exp() @ b.exp(), (1, 1)), lambda: [floats(5, 1), floats(1, 7)]),
+    "broadcast_gradient": (
+        lambda g, i: torch.ops.aten.embedding_dense_backward(g.expand(4, 5, 8), i.expand(4, 5), 6, -1, False),
+        lambda: [floats(8), torch.arange(5)],
+    ),
+    "shifted_sums_stay_small": (shifted_sums, lambda: [floats(2, 300)]),
     "triplet_loss": (F.triplet_margin_loss, lambda: [floats(9, 31), floats(9, 31), floats(9, 31)]),
     "embedding_backward": (
         lambda g, i: torch.ops.aten.embedding_dense_backward(g, i, 6, 1, False),
@@ -211,3 +236,27 @@ def test_an_index_out_of_range_raises(index, target):
 )
 def test_what_cannot_be_lowered_stays_a_call(function, x):
     assert left_to_pytorch(compiled(function, [x], "cpp"))
+
+
+def test_what_as_strided_reads_is_laid_out_by_pytorch():
+    def function(x, y):
+        return torch.slice_scatter(x[2:], y, 0, 0, 1).as_strided((2,), (1,), 8) + 1
+
+    check(function, [floats(6, 4), floats(1, 4)], "cpp")
+
+
+def test_statistics_that_come_in_another_type_than_foretold():
+    def function(x, mean, variance):
+        _, average, _ = torch.native_batch_norm(x.sort().values, None, None, None, None, True, 0.1, 1e-5)
+        return F.batch_norm(x, mean.clone(), variance.clone(), training=True) + average.to(x.dtype)
+
+    check(function, [floats(*shape, dtype=torch.bfloat16).abs() for shape in [(4, 3), (3,), (3,)]], "cpp")
+
+
+def test_a_long_chain_of_views_and_decompositions_compiles():
+    def function(x):
+        for _ in range(45):
+            x = F.hardshrink(x.t().unsqueeze(0).transpose(1, 2).squeeze(0).view(6, 4)).view(4, 6)
+        return x
+
+    assert not left_to_pytorch(check(function, [floats(4, 6)], "cpp"))

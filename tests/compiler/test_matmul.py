@@ -78,6 +78,12 @@ def test_a_split_depth_is_summed_in_a_second_stage(target):
     assert len(launches(plan)) == 2
 
 
+@pytest.mark.parametrize(("target", "recipe"), RECIPES)
+def test_computed_operands_are_padded_with_zeros(target, recipe):
+    tensors = [torch.randn(32, 40), torch.randn(40, 35)]
+    check(lambda a, b: a.sigmoid() @ b.sigmoid(), tensors, target, choose=with_recipe(recipe))
+
+
 def test_frozen_weights_are_packed_once():
     tensors = [torch.randn(9, 40), torch.randn(50, 40)]
     prepare, each_call = runtime.hoist(compiled(F.linear, tensors, "cpp", frozen=True, weights=[1]))

@@ -24,6 +24,10 @@ def halved(x, dim):
     return x.unflatten(dim, (2, -1)) if x.shape[dim] % 2 == 0 else x
 
 
+def scrambled(count, device):
+    return torch.arange(count, device=device) * 5 % count
+
+
 # Each takes a value, another of the same shape, and a dimension. All are smooth in floats, so rounding stays small.
 STEPS = {
     "add": lambda x, y, dim: x + y,
@@ -44,8 +48,15 @@ STEPS = {
     "slice": lambda x, y, dim: x.transpose(0, dim)[x.shape[dim] // 3 :: 2].transpose(0, dim),
     "flip": lambda x, y, dim: x.flip(dim),
     "cat": lambda x, y, dim: torch.cat([x, y.to(x.dtype) if y.dtype == torch.bool else x], dim),
+    "gather": lambda x, y, dim: x.gather(
+        dim, scrambled(x.shape[dim], x.device).expand_as(x.movedim(dim, -1)).movedim(-1, dim)
+    ),
+    "expand": lambda x, y, dim: x.unsqueeze(dim).expand(*x.shape[:dim], 3, *x.shape[dim:]),
+    "linear": lambda x, y, dim: (
+        real(x).tanh() @ scrambled(x.shape[-1] * 18, x.device).view(-1, 18).to(real(x).dtype).sin()
+    ),
     "pad": lambda x, y, dim: F.pad(x, (1, 2)),
-    "gram": lambda x, y, dim: torch.atleast_2d(real(x)).tanh() @ torch.atleast_2d(real(x)).sigmoid().mT,
+    "gram": lambda x, y, dim: torch.atleast_2d(real(x)).cos() @ torch.atleast_2d(real(x)).sigmoid().mT,
 }
 
 
@@ -101,5 +112,5 @@ def test_a_random_graph_agrees_with_eager(target, graph, moves):
 
     inputs, steps = graph
     coarsest = max(torch.finfo(x.dtype if x.is_floating_point() else torch.float32).eps for x in inputs)
-    plan = check(function_of(steps), inputs, target, choose=wander, rounding=coarsest * len(steps))
+    plan = check(function_of(steps), inputs, target, choose=wander, rounding=coarsest)
     assert plan.kernels

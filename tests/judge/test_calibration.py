@@ -219,3 +219,17 @@ def test_inductors_kernels_pass(device):
     args = torch.rand(40, 1000, device=device), torch.randn(1000, 77, device=device) / 30
     verdict = check_callables(function, {"inductor": torch.compile(function)}, args)["inductor"]
     assert verdict.passed, verdict.reason
+
+
+def test_a_right_batch_norm_passes_where_its_terms_cancel(device):
+    weight, bias, mean, variance = torch.rand(4, 16, device=device) + 0.5
+
+    def reference(x):
+        normal = torch.ops.aten._native_batch_norm_legit_no_training(x, weight, -bias, mean, variance, 0.1, 1e-5)[0]
+        return F.max_pool1d(normal.relu(), 2)
+
+    def kernel(x):
+        return F.max_pool1d(((x.mT - mean) * torch.rsqrt(variance + 1e-5) * weight - bias).mT.relu(), 2).contiguous()
+
+    verdict = check_callables(reference, {"kernel": kernel}, [torch.randn(8, 16, 512, device=device)])["kernel"]
+    assert verdict.passed, verdict.reason

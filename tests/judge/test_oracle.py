@@ -3,6 +3,7 @@ import torch
 import torch.nn.functional as F
 
 from burnish.core.precision import Precision
+from burnish.judge import operators
 from burnish.judge.expectation import Expectation, Subject
 from burnish.judge.oracle import Oracle
 from burnish.judge.outcome import values
@@ -93,3 +94,16 @@ def test_the_yardstick_is_at_the_permitted_precision(is_permitted):
     expectation = Expectation(Subject(lambda: a @ b, [a, b], precision=Precision(tf32_matmul=is_permitted)))
     assert (expectation.grade(expectation.form, values(to_tf32(a) @ to_tf32(b))).fault is None) == is_permitted
     assert expectation.grade(expectation.form, values(a.bfloat16().float() @ b.bfloat16().float() * 1.01)).fault
+
+
+@pytest.mark.parametrize(
+    ("name", "training", "expected"),
+    [
+        ("native_batch_norm", True, ["running_mean", "running_var"]),
+        ("_native_batch_norm_legit", False, []),
+        ("_native_batch_norm_legit_functional", True, []),
+    ],
+)
+def test_batch_norm_writes_only_when_it_trains_in_place(name, training, expected):
+    arguments = {"running_mean": torch.ones(1), "running_var": torch.ones(1), "training": training}
+    assert operators.written(getattr(torch.ops.aten, name).default, arguments) == expected

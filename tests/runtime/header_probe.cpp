@@ -93,11 +93,10 @@ void product() {
 #define FLOAT(F) UNARY(F, float, float)
 #define NUMBER(T)                                                                                               \
     BINARY(lt, T, bool) BINARY(le, T, bool) BINARY(eq, T, bool) BINARY(ne, T, bool) BINARY(maximum, T, T)       \
-    BINARY(minimum, T, T) UNARY(abs_, T, T) UNARY(to_bool, T, bool) UNARY(from_bool<T>, bool, T)                \
+    BINARY(minimum, T, T) UNARY(abs_, T, T) UNARY(from_bool<T>, bool, T)                                        \
     UNARY(to<float>, T, float) UNARY(to<int32_t>, T, int32_t) UNARY(to<int64_t>, T, int64_t)
 #define INTEGER(T)                                                                                              \
-    BINARY(floor_div, T, T) BINARY(trunc_div, T, T) BINARY(trunc_mod, T, T) BINARY(shift_left, T, T)            \
-    BINARY(shift_right, T, T)
+    BINARY(trunc_div, T, T) BINARY(trunc_mod, T, T) BINARY(shift_left, T, T) BINARY(shift_right, T, T)
 #define STORAGE(S, T)                                                                                           \
     CASE("load " #S, unary<S, T>([](auto x) { return x; })) CASE("store " #S, unary<T, S>([](auto x) { return x; })) \
     UNARY(narrow<S>, T, T) CASE("indirect " #S, indirect<S>())

@@ -112,10 +112,15 @@ def test_a_kernel_never_sees_a_misaligned_address():
     assert Executable(plan, CPU)(torch.tensor([0.0, 0.5])[1:])[0] == 0.5
 
 
-def test_a_result_of_another_type_than_foretold_never_reaches_a_kernel():
-    steps = [call("_to_copy.default", "x", to="h", dtype=torch.half), CPP.add("h", "h", "y")]
-    with pytest.raises(BurnishError, match=r"was given torch\.float16"):
-        Executable(CPP.plan("x", steps, "y"), CPU)(CPP.randn())
+def test_a_result_of_another_type_than_foretold_is_widened_or_refused():
+    def doubled(x, dtype):
+        steps = [call("_to_copy.default", "x", to="h", dtype=dtype), CPP.add("h", "h", "y")]
+        return Executable(CPP.plan("x", steps, "y"), CPU)(x)[0]
+
+    x = CPP.randn()
+    assert torch.equal(doubled(x, torch.half), 2 * x.half().float())
+    with pytest.raises(BurnishError, match=r"was given torch\.float64"):
+        doubled(x, torch.double)
 
 
 def test_a_kernel_after_a_mutation_sees_it(target):

@@ -127,7 +127,6 @@ def test_comparisons_and_casts(probe, kind):
         probe.expect(f"{name} {kind}", getattr(torch, name)(x, y), x, y)
     x, flags = values(kind), values("bool")
     probe.expect(f"abs_ {kind}", x.abs(), x)
-    probe.expect(f"to_bool {kind}", x.bool(), x)
     probe.expect(f"from_bool<{kind}> bool", flags.to(x.dtype), flags)
     probe.expect("logical_not bool", ~flags, flags)
     x = x[x.abs() < 2**31] if kind == "float" else x
@@ -142,7 +141,7 @@ def test_integer_arithmetic_never_traps(probe, kind):
     probe.expect(f"shift_right {kind}", x >> y, x, y)
     defined = (y != 0) & ((y != -1) | (x != x.min()))
     a, b = x[defined], y[defined]
-    expected = {"floor_div": a // b, "trunc_div": a.div(b, rounding_mode="trunc"), "trunc_mod": a.fmod(b)}
+    expected = {"trunc_div": a.div(b, rounding_mode="trunc"), "trunc_mod": a.fmod(b)}
     for name, result in expected.items():
         assert (probe(f"{name} {kind}", x.dtype, x, y)[:, defined] == result).all(), name
 

@@ -16,7 +16,7 @@ def normalized(nest: Nest) -> Nest:
     while change := _split_for_accesses(nest) or _merge(nest):
         nest = nest.substituted(change)
     order = sorted(nest.axes, key=lambda axis: (_band(nest, axis), -_step(nest, axis)))
-    return nest.substituted({axis: Index.of(Axis(f"i{n}", axis.extent)) for n, axis in enumerate(order)})
+    return nest.substituted({axis: Index.of(Axis((n,), axis.extent)) for n, axis in enumerate(order)})
 
 
 def split_for(nodes: Iterable[Node]) -> dict[Axis, Index]:
@@ -29,7 +29,7 @@ def split_for(nodes: Iterable[Node]) -> dict[Axis, Index]:
             inner = stride and division.divisor.exactly_over(stride)
             outer = inner and axis.extent.exactly_over(inner)
             if inner and outer and inner.low > 1 and outer.low > 0 and outer.constant != 1:
-                return {axis: inner * Axis(f"{axis}_0", outer) + Axis(f"{axis}_1", inner)}
+                return {axis: inner * Axis((*axis.path, 0), outer) + Axis((*axis.path, 1), inner)}
     return {}
 
 
@@ -62,7 +62,7 @@ def _merge(nest: Nest) -> dict[Axis, Index]:
 
     for outer, inner in permutations(nest.axes, 2):
         if role(outer) == role(inner) and _step(nest, outer) >= _step(nest, inner):
-            both = Index.of(Axis(outer.name, outer.extent * inner.extent))
+            both = Index.of(Axis(outer.path, outer.extent * inner.extent))
             change = dict(zip((outer, inner), divmod(both, inner.extent), strict=True))
             if divisions(nest.substituted(change)) <= divisions(nest):
                 return change

@@ -13,7 +13,7 @@ from burnish.compiler.axes import normalized, split_for
 from burnish.compiler.ir.index import Axis, Index, flatten, unflatten
 from burnish.compiler.ir.nest import Nest, Store, volume
 from burnish.compiler.ir.node import Node, find, rewrite, walk
-from burnish.compiler.ir.values import Load, Reduce, masked
+from burnish.compiler.ir.values import Load, Reduce, padded
 
 Point = dict[Axis, Index]
 
@@ -70,7 +70,7 @@ def _repeated_in(reader: Nest, producer: Nest) -> Nest:
     def computed(node: Node) -> Node | None:
         if isinstance(node, Load) and node.buffer in producer.writes:
             store = producer.stores[producer.writes.index(node.buffer)]
-            return masked(rewrite(store.value, _point(producer, node).get), node.mask)
+            return padded(rewrite(store.value, _point(producer, node).get), node.mask, 0)
         return None
 
     return rewrite(reader, computed)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
-from burnish.compiler.compile import LIBRARY, Compiled, Settings, compile_problem
+from burnish.compiler.compile import LIBRARY, Compiled, Scheduled, Settings, compile_problem
 from burnish.compiler.ir.index import product
 from burnish.compiler.ir.nest import volume
 from burnish.compiler.ir.node import find
@@ -43,14 +43,14 @@ class Compiler:
 
 
 def _recipes(problem: Problem) -> list[str]:
-    lowering = lower(problem.reference, Lowering(problem.device))
+    lower(problem.reference, lowering := Lowering(problem.device))
     if not lowering.matmuls:
         return ["direct"]
     ((a, b),) = lowering.matmuls
     if problem.device.kind == "cpu":
 
         def packing_cost(x: Tensor) -> int:
-            sources = {load.buffer.name for load in find([x[lowering.axes.over(x.shape)]], Load)}
+            sources = {load.buffer.name for load in find([x[x.anywhere]], Load)}
             return 0 if problem.frozen and sources <= set(problem.reference.weights) else product(x.shape).typical
 
         # Packing the first side transposes the result, so it must be clearly the cheaper.
@@ -68,8 +68,18 @@ def _changes(problem: Problem, settings: Settings, compiled: Compiled) -> Iterat
     """One choice of fusion at a time, and one knob of one kernel, the heaviest kernel first."""
     for choice in compiled.choices:
         yield Settings(settings.recipe, tuple(sorted({*settings.against} ^ {choice})))
-    points = {k.name: volume(k.nest.axes).typical for k in compiled.kernels if not k.runs_once}
+    points = {kernel.name: volume(kernel.nest.axes).typical for kernel in _at_each_call(problem, compiled)}
     for kernel in sorted(compiled.kernels, key=lambda kernel: -points.get(kernel.name, 0)):
         if points.get(kernel.name, 0) >= NEGLIGIBLE * max(points.values(), default=1):
             for schedule in model_of(problem.device).neighbours(kernel.nest, kernel.program.schedule):
                 yield replace(settings, schedules={**settings.schedules, kernel.name: schedule})
+
+
+def _at_each_call(problem: Problem, compiled: Compiled) -> Iterator[Scheduled]:
+    """The kernels that read more than frozen weights."""
+    fixed = set(problem.reference.weights if problem.frozen else ())
+    for kernel in compiled.kernels:
+        if problem.frozen and all(buffer.name in fixed for buffer in kernel.program.nest.reads):
+            fixed.update(buffer.name for buffer in kernel.program.nest.writes)
+        else:
+            yield kernel

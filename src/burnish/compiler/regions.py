@@ -57,25 +57,30 @@ def assemble(plan: Plan, parts: Sequence[Call | Region], chosen: Mapping[str, Pl
         if isinstance(part, Call):
             steps.append(part)
             continue
-        inner = chosen.get(part.reference.key, part.reference)
-        names = {name: f"{part.writes[0]}_{name}" for name in inner.names()}
-        names.update(zip(inner.inputs + inner.outputs, part.reads + part.writes, strict=True))
-        inner = inner.renamed(names)
+        inner = in_place_of(part, chosen.get(part.reference.key, part.reference))
         steps += inner.steps
         specs.update(inner.specs)
     return replace(plan, steps=tuple(steps), specs=specs).renamed({})
 
 
+def in_place_of(region: Region, plan: Plan) -> Plan:
+    """A plan for the region, in the names of the graph around it."""
+    names = {name: f"{region.writes[0]}_{name}" for name in plan.names()}
+    names.update(zip(plan.inputs + plan.outputs, region.reads + region.writes, strict=True))
+    return plan.renamed(names)
+
+
 def _grown_forwards(plan: Plan, device: Device, lower_matmuls: bool) -> tuple[list[_Group], dict[str, Call]]:
     """Each call joins the latest group that it reads from, if it can. That makes epilogues, in a valid order."""
     used = {name for step in plan.steps for name in step.reads} | set(plan.outputs)
+    pinned = _addressed_directly(plan)
     groups: list[_Group] = []
     views: dict[str, Call] = {}
     writer: dict[str, int] = {}
     epoch = 0
     for call in plan.steps:
         assert isinstance(call, Call)
-        alone = lower_alone(call, plan, used, device)
+        alone = None if pinned.intersection(call.writes) else lower_alone(call, plan, used, device)
         if alone is not None and call.is_view:
             views.update(dict.fromkeys(call.writes, call))
             continue
@@ -91,6 +96,15 @@ def _grown_forwards(plan: Plan, device: Device, lower_matmuls: bool) -> tuple[li
             groups.append(new)
         writer.update(dict.fromkeys(call.writes, latest))
     return groups, views
+
+
+def _addressed_directly(plan: Plan) -> set[str]:
+    """What `as_strided` reaches. Its offsets count from the start of a storage that only PyTorch lays out alike."""
+    names: set[str] = set()
+    for call in reversed(plan.steps):
+        if isinstance(call, Call) and ("as_strided" in call.op or (call.is_view and names.intersection(call.writes))):
+            names.add(call.reads[0])
+    return names
 
 
 def _joined_to_consumers(groups: list[_Group]) -> list[_Group]:

@@ -104,6 +104,7 @@ class Program:
 def to_tiles(nest: Nest, schedule: Schedule, tilings: Tilings) -> Program:
     jobs = [_Job(store.free, (store,), lambda known, store=store: [_resolved(store, known)]) for store in nest.stores]  # type: ignore[misc]
     body = _Builder(nest, schedule, tilings).block(jobs, frozenset(), {})
+    _verify(body, tilings, frozenset(axis for axis in tilings if tilings[axis].is_looped))
     return Program(nest, schedule, tilings, *_grid(nest, schedule, tilings), tuple(body))
 
 
@@ -128,6 +129,22 @@ def operands(statement: Statement) -> tuple[Node, ...]:
         case When():
             return (statement.condition,)
     return ()
+
+
+def _verify(body: Iterable[Statement], tilings: Tilings, closed: frozenset[Axis]) -> None:
+    """What an emitter may assume. `closed` holds the axes whose loops have not been entered."""
+    for statement in body:
+        nodes = list(walk(operands(statement)))
+        assert not any(isinstance(node, Reduce | Fallback) for node in nodes), "a reduction has no place"
+        assert not closed.intersection(nodes), "an axis is read outside its loop"
+        if isinstance(statement, Store):
+            unplaced = [axis for axis in statement.free - statement.offset.free if tilings[axis].tile > 1]
+            assert statement.accumulate or not unplaced, "several values for one element"
+        elif isinstance(statement, Loop):
+            assert statement.axis in closed, "a loop inside itself"
+            _verify(statement.body, tilings, closed - {statement.axis})
+        elif isinstance(statement, When):
+            _verify(statement.body, tilings, closed)
 
 
 def _grid(nest: Nest, schedule: Schedule, tilings: Tilings) -> tuple[Coordinate, dict[Coordinate, Index]]:

@@ -70,11 +70,14 @@ def is_random(op: OpOverload, arguments: Arguments) -> bool:
 
 
 def written(op: OpOverload, arguments: Arguments) -> list[str]:
-    """The arguments whose values it changes. Batch norm's schemas keep quiet about its running statistics."""
+    """The arguments whose values it changes. Batch norm's schemas cannot be trusted on its running statistics."""
     if is_view(op):
         return []
-    silent = ["running_mean", "running_var"] if "batch_norm" in name(op) and arguments.get("training") else []
-    return [key for key in dict.fromkeys(internals.declared_writes(op) + silent) if arguments.get(key) is not None]
+    keys, statistics = internals.declared_writes(op), ["running_mean", "running_var"]
+    if "batch_norm" in name(op):
+        updates = arguments.get("training") and not name(op).endswith("_functional")
+        keys = [key for key in keys if key not in statistics] + (statistics if updates else [])
+    return [key for key in keys if arguments.get(key) is not None]
 
 
 def reduced_dims(arguments: Arguments, rank: int) -> list[int]:

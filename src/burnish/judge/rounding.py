@@ -40,6 +40,7 @@ _COMPOSITES = {
     *("_softmax", "_log_softmax", "_safe_softmax", "logsumexp", "linalg_vector_norm", "gelu", "hardswish"),
     *("native_layer_norm", "native_group_norm", "_fused_rms_norm", "hardsigmoid", "silu", "mish"),
     *("native_batch_norm", "_native_batch_norm_legit", "_native_batch_norm_legit_no_training", "cudnn_batch_norm"),
+    "_native_batch_norm_legit_functional",
     *("mse_loss", "huber_loss", "smooth_l1_loss", "nll_loss_forward", "nll_loss2d_forward", "binary_cross_entropy"),
 }
 

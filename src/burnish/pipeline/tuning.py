@@ -55,10 +55,12 @@ def tasks_of(cuts: Iterable[Cut], device: Device, frozen: bool) -> list[Task]:
 
 
 def _as_specified(plan: Plan, operands: tuple[Any, ...]) -> tuple[Any, ...]:
-    """An operator's real result may have other strides than tracing foretold."""
+    """An operator's real result may have other strides, or another type, than tracing foretold."""
     specs: list[Any] = [plan.specs[name] for name in plan.inputs]
     return tuple(
-        operand if operand.stride() == spec.strides else conform(operand, spec.shape, spec.strides, spec.dtype)
+        operand
+        if (operand.stride(), operand.dtype) == (spec.strides, spec.dtype)
+        else conform(operand, spec.shape, spec.strides, spec.dtype)
         for operand, spec in zip(operands, specs, strict=True)
     )
 

@@ -18,14 +18,17 @@ _BUFFER_ALIGNMENT = 256
 
 
 def conform(tensor: torch.Tensor, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
-    """The tensor, or a copy of it, with these strides and an aligned start."""
-    if tensor.shape != tuple(shape) or tensor.dtype != dtype:
+    """The tensor, or a copy of it, with these strides and an aligned start.
+
+    Its type may differ too: tracing foretells float32 for some statistics that a CPU returns in bfloat16.
+    """
+    if tensor.shape != tuple(shape) or torch.promote_types(tensor.dtype, dtype) != dtype:
         raise BurnishError(
             f"A kernel made for {dtype}{list(shape)} was given {tensor.dtype}{list(tensor.shape)}. "
             "Optimise the model again for these inputs."
         )
     agree = all(size == 1 or has == wants for size, has, wants in zip(shape, tensor.stride(), strides, strict=True))
-    if not tensor.numel() or (agree and tensor.data_ptr() % KERNEL_ALIGNMENT == 0):
+    if not tensor.numel() or (agree and tensor.dtype == dtype and tensor.data_ptr() % KERNEL_ALIGNMENT == 0):
         return tensor
     copy = torch.empty_strided(shape, strides, dtype=dtype, device=tensor.device)
     distinct = tuple(slice(None) if stride else slice(1) for stride in strides)

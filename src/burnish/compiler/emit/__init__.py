@@ -9,7 +9,7 @@ from burnish.compiler.tiles import Program
 from burnish.core.device import Device
 from burnish.core.plan import Kernel, Launch
 
-_LABELS = {Plain: "reduce", Extreme: "argmax", Welford: "moments", OnlineSoftmax: "softmax"}
+_LABELS = {Plain: "reduce", Extreme: "extreme", Welford: "moments", OnlineSoftmax: "softmax"}
 
 
 def launch_of(program: Program, device: Device) -> Launch:

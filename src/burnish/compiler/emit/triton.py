@@ -315,10 +315,10 @@ class _Triton(Writer):
 
 
 def _is_plain(value: Value) -> bool:
-    """Whether Triton reads it rightly as a bare literal, which it does not for denormals and the negative zero."""
+    """Whether it may be a bare literal. Triton takes one at either end of float32's range for a float64."""
     if not isinstance(value, Const) or isinstance(value.value, bool):
         return False
-    return repr(value.value) in ("0", "0.0") or abs(value.value) > 1e-37
+    return repr(value.value) in ("0", "0.0") or 1e-37 < abs(value.value) < 1e38
 
 
 def _loads(loop: Loop) -> list[Load]:

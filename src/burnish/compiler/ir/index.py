@@ -11,7 +11,7 @@ import operator
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 from burnish.compiler.ir.node import Node, walk
@@ -40,7 +40,7 @@ class Atom(Node):
 class Axis(Atom):
     """Runs from zero up to its extent."""
 
-    name: str
+    path: tuple[int, ...]  # its number, and then which half of each split it is
     extent: Index
 
     @cached_property
@@ -52,11 +52,10 @@ class Axis(Atom):
         return self.extent - 1
 
     def __lt__(self, other: Axis) -> bool:
-        """In the order of their making. The two halves of a split axis stand where it stood."""
-        return [int(number) for number in self.name[1:].split("_")] < [int(n) for n in other.name[1:].split("_")]
+        return self.path < other.path
 
     def __str__(self) -> str:
-        return self.name
+        return "i" + "_".join(map(str, self.path))
 
 
 @dataclass(frozen=True, eq=False)
@@ -214,12 +213,7 @@ class Index(Node):
         return divmod(self, other)[1]
 
     def __divmod__(self, other: Index | int) -> tuple[Index, Index]:
-        divisor = Index.of(other)
-        whole, rest = _divisible_part(self, divisor)
-        offset = sum(factor for atoms, factor in rest.terms if not atoms)
-        carry = min(rest.low, offset) // max(divisor.low, 1) if divisor.constant or rest.low < 0 else 0
-        quotient, remainder = _divided(rest - divisor * carry, divisor)
-        return whole + carry + quotient, remainder
+        return _divmod(self, Index.of(other))
 
     def text(self, name: Callable[[Any], str] = str) -> str:
         """As Python or C, with `name` printing the atoms."""
@@ -271,6 +265,15 @@ def unflatten(offset: Index, shape: Sequence[Index]) -> tuple[Index, ...]:
 
 def dense_strides(shape: Sequence[Index]) -> tuple[Index, ...]:
     return tuple(product(shape[dim + 1 :]) for dim in range(len(shape)))
+
+
+@lru_cache(maxsize=1 << 14)
+def _divmod(x: Index, divisor: Index) -> tuple[Index, Index]:
+    whole, rest = _divisible_part(x, divisor)
+    offset = sum(factor for atoms, factor in rest.terms if not atoms)
+    carry = min(rest.low, offset) // max(divisor.low, 1) if divisor.constant or rest.low < 0 else 0
+    quotient, remainder = _divided(rest - divisor * carry, divisor)
+    return whole + carry + quotient, remainder
 
 
 def _divided(x: Index, divisor: Index) -> tuple[Index, Index]:

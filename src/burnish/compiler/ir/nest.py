@@ -18,19 +18,26 @@ from burnish.compiler.ir.values import Buffer, Load, Op, Reduce, Value
 
 @dataclass(frozen=True, eq=False)
 class Store(Node):
-    """Writes at every point of its free axes, rounding to the buffer's type. An accumulating one adds to zeros."""
+    """Writes at every point of its free axes, rounding to the buffer's type.
+
+    One with a `turn` adds to zeros, once for each value of that index, whether or not anything else varies with it.
+    """
 
     buffer: Buffer
     offset: Index
     value: Value
-    accumulate: bool
+    turn: Index | None
+
+    @property
+    def accumulate(self) -> bool:
+        return self.turn is not None
 
     @property
     def children(self) -> tuple[Node, ...]:
-        return self.offset, self.value
+        return (self.offset, self.value) if self.turn is None else (self.offset, self.value, self.turn)
 
     def rebuilt(self, new: Callable[[Any], Any]) -> Node:
-        return Store(self.buffer, new(self.offset), new(self.value), self.accumulate)
+        return Store(self.buffer, new(self.offset), new(self.value), self.turn and new(self.turn))
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,6 +69,7 @@ class Nest(Node):
 
     @cached_property
     def matmuls(self) -> list[Matmul]:
+        """The one that the kernel is built around, and then its exact fallback if it has one."""
         return [matmul for reduce in self.reduces if (matmul := Matmul.of(reduce))]
 
     @cached_property
@@ -160,7 +168,7 @@ class Axes:
         self._numbers = count()
 
     def new(self, extent: Index) -> Axis:
-        return Axis(f"a{next(self._numbers)}", extent)
+        return Axis((next(self._numbers),), extent)
 
     def over(self, shape: Iterable[Index]) -> tuple[Index, ...]:
         """An index that runs over a shape. A dimension of one needs no axis."""

@@ -283,7 +283,7 @@ class Fallback(Value):
 
 def const(value: Number, dtype: torch.dtype) -> Const:
     """The value after conversion to `dtype`, wrapping or rounding as PyTorch does."""
-    widest = torch.float64 if isinstance(value, float) else LONG
+    widest = LONG if isinstance(value, int) and not dtype.is_floating_point else torch.float64
     return Const(torch.tensor(value, dtype=widest, device="cpu").to(dtype).item(), COMPUTED_AS[dtype])
 
 
@@ -300,10 +300,12 @@ def op(name: str, *operands: Value | Number) -> Value:
     args = tuple(x if isinstance(x, Value) else const(x, dtype) for x in operands)
     known = [x.value if isinstance(x, Const) else None for x in args]
     match name, known:
-        case ("add" | "sub", [_, 0]) | ("mul" | "div" | "quotient", [_, 1]):
+        case ("mul" | "div" | "quotient", [_, 1]):
             return args[0]
-        case ("add", [0, _]) | ("mul", [1, _]):
+        case "mul", [1, _]:
             return args[1]
+        case "add", _ if (nothing := const(-0.0, dtype)) in args:  # adding +0.0 would change the sign of a zero
+            return args[0] if args[1] is nothing else args[1]
         case "where", [condition, _, _] if condition is not None or args[0] is EVERYWHERE:
             return args[2] if condition is False else args[1]
     if name == "bitcast":

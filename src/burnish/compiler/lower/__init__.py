@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import warnings
+from collections import Counter
 from collections.abc import Collection, Iterator
 from typing import Any
 
 from burnish.compiler.ir.index import Index, Variable
+from burnish.compiler.ir.nest import Nest
+from burnish.compiler.ir.node import walk
 from burnish.compiler.ir.values import COMPUTED_AS, Buffer
 from burnish.compiler.lower.operators import lower_operator
 from burnish.compiler.lower.site import Lowering, Site, Tensor, Unsupported, require
@@ -15,20 +19,32 @@ from burnish.core.plan import Call, Plan, map_refs
 __all__ = ["Lowering", "Unsupported", "buffer_of", "lower", "lower_alone"]
 
 
-def lower(plan: Plan, lowering: Lowering) -> Lowering:
-    """Adds the nests that compute a plan's outputs."""
+# A tensor is stored once its expression is this large. Each read at a new index copies it, so growth is exponential.
+MOST_NODES = 400
+MOST_NESTED_CALLS = 40
+
+
+def lower(plan: Plan, lowering: Lowering) -> list[Nest]:
+    """The nests that compute a plan's outputs."""
+    earlier = len(lowering.nests)
     values = _inputs(plan, plan.inputs, lowering.device)
+    nesting: Counter[str] = Counter()
     for call in plan.steps:
         assert isinstance(call, Call)
         for name, tensor in _lower_call(call, plan, values, lowering).items():
-            values[name] = tensor
+            values[name], nesting[name] = tensor, 1 + max((nesting[read] for read in call.reads), default=0)
+            is_large = not call.is_view and (nesting[name] > MOST_NESTED_CALLS or _nodes(tensor) > MOST_NODES)
             if name in plan.outputs:
                 buffer = buffer_of(plan, name)
                 stored = lowering.store(tensor, buffer)
                 if not any(gap.terms for gap in _gaps(buffer)):  # fusion finds an element by dividing its offset
-                    values[name] = stored
+                    values[name], nesting[name] = stored, 0
+            elif is_large:
+                values[name] = lowering.store(tensor, lowering.temporary("large", tensor.shape, tensor.dtype))
+                nesting[name] = 0
+                lowering.keep_last_apart()
     require(all(name in values for name in plan.outputs))
-    return lowering
+    return lowering.nests[earlier:]
 
 
 def lower_alone(call: Call, plan: Plan, used: Collection[str], device: Device) -> Lowering | None:
@@ -42,6 +58,9 @@ def lower_alone(call: Call, plan: Plan, used: Collection[str], device: Device) -
         results = _lower_call(call, plan, _inputs(plan, call.reads, device), lowering)
         require(all(name in results for name in needed))
     except Unsupported:
+        return None
+    except Exception as error:  # a fault in one rule costs that call, and not the whole model
+        warnings.warn(f"Burnish failed to lower {call.op}, and leaves it to PyTorch: {error!r}", RuntimeWarning, 1)
         return None
     return lowering
 
@@ -72,6 +91,10 @@ def _lower_call(call: Call, plan: Plan, values: dict[str, Any], lowering: Loweri
     require(site.dtype in COMPUTED_AS)
     args, kwargs = map_refs((call.args, call.kwargs), lambda ref: values[ref.name])
     return dict(zip(call.writes, lower_operator(site, call.operator, args, kwargs), strict=False))
+
+
+def _nodes(tensor: Tensor) -> int:
+    return sum(1 for _ in walk([tensor[tensor.anywhere]]))
 
 
 def _gaps(buffer: Buffer) -> Iterator[Index]:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from burnish.compiler.ir.index import Index
-from burnish.compiler.ir.values import BOOL, FLOAT, INT, Const, Number, Value, cast, narrow, op, position, where
+from burnish.compiler.ir.values import BOOL, FLOAT, INT, Const, Number, Value, cast, const, narrow, op, position, where
 from burnish.compiler.lower.site import Point, Rules, Site, Tensor, require
 
 RULES = Rules()
@@ -37,7 +37,11 @@ def arithmetic(*names: str) -> Callable[[Formula], Formula]:
 def _arithmetic(formula: Formula, site: Site, *args: Any, **kwargs: Any) -> Tensor:
     def promoted(argument: Any, at: Point) -> Any:
         operand = element(argument, at)
-        return cast(operand, INT if site.dtype == BOOL else site.dtype) if isinstance(operand, Value) else operand
+        if site.dtype.is_floating_point or site.dtype == BOOL:
+            return cast(operand, INT if site.dtype == BOOL else FLOAT) if isinstance(operand, Value) else operand
+        if isinstance(operand, int):
+            return const(operand, site.dtype).value
+        return narrow(operand, site.dtype) if isinstance(operand, Value) else operand
 
     def value(at: Point) -> Value:
         result = formula(*(promoted(x, at) for x in args), **{key: promoted(x, at) for key, x in kwargs.items()})
@@ -47,8 +51,14 @@ def _arithmetic(formula: Formula, site: Site, *args: Any, **kwargs: Any) -> Tens
     return site.result(value)
 
 
-def _exact_on_integers(name: str, x: Value) -> Value:
-    return op(name, x) if x.dtype == FLOAT else x
+def _rounded(x: Any) -> Any:
+    """What has a jump must see the values that eager sees, and not the more exact ones that fusion keeps."""
+    return Tensor(x.shape, x.dtype, lambda at: narrow(x[at], x.dtype)) if isinstance(x, Tensor) else x
+
+
+def _whole(name: str, site: Site, x: Tensor, decimals: int = 0) -> Tensor:
+    require(decimals == 0)
+    return _arithmetic(partial(op, name), site, _rounded(x)) if x.dtype.is_floating_point else convert(site, x)
 
 
 def _clamp(x: Value, min: Operand | None = None, max: Operand | None = None) -> Value:
@@ -62,7 +72,6 @@ def _sigmoid(x: Value) -> Value:
 
 FORMULAS: dict[str, Formula] = {
     **{name: partial(op, name) for name in ["exp", "expm1", "log", "log1p", "tanh", "erf", "sin", "cos", "sqrt"]},
-    **{name: partial(_exact_on_integers, name) for name in ["floor", "ceil", "trunc"]},
     "add": lambda a, b, alpha=1: op("add", a, b * alpha),
     "sub": lambda a, b, alpha=1: op("sub", a, b * alpha),
     "rsub": lambda a, b, alpha=1: op("sub", b, a * alpha),
@@ -92,6 +101,8 @@ FORMULAS: dict[str, Formula] = {
 }
 for _name, _formula in FORMULAS.items():
     arithmetic(_name)(_formula)
+for _name in ["floor", "ceil", "trunc", "round"]:
+    RULES.lowers(_name)(partial(_whole, _name))
 
 
 @arithmetic("gelu")
@@ -117,12 +128,6 @@ def mish(x: Value) -> Value:
     e = op("exp", op("min", x, 20))
     grown = e * (e + 2)
     return x * (grown / (grown + 2))
-
-
-@arithmetic("round")
-def round_(x: Value, decimals: int = 0) -> Value:
-    require(decimals == 0)
-    return _exact_on_integers("round", x)
 
 
 @arithmetic("pow")
@@ -191,8 +196,8 @@ def _with_site(formula: Formula, site: Site, *args: Any, **kwargs: Any) -> Tenso
 
 RULES.lowers("div", "prims.div")(partial(_with_site, _divide))
 RULES.lowers("floor_divide")(partial(_with_site, partial(_divide, rounding_mode="floor")))
-RULES.lowers("fmod")(partial(_with_site, _fmod))
-RULES.lowers("remainder")(partial(_with_site, _remainder))
+RULES.lowers("fmod")(lambda site, a, b: _with_site(_fmod, site, _rounded(a), _rounded(b)))
+RULES.lowers("remainder")(lambda site, a, b: _with_site(_remainder, site, _rounded(a), _rounded(b)))
 
 
 def _compare(test: Formula, site: Site, a: Any, b: Any) -> Tensor:
@@ -254,12 +259,7 @@ def masked_fill(site: Site, x: Tensor, mask: Tensor, fill: Any) -> Tensor:
 
 @RULES.lowers("clone", "lift_fresh_copy", "_to_copy", "prims.convert_element_type")
 def convert(site: Site, x: Tensor, *_: Any, **__: Any) -> Tensor:
-    def value(at: Point) -> Value:
-        if x.dtype == site.dtype:
-            return x[at]
-        return narrow(x[at] if site.dtype.is_floating_point else narrow(x[at], x.dtype), site.dtype)
-
-    return site.result(value)
+    return site.result(lambda at: x[at] if x.dtype == site.dtype else narrow(narrow(x[at], x.dtype), site.dtype))
 
 
 @RULES.lowers("copy")

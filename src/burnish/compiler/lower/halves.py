@@ -93,5 +93,5 @@ def _split(lowering: Lowering, x: Tensor, count: int) -> Halves:
         *((lowering.temporary(name, shape, torch.float16), at, halves[name]) for name in list(halves)[:count]),
         *((lowering.temporary(name, shape[:-1], FLOAT), at[:-1], fact) for name, fact in facts.items()),
     )
-    lowering.layouts.add(lowering.nests[-1].name)
+    lowering.keep_last_apart()
     return Halves(stored[:count], *stored[count:])

@@ -52,15 +52,14 @@ def addmm(site: Site, bias: Tensor | None, a: Tensor, b: Tensor, beta: Any = 1, 
 
 
 def _recipe(lowering: Lowering, a: Tensor, b: Tensor) -> Callable[[Lowering, Tensor, Tensor], Product]:
-    if lowering.recipe == "packed" and a.shape[-2] is ONE and _is_matrix(lowering, b):
+    if lowering.recipe == "packed" and a.shape[-2] is ONE and _is_matrix(b):
         return _packed  # the microkernel streams packed weights faster than a reduction reads plain ones
-    return RECIPES[lowering.recipe] if _is_matrix(lowering, a) and _is_matrix(lowering, b) else _summed
+    return RECIPES[lowering.recipe] if _is_matrix(a) and _is_matrix(b) else _summed
 
 
-def _is_matrix(lowering: Lowering, x: Tensor) -> bool:
+def _is_matrix(x: Tensor) -> bool:
     """Whether it varies along both lines and depth. A vector, or an expanded one, has no use for a matrix unit."""
-    at = lowering.axes.over(x.shape)
-    return all(position.free & x[at].free for position in at[-2:])
+    return all(position.free & x[x.anywhere].free for position in x.anywhere[-2:])
 
 
 def _contracted(lowering: Lowering, a: Tensor, b: Tensor, reducer: Any) -> Product:
@@ -101,7 +100,7 @@ RECIPES = {"direct": _direct, "packed": _packed, "packed_first": _packed_first, 
 
 def _prologue(lowering: Lowering, x: Tensor) -> Tensor:
     """Gives a computed operand a nest of its own, so that fusion can weigh repeating it against storing it."""
-    value = x[lowering.axes.over(x.shape)]
+    value = x[x.anywhere]
     if isinstance(value, Load) and not find([value], Lookup):
         return x
     return lowering.store(x, lowering.temporary("operand", x.shape, x.dtype))
@@ -114,5 +113,5 @@ def _panels(lowering: Lowering, x: Tensor) -> Tensor:
     shape = (*batch, lines.ceil_over(width.typical), depth, width)
     source = Tensor(shape, FLOAT, lambda at: read_padded(x, (*at[:-3], at[-3] * width + at[-1], at[-2]), 0))
     packed = lowering.store(source, lowering.temporary("packed", shape, torch.float32))
-    lowering.layouts.add(lowering.nests[-1].name)
+    lowering.keep_last_apart()
     return packed.reindexed(x.shape, lambda at: (*at[:-2], at[-2] // width, at[-1], at[-2] % width))

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any
 
-from burnish.compiler.ir.index import Index
+from burnish.compiler.ir.index import Index, flatten
 from burnish.compiler.ir.values import (
     EVERYWHERE,
     FLOAT,
@@ -25,6 +25,7 @@ from burnish.compiler.ir.values import position as as_value
 from burnish.compiler.lower.site import ONE, ZERO, Point, Rules, Shape, Site, Tensor, replaced, require
 
 RULES = Rules()
+MOST_JOINED = 16  # each element of a `cat` tests every part
 
 
 @RULES.lowers("view", "_unsafe_view", "squeeze", "unsqueeze", "alias", "detach")
@@ -111,6 +112,7 @@ def _pasted(below: Value, patch: Tensor, at: Point, dim: int, start: Index, step
 
 @RULES.lowers("cat")
 def cat(site: Site, parts: Sequence[Tensor], dim: int = 0) -> Tensor:
+    require(len(parts) <= MOST_JOINED)
     dim = parts[0].dim(dim)
     starts = list(accumulate((part.shape[dim] for part in parts), initial=ZERO))
 
@@ -205,5 +207,5 @@ def embedding_backward(site: Site, grad: Tensor, indices: Tensor, _: int, paddin
     row = indices[at[:-1]]
     sums = site.lowering.temporary("scattered", site.shape, FLOAT)
     write = sums, (_lookup(row, site.shape[0]), at[-1]), where(row.eq(padding), 0, grad[at])
-    (scattered,) = site.lowering.add(write, accumulate=True)
+    (scattered,) = site.lowering.add(write, turn=flatten(at, grad.shape))
     return site.result(scattered.__getitem__)

@@ -29,7 +29,7 @@ def lower_operator(site: Site, operator: Any, args: Any, kwargs: Any, within: tu
             results = [results] if isinstance(results, Tensor) else list(results)
             # Formulas run when an element is asked for, and that is when some of them refuse.
             for result in results:
-                result[site.lowering.axes.over(result.shape)]
+                result[result.anywhere]
             return results
     require(operator in decomposition_table and operator not in within and not operator.is_view)
     return _Decomposition(site, (*within, operator)).of(operator, args, kwargs)

@@ -112,7 +112,7 @@ def _moments(site: Site, x: Tensor, dim: Dims, correction: float = 0) -> tuple[T
     """The mean and the variance, with the reduced dimensions kept."""
 
     def state(at: Point) -> tuple[Value, ...]:
-        return const(1, FLOAT), x[at], const(0, FLOAT)
+        return const(1, FLOAT), x[at], const(-0.0, FLOAT)
 
     _, average, squares = site.lowering.reduce("moments", Welford(), x.shape, x.dims(dim), state)
     freedom = op("max", _count(x, dim) - correction, 0) if correction else _count(x, dim)

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from burnish.compiler.ir.index import Index, dense_strides, flatten, product, total, unflatten
+from burnish.compiler.ir.index import Axis, Index, dense_strides, flatten, product, total, unflatten
 from burnish.compiler.ir.nest import Axes, Nest, Store
 from burnish.compiler.ir.reducers import Reducer, State
 from burnish.compiler.ir.values import EVERYWHERE, Buffer, Load, Reduce, Value
@@ -47,6 +47,11 @@ class Tensor:
         return self._element(tuple(ZERO if extent is ONE else position for position, extent in trailing))
 
     @property
+    def anywhere(self) -> Point:
+        """A point that stands for all, to look at an element's expression. Its axes belong in no nest."""
+        return tuple(ZERO if extent is ONE else Index.of(Axis((dim,), extent)) for dim, extent in enumerate(self.shape))
+
+    @property
     def rank(self) -> int:
         return len(self.shape)
 
@@ -81,7 +86,7 @@ class Lowering:
     recipe: str = "direct"  # how matmuls are done
     axes: Axes = field(default_factory=Axes)
     nests: list[Nest] = field(default_factory=list)
-    layouts: set[str] = field(default_factory=set)  # nests that exist for the form in which they store
+    apart: set[str] = field(default_factory=set)  # the nests whose purpose is to store, and that must not be fused
     matmuls: list[tuple[Tensor, Tensor]] = field(default_factory=list)
     _temporaries: int = 0
 
@@ -89,13 +94,16 @@ class Lowering:
         self._temporaries += 1
         return Buffer(f"{label}_{self._temporaries}", tuple(shape), dense_strides(shape), dtype)
 
-    def add(self, *writes: tuple[Buffer, Sequence[Index], Value], accumulate: bool = False) -> list[Tensor]:
-        self.nests.append(Nest(tuple(Store(to, address(to, at), value, accumulate) for to, at, value in writes)))
+    def add(self, *writes: tuple[Buffer, Sequence[Index], Value], turn: Index | None = None) -> list[Tensor]:
+        self.nests.append(Nest(tuple(Store(to, address(to, at), value, turn) for to, at, value in writes)))
         return [Tensor.over(buffer) for buffer, _, _ in writes]
 
     def store(self, tensor: Tensor, buffer: Buffer) -> Tensor:
         at = self.axes.over(buffer.shape)
         return self.add((buffer, at, tensor[at]))[0]
+
+    def keep_last_apart(self) -> None:
+        self.apart.add(self.nests[-1].name)
 
     def reduce(
         self, label: str, reducer: Reducer, shape: Shape, dims: Collection[int], state: Callable[[Point], State]

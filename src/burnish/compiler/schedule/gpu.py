@@ -51,10 +51,14 @@ class Gpu(Model):
     def _for_loops(self, nest: Nest) -> Schedule:
         bands = Bands.of(nest)
         schedule = self._for_reduction(nest, bands) if bands.depth else self._for_elementwise(nest, bands)
-        while schedule.columns > 1 and self._size(nest, schedule) > 256 and self._is_short_of_programs(nest, schedule):
+        cores, points = self.device.cores, volume(nest.axes).typical
+        while schedule.columns > 1 and self._size(nest, schedule) > 256:
+            possible = points // self._size(nest, schedule) if nest.splittable else self._programs(nest, schedule)
+            if possible >= cores:
+                break
             schedule = scaled(schedule, columns=0.5)
-        if volume(nest.axes).typical > SMALL_KERNEL and self._is_short_of_programs(nest, schedule, each=2):
-            schedule = self._split_to_fill(nest, schedule, 8 * self.device.cores)
+        if points > SMALL_KERNEL and self._programs(nest, schedule) < 2 * cores:
+            schedule = self._split_to_fill(nest, schedule, 8 * cores)
         per_thread = 16 if bands.depth or bands.rows else max(schedule.columns // 128, 1)
         return replace(schedule, warps=min(max(self._size(nest, schedule) // (LANES_IN_A_WARP * per_thread), 1), 16))
 
@@ -73,10 +77,8 @@ class Gpu(Model):
         depth = min(max(held, min(length, 4096)), LONGEST_HELD_ROW)
         return Schedule(columns=max(2048 // depth, 1), depth=depth, lanewise=True)
 
-    def _is_short_of_programs(self, nest: Nest, schedule: Schedule, each: int = 1) -> bool:
-        if nest.splittable and each == 1:
-            return volume(nest.axes).typical < self._size(nest, schedule) * self.device.cores
-        return programs(self.tilings(nest, schedule)) < each * self.device.cores
+    def _programs(self, nest: Nest, schedule: Schedule) -> int:
+        return programs(self.tilings(nest, schedule))
 
     def _size(self, nest: Nest, schedule: Schedule) -> int:
         return elements(self.tilings(nest, schedule), nest.axes)

@@ -16,7 +16,7 @@ def in_stages(nest: Nest, tilings: Tilings, label: str) -> tuple[Nest, Nest | No
     blocks = {axis: block for axis in sorted(nest.splittable) if (block := tilings[axis].block)}
     if not blocks:
         return nest, None
-    shares = [Axis(f"i{len(nest.axes) + number}", block.extent) for number, block in enumerate(blocks.values())]
+    shares = [Axis((len(nest.axes) + number,), block.extent) for number, block in enumerate(blocks.values())]
     first = [store for store in nest.stores if store.free & blocks.keys()]
     second = Nest(tuple(store for store in nest.stores if store not in first))
     combined: dict[Node, Node] = {}
@@ -28,7 +28,7 @@ def in_stages(nest: Nest, tilings: Tilings, label: str) -> tuple[Nest, Nest | No
         states = []
         for part in reduce.parts:
             buffer = Buffer(f"{label}_partial{len(first)}", shape, dense_strides(shape), part.dtype)
-            first.append(Store(buffer, flatten([*map(Index.of, blocks.values()), *kept], shape), part, False))
+            first.append(Store(buffer, flatten([*map(Index.of, blocks.values()), *kept], shape), part, None))
             states.append(Load(buffer, flatten([*map(Index.of, shares), *kept], shape), EVERYWHERE))
         reducer = SUM if isinstance(reduce.reducer, Contraction) else reduce.reducer
         combined[reduce] = Reduce(reducer, frozenset(shares), tuple(states))

@@ -79,11 +79,6 @@ template <class V> BURNISH_INLINE V trunc_mod(V a, V b) {
     else return b == 0 || b == -1 ? 0 : a % b;
 }
 
-template <class V> BURNISH_INLINE V floor_div(V a, V b) {
-    if constexpr (is_vector<V>) return generate([=](int i) { return floor_div(a[i], b[i]); });
-    else return trunc_div(a, b) - (trunc_mod(a, b) != 0 && (a ^ b) < 0);
-}
-
 // As in PyTorch, a count that is negative or too large shifts every bit out.
 template <class V> BURNISH_INLINE V largest_shift() {
     return V{} + int32_t(8 * sizeof(V) / (is_vector<V> ? LANES : 1) - 1);
@@ -103,7 +98,6 @@ template <class T, class V> BURNISH_INLINE auto to(V x) {
     else return T(x);
 }
 
-template <class V> BURNISH_INLINE auto to_bool(V x) { return ne(x, V{}); }
 template <class T> BURNISH_INLINE T from_bool(bool x) { return T(x); }
 template <class T> BURNISH_INLINE vec<T> from_bool(mask m) { return convert<T>(-m); }
 
