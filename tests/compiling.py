@@ -13,6 +13,7 @@ from burnish.core.device import H100, Device
 from burnish.core.plan import Call
 from burnish.core.precision import Precision
 from burnish.core.problem import Problem, Region
+from burnish.judge.oracle import Oracle
 
 # "interpreter" is the H100's Triton kernels, run on CPU tensors.
 TARGETS = ["cpp", "interpreter", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -62,8 +63,9 @@ def left_to_pytorch(plan):
 
 def assert_like_eager(results, function, tensors, rounding=0):
     """As exact as eager, by the measure of float64, within a small factor, a few ulps, and `rounding` on the way."""
-    expected = tree_leaves(function(*tensors))
-    truths = tree_leaves(function(*(x.double() if x.is_floating_point() else x for x in tensors)))
+    with Oracle() as oracle:
+        expected = tree_leaves(function(*tensors))
+    truths = [oracle.truth(result) for result in expected]
     for actual, eager, truth in zip(results, expected, truths, strict=True):
         assert (actual.dtype, actual.shape) == (eager.dtype, eager.shape)
         assert all(a == b or size == 1 for a, b, size in zip(actual.stride(), eager.stride(), eager.shape, strict=True))
