@@ -169,3 +169,12 @@ def test_results_that_the_next_call_overwrites():
     model, x = nn.Sequential(nn.Linear(64, 64), nn.GELU(), nn.LayerNorm(64)).cuda(), torch.randn(32, 64, device="cuda")
     result = verdict(model, torch.compile(model, mode="reduce-overhead"), x)
     assert result.passed, result.reason
+
+
+def test_a_path_that_only_padded_masks_take_is_met(device):
+    def reference(x, is_padding):
+        is_left_aligned = (is_padding[:, 1:] >= is_padding[:, :-1]).all()
+        return x.masked_fill(is_padding & is_left_aligned, 0.0)
+
+    args = torch.randn(4, 20, device=device), torch.zeros(4, 20, dtype=torch.bool, device=device)
+    assert "padded masks" in check_callables(reference, {"kernel": lambda x, _: x.clone()}, args)["kernel"].reason

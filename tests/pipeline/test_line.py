@@ -90,6 +90,17 @@ def test_a_baseline_that_does_not_compile_is_only_noted(judges, monkeypatch):
     ]
 
 
+def test_a_baseline_that_only_a_fresh_draw_faults_is_timed_and_cannot_win(judges, monkeypatch):
+    def rigged(calls, device, seconds):
+        return {name: Timing((1.0 if name == "torch.compile" else 2.0,) * 7) for name in calls}
+
+    monkeypatch.setattr(race, "interleave", rigged)
+    monkeypatch.setattr("burnish.capture.internals.inductor", lambda *_: lambda x: (x.clone(),))
+    report = pipeline.run(nn.ReLU(), (torch.rand(4, 16),), None, Options(budget=0), judge=judges("cpu")).report
+    (baseline,) = (each for each in report.contenders if each.name == "torch.compile")
+    assert (baseline.seconds, baseline.verdict.status, report.best_pytorch) == (1.0, "rejected", "eager")
+
+
 def test_a_script_with_no_main_guard_and_a_class_with_no_source(tmp_path):
     script = tmp_path / "script.py"
     script.write_text('''

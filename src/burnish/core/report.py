@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from burnish.core.plan import Kernel
 from burnish.core.verdict import Speedup, Verdict
@@ -40,7 +40,7 @@ class Report:
     contenders: tuple[Contender, ...]
     best_pytorch: str | None  # the fastest baseline that was right; None when the race was skipped
     speedup: Speedup | None  # of the "burnish" contender over that baseline
-    kernels: tuple[Kernel, ...]  # Burnish's kernels in what the user got
+    kernels: tuple[Kernel, ...] = field(repr=False)  # Burnish's kernels in what the user got
     kernel_share: float  # of the time of what the user got
     regions: tuple[RegionReport, ...]
     left_to_pytorch: dict[str, int]  # operators that are not lowered, and how often each occurs

@@ -12,6 +12,8 @@ from torch import Generator, Tensor
 from burnish.judge import operators
 from burnish.judge.trace import Step, Trace, Value
 
+Masks = Literal["random", "whole rows", "padded"]
+
 _DRAWABLE = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _SIGNED = (torch.int8, torch.int16, torch.int32, torch.int64)
 
@@ -44,10 +46,15 @@ class TwoValued:
 
     low: float
     high: float
+    starts_high: bool
 
-    def fill(self, tensor: Tensor, generator: Generator, whole_rows: bool) -> None:
+    def fill(self, tensor: Tensor, generator: Generator, masks: Masks) -> None:
         chosen = torch.empty_like(tensor, dtype=torch.bool).bernoulli_(0.5, generator=generator)
-        if whole_rows and tensor.ndim and tensor.numel():  # either value may be the one that hides
+        if masks == "padded" and tensor.ndim:  # a model may take a path of its own for masks of this form
+            length = tensor.size(-1)
+            ends = torch.empty_like(chosen[..., :1], dtype=torch.int64).random_(1, length + 1, generator=generator)
+            chosen = (torch.arange(length, device=tensor.device) < ends) == self.starts_high
+        if masks == "whole rows" and tensor.ndim:  # either value may be the one that hides
             chosen[(0,) * (tensor.ndim - 1)] = True
             chosen[(-1,) * (tensor.ndim - 1)] = False
         tensor.fill_(self.low).masked_fill_(chosen, self.high)
@@ -60,7 +67,7 @@ class Integers:
     largest: int
     has_zero: bool
 
-    def fill(self, tensor: Tensor, generator: Generator, whole_rows: bool) -> None:
+    def fill(self, tensor: Tensor, generator: Generator, masks: Masks) -> None:
         tensor.random_(-self.largest, self.largest, generator=generator)
         if not self.has_zero:
             tensor.masked_fill_(tensor == 0, self.largest)
@@ -72,7 +79,7 @@ class Shuffled:
 
     example: Tensor
 
-    def fill(self, tensor: Tensor, generator: Generator, whole_rows: bool) -> None:
+    def fill(self, tensor: Tensor, generator: Generator, masks: Masks) -> None:
         dim = max(range(tensor.ndim), key=tensor.size)
         order = torch.randperm(tensor.size(dim), generator=generator, device=tensor.device)
         tensor.copy_(self.example.index_select(dim, order))
@@ -82,7 +89,7 @@ class Shuffled:
 class Fixed:
     example: Tensor
 
-    def fill(self, tensor: Tensor, generator: Generator, whole_rows: bool) -> None:
+    def fill(self, tensor: Tensor, generator: Generator, masks: Masks) -> None:
         tensor.copy_(self.example)
 
 
@@ -100,12 +107,12 @@ def infer(example: Tensor, trace: Trace) -> Domain:
     if example.numel() == 0 or example.dtype not in (*_DRAWABLE, *_SIGNED, torch.uint8, torch.bool):
         return Fixed(example.clone())
     low, high = (extreme.item() for extreme in example.aminmax())
-    is_fragile = _is_fragile(trace.steps)
+    is_fragile, first = _is_fragile(trace.steps), example[(0,) * example.ndim].item()
     if example.dtype in _DRAWABLE and not is_fragile:
         is_two_valued = example.numel() > 2 and low < high and bool(((example == low) | (example == high)).all())
-        return TwoValued(low, high) if is_two_valued else _real(example, low, high)
+        return TwoValued(low, high, first == high) if is_two_valued else _real(example, low, high)
     if not is_fragile and (example.dtype == torch.bool or (low >= 0 and high == 1 and example.numel() > 2)):
-        return TwoValued(0, 1)
+        return TwoValued(0, 1, first == 1)
     if example.dtype in _SIGNED and all(map(_only_computes, trace.steps)) and (low, high) != (0, 0):
         return Integers(min(int(max(-low, high, 2)), torch.iinfo(example.dtype).max), bool((example == 0).any()))
     is_sorted = example.ndim == 0 or (example.ndim == 1 and bool((example[1:] >= example[:-1]).all()))  # offsets

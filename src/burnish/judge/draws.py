@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from burnish.judge import domains, hazards, operators
-from burnish.judge.domains import Domain, Real
+from burnish.judge.domains import Domain, Masks, Real
 from burnish.judge.hazards import Hazard
 from burnish.judge.trace import Trace, Value
 
@@ -18,24 +18,25 @@ from burnish.judge.trace import Trace, Value
 class Recipe:
     name: str  # completes "On ..."
     hazard: Hazard = hazards.signed
-    whole_rows: bool = False  # masks hide a whole row
+    masks: Masks = "random"
     columns: int = 0  # columns are scaled by up to so many binades either way, and the other factor makes up for it
 
 
 SIGNED = Recipe("signed inputs")
-NANS = Recipe("inputs with NaN", hazards.nans)
-_HIDDEN = Recipe("masks that hide a whole row", whole_rows=True)
+NANS = Recipe("inputs with NaN", hazards.nans, masks="padded")
+_HIDDEN = Recipe("masks that hide a whole row", masks="whole rows")
+_PADDED = Recipe("padded masks", masks="padded")
 _COLUMNS = (Recipe("columns of very mixed scale", columns=20), Recipe("columns of mixed scale", columns=13))
-_BANDED = Recipe("rows of many hostile kinds", hazards.banded, whole_rows=True)
+_BANDED = Recipe("rows of many hostile kinds", hazards.banded, masks="whole rows")
 _SEPARATE = (
     SIGNED,
     Recipe("tiny inputs", hazards.tiny),
     Recipe("huge inputs", hazards.huge),
     Recipe("inputs far above zero", hazards.above),
     Recipe("inputs far below zero", hazards.below),
-    Recipe("heavy-tailed inputs", hazards.heavy),
+    Recipe("heavy-tailed inputs and padded masks", hazards.heavy, masks="padded"),
     Recipe("rows of mixed scale", hazards.rows),
-    Recipe("inputs with ties", hazards.ties, whole_rows=True),
+    Recipe("inputs with ties", hazards.ties, masks="whole rows"),
 )
 
 
@@ -52,7 +53,7 @@ class Draws:
     def recipes(self, few: bool) -> list[Recipe]:
         """With `few`, hazards share a draw. NaN never does: it may send a kernel down its careful path."""
         if not any(isinstance(domain, Real) for domain in self._domains.values()):
-            return [SIGNED, _HIDDEN]
+            return [SIGNED, _HIDDEN, _PADDED]
         columns = _COLUMNS if len({sign for _, sign in self._contracted.values()}) == 2 else ()
         return [_BANDED, *columns[:1], NANS] if few else [*_SEPARATE, *columns, NANS]
 
@@ -81,7 +82,7 @@ class Draws:
                 if recipe.columns and index in self._contracted:
                     _scale_columns(view, *self._contracted[index], recipe.columns, seed * 1009)
             else:
-                domain.fill(view, generator, recipe.whole_rows)
+                domain.fill(view, generator, recipe.masks)
 
     def _fill_real(self, index: int, domain: Real, recipe: Recipe, generator: torch.Generator) -> None:
         view, is_weight = self._views[index], index in self._weights

@@ -44,6 +44,11 @@ class Entrant:
     def counts(self) -> bool:
         return self.verdict is None or self.verdict.passed
 
+    @property
+    def is_worth_timing(self) -> bool:
+        """A baseline that is wrong only on some fresh draw cannot win, but the user should see what it would give."""
+        return self.counts or bool(self.recipe.baseline and self.verdict and self.verdict.seed is not None)
+
 
 def baselines(example: Example, options: Options) -> list[Baseline]:
     modes: list[Any] = ["default"] + ["reduce-overhead"] * (example.device.kind == "cuda")
@@ -99,7 +104,7 @@ class Race:
 
     def run(self) -> None:
         example = self._example
-        running = {name: entrant for name, entrant in self.entrants.items() if entrant.counts}
+        running = {name: entrant for name, entrant in self.entrants.items() if entrant.is_worth_timing}
         calls = {name: partial(example.call, entrant.call) for name, entrant in running.items()}
         seconds = _RACE_SECONDS[example.device.kind] * (1 if self._options.races else 0.05)
         for entrant in running.values():
@@ -112,7 +117,8 @@ class Race:
 
     @property
     def best_pytorch(self) -> str:
-        timed = {name: each.seconds for name, each in self.entrants.items() if each.seconds and name != BURNISH}
+        theirs = {name: each for name, each in self.entrants.items() if each.counts and name != BURNISH}
+        timed = {name: each.seconds for name, each in theirs.items() if each.seconds}
         return min(timed, key=timed.__getitem__)
 
     @property

@@ -51,16 +51,18 @@ def _attempt(job: Job, device: Device, warm_judge: judge.Judge) -> Answer:
         with judge.hold(device):
             result, crowded = measure(job, device, warm_judge)
     except (Exception, SystemExit) as error:
-        result, crowded = job.failed(explain(error) + _place(error)), is_out_of_memory(error)
+        result, crowded = job.failed(explain(error) + _place(error, job.path)), is_out_of_memory(error)
     return Answer(replace(result, wall_seconds=time.monotonic() - start), crowded)
 
 
-def _place(error: BaseException) -> str:
+def _place(error: BaseException, problem: Path) -> str:
     """Stands in for the traceback of a fault in Burnish, which nobody would see."""
     package = Path(judge.__file__).parent.parent
-    frames = [each for each in traceback.extract_tb(error.__traceback__) if Path(each.filename).is_relative_to(package)]
+    stack = traceback.extract_tb(error.__traceback__)
+    frames = [each for each in stack if Path(each.filename).is_relative_to(package)]
+    is_the_users = isinstance(error, BurnishError) or any(Path(each.filename).name == problem.name for each in stack)
     places = [f"{Path(frame.filename).relative_to(package)}:{frame.lineno}" for frame in frames[-3:]]
-    return "" if isinstance(error, BurnishError) else f" (at {', '.join(places)})"
+    return "" if is_the_users else f" (at {', '.join(places)})"
 
 
 def _tidy(device: Device) -> bool:
