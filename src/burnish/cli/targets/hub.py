@@ -65,7 +65,13 @@ def _inputs(model: Any, name: str, request: Request) -> dict[str, Any]:
         raise BurnishError(f"{request.target} takes no image. Leave out --image.")
     if request.sequence and inputs.keys() == {"pixel_values"}:
         raise BurnishError(f"{request.target} takes no sequence. Leave out --sequence, or use --image.")
-    inputs["use_cache"] = False
+    # An encoder keeps no cache anyway, and its bundle must serve a plain `fast(**tokens)`.
+    if (
+        model.can_generate()
+        or config.is_encoder_decoder
+        or any(getattr(m, "is_causal", False) for m in model.modules())
+    ):
+        inputs["use_cache"] = False
     return {key: value for key, value in inputs.items() if key in accepted}
 
 
