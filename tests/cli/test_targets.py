@@ -84,6 +84,7 @@ def test_hugging_face_models_keep_their_weights_and_get_inputs(tmp_path, kind, c
     result = run(example)
     assert result[0].shape == shape
     assert result.get("past_key_values") is None
+    assert ("use_cache" in example.kwargs) == saved.can_generate()
     for ours, theirs in zip(example.model.parameters(), saved.parameters(), strict=True):
         assert torch.equal(ours, theirs.to(ours.dtype))
     if "max_position_embeddings" in config:

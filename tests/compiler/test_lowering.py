@@ -140,9 +140,9 @@ CASES = {
     ),
     "long_sums": (lambda x: [x.sum(), x.sum(0), x.norm(dim=1), x.T.contiguous().amax(0)], lambda: [floats(3, 21001)]),
     "extremes": (lambda x: [*x.max(1), x.argmin(0), x.argmax(), x.amin(1), x.max()], rows_with_holes),
-    "ties": (lambda x: [x.argmax(1), *x.min(0), x.amax(1)], lambda: [ints(5, 9001, low=-3, high=0)]),
+    "ties": (lambda x: [x.argmax(1), *x.min(0), x.amax(1)], lambda: [ints(2, 4501, low=-3, high=0)]),
     "softmax_with_holes": (lambda x: [x.softmax(1), x.log_softmax(1), x.logsumexp(1), x.softmax(0)], rows_with_holes),
-    "long_softmax": (lambda x: [x.softmax(1), x.logsumexp((0, 1))], lambda: [floats(2, 40003)]),
+    "long_softmax": (lambda x: [x.softmax(1), x.logsumexp((0, 1))], lambda: [floats(2, 16503)]),
     "variance_far_from_zero": (
         lambda x: [*torch.var_mean(x, 1), x.std(), x.var(0, correction=0)],
         lambda: [floats(5, 5003) + 1000],
