@@ -55,7 +55,8 @@ def _encoder_layer(x: Tensor, width: int, heads: int, *rest: Any) -> Tensor:
 
     def feed_forward(x: Tensor) -> Tensor:
         hidden = F.linear(x, *up)
-        return F.linear(F.gelu(hidden) if is_gelu else hidden.relu(), *down)
+        form = "tanh" if x.is_cuda else "none"  # on a GPU the fused layer uses the GELU of cuBLAS's epilogue
+        return F.linear(F.gelu(hidden, approximate=form) if is_gelu else hidden.relu(), *down)
 
     for block, (scale, shift) in ((attend, first_norm), (feed_forward, second_norm)):
         if norm_first:
