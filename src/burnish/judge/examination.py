@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from burnish.core.errors import is_out_of_memory
-from burnish.core.verdict import Verdict
+from burnish.core.verdict import Check, Finding, Verdict
 from burnish.judge import controls, outcome, slices
 from burnish.judge.controls import Evidence
 from burnish.judge.draws import NANS, Draws, Recipe
@@ -74,7 +74,7 @@ class Examination:
     def grade(self, name: str, form: Form, results: dict[str, Tensor]) -> None:
         record = self._record(name)
         if (index := self.expectation.changed_input()) is not None:
-            return self.reject(name, f"it changed input {index}")
+            return self.reject(name, f"it changed {self._subject.name(index)}", "inputs")
         grade = self.expectation.grade(form, results, measure=self.is_own_draw)
         if grade.truth:
             error, eager_error = (math.sqrt(squares / grade.truth) for squares in (grade.error, grade.eager_error))
@@ -82,12 +82,13 @@ class Examination:
         if not grade.fault:
             record.evidence.append(grade.evidence)
         elif self.is_own_draw or not grade.is_garbage:
-            self.reject(name, grade.fault)
+            self.reject(name, grade.fault, "form" if outcome.difference(self.expectation.form, form) else "values")
 
-    def reject(self, name: str, fault: str) -> None:
+    def reject(self, name: str, fault: str, check: Check = "exception") -> None:
         record = self._record(name)
         inputs, seed = (self._draw[1].name, self._draw[2]) if self._draw else ("the example inputs", None)
-        record.verdict = replace(record.verdict, status="rejected", reason=f"On {inputs}, {fault}.", seed=seed)
+        reason, finding = f"On {inputs}, {fault}.", Finding(check, inputs)
+        record.verdict = replace(record.verdict, status="rejected", reason=reason, seed=seed, finding=finding)
 
     def give_up(self, name: str, reason: str) -> None:
         record = self._record(name)

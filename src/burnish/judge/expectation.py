@@ -37,6 +37,10 @@ class Subject:
     precision: Precision = field(default_factory=Precision)
     isolated: Callable[[], AbstractContextManager[Any]] = nullcontext  # around each call: puts Python's state back
     block: int = 1 << 25  # the most elements in a tensor whose truth is computed in one piece
+    names: Sequence[str] = ()  # of the inputs, for messages
+
+    def name(self, index: int) -> str:
+        return self.names[index] if self.names else f"input {index}"
 
     @contextmanager
     def traced(self) -> Iterator[Trace]:
@@ -74,7 +78,7 @@ class Expectation:
             with self.trace:
                 returned = subject.call()
             self.form = outcome.form(returned, subject.inputs)
-            self._state = self._written_state()
+            self.written = self._written_state()  # what eager writes to, by its name among the results
             self.results = self.observe(returned)
         self._fingerprints = [outcome.fingerprint(tensor) for tensor in subject.inputs]
         self._has_products = any(
@@ -87,8 +91,8 @@ class Expectation:
 
     def observe(self, returned: Any) -> dict[str, Tensor]:
         """The values of a call that has just returned: its results, and what eager writes to."""
-        written = {name: tensor.clone() for name, tensor in self._state.items()}
-        shared = {tensor.untyped_storage() for tensor in self._state.values()}
+        written = {name: tensor.clone() for name, tensor in self.written.items()}
+        shared = {tensor.untyped_storage() for tensor in self.written.values()}
         return written | {
             name: tensor.clone() if shared and tensor.untyped_storage() in shared else tensor
             for name, tensor in outcome.values(returned).items()
@@ -159,15 +163,15 @@ class Expectation:
         with self._subject.traced() as trace:
             with oracle, trace:
                 returned = self._subject.call()
-            truths = {name: oracle.truth(tensor) for name, tensor in (self._state | outcome.values(returned)).items()}
-            return {name: truth.clone() for name, truth in truths.items()} if self._state else truths
+            truths = {name: oracle.truth(tensor) for name, tensor in (self.written | outcome.values(returned)).items()}
+            return {name: truth.clone() for name, truth in truths.items()} if self.written else truths
 
     def _oracle(self, run: int) -> Oracle:
         return Oracle(None if run == _TRUTH else Rounding(self._subject.precision, None if run == _PERMITTED else run))
 
     def _written_state(self) -> dict[str, Tensor]:
         inputs = {
-            tensor.untyped_storage(): (f"input {index}", tensor)
+            tensor.untyped_storage(): (self._subject.name(index), tensor)
             for index, tensor in enumerate(self._subject.inputs)
             if operators.is_plain(tensor)
         }

@@ -1,0 +1,1 @@
+"""Checks a solution against a problem: `burnish check`."""
