@@ -36,6 +36,9 @@ class Real:
             tensor.uniform_(0.01, 0.99, generator=generator)
         elif self.bound == "positive":
             tensor.abs_().masked_fill_(tensor == 0, 1.0)
+        self.keep_masked(tensor)
+
+    def keep_masked(self, tensor: Tensor) -> None:
         if self.masked is not None:
             tensor.copy_(torch.where(self.masked.abs() < _giant(tensor), tensor, self.masked))
 

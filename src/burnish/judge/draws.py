@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import random
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -76,13 +77,30 @@ class Draws:
     def fill(self, recipe: Recipe, seed: int) -> None:
         for index, view in self._views.items():
             domain = self._domains[index]
-            generator = torch.Generator(view.device).manual_seed(seed * 1009 + index + 1)
+            generator = _generator(view, seed, index)
             if isinstance(domain, Real):
                 self._fill_real(index, domain, recipe, generator)
                 if recipe.columns and index in self._contracted:
                     _scale_columns(view, *self._contracted[index], recipe.columns, seed * 1009)
             else:
                 domain.fill(view, generator, recipe.masks)
+
+    def fill_like(self, examples: Sequence[Tensor], seed: int) -> None:
+        """Floats shrink, each by a factor of its own, so they keep their signs and stay within their bounds."""
+        most = random.Random(seed).uniform(0.6, 1.0)
+        for index in self._views.keys() - self._weights:
+            view, domain = self._views[index], self._domains[index]
+            generator = _generator(view, seed, index)
+            if isinstance(domain, Real):
+                view.uniform_(most / 2, most, generator=generator).mul_(_part(examples[index], view))
+                domain.keep_masked(view)
+            else:
+                domain.fill(view, generator, "random")
+        self.copy_weights(examples)
+
+    def copy_weights(self, examples: Sequence[Tensor]) -> None:
+        for index in self._views.keys() & self._weights:
+            self._views[index].copy_(_part(examples[index], self._views[index]))
 
     def _fill_real(self, index: int, domain: Real, recipe: Recipe, generator: torch.Generator) -> None:
         view, is_weight = self._views[index], index in self._weights
@@ -100,6 +118,16 @@ class Draws:
             if isinstance(domain, Real):
                 domain.confine(view.normal_(generator=generator), generator)
         return damage()
+
+
+def _generator(view: Tensor, seed: int, index: int) -> torch.Generator:
+    return torch.Generator(view.device).manual_seed(seed * 1009 + index + 1)
+
+
+def _part(example: Tensor, view: Tensor) -> Tensor:
+    """What of an example belongs in the view through which its input is filled."""
+    part = torch.view_as_real(example.detach()) if example.is_complex() else example.detach()
+    return part if part.shape == view.shape else part[tuple(map(slice, view.shape))]
 
 
 def _scale_columns(view: Tensor, dim: int, sign: int, span: int, seed: int) -> None:

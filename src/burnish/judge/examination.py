@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -27,6 +27,16 @@ class _Record:
     evidence: list[Evidence] = field(default_factory=list)
 
 
+@dataclass(frozen=True)
+class _Draw:
+    name: str  # completes "On ..."
+    seed: int | None = None
+    recipe: Recipe | None = None
+
+
+_EXAMPLE = _Draw("the example inputs")
+
+
 class Examination:
     """For each step of `draws`, run the candidates on the subject's inputs and `grade` them; then ask the `verdict`.
 
@@ -34,28 +44,29 @@ class Examination:
     """
 
     expectation: Expectation
+    _draws: Draws
 
     def __init__(self, subject: Subject, seed: int) -> None:
         self._subject, self._first_seed = subject, seed
         self._records: dict[str, _Record] = {}
-        self._draw: tuple[Draws, Recipe, int] | None = None
+        self._draw = _EXAMPLE
 
     @property
     def is_own_draw(self) -> bool:
-        return self._draw is None
+        return self._draw is _EXAMPLE
 
     def draws(self) -> Iterator[None]:
         """Leaves out the draws that lie outside the reference's domain."""
         subject = self._subject
         self.expectation = Expectation(subject)
-        draws = Draws(subject.inputs, subject.weights, self.expectation.trace)
+        self._draws = draws = Draws(subject.inputs, subject.weights, self.expectation.trace)
         size = max([slices.largest(self.expectation.trace), *(tensor.numel() for tensor in subject.inputs)])
         is_large = size > _LARGE["cuda" if any(tensor.is_cuda for tensor in subject.inputs) else "cpu"]
         yield
         del self.expectation
         draws.find_bounds(self._damage)
         for seed, recipe in enumerate(draws.recipes(is_large), self._first_seed):
-            self._draw = draws, recipe, seed
+            self._draw = _Draw(recipe.name, seed, recipe)
             self.redraw()
             try:
                 self.expectation = Expectation(subject)
@@ -67,9 +78,26 @@ class Examination:
             del self.expectation
 
     def redraw(self) -> None:
-        if self._draw:
-            draws, recipe, seed = self._draw
-            draws.fill(recipe, seed)
+        if self._draw.recipe and self._draw.seed is not None:
+            self._draws.fill(self._draw.recipe, self._draw.seed)
+
+    def fill_like_example(self, examples: Sequence[Tensor], seed: int) -> None:
+        """New arguments that are distributed much like the examples, and their weights. Once `draws` has started."""
+        self._draws.fill_like(examples, seed)
+
+    def expect(self, name: str, seed: int | None) -> None:
+        """Makes what the inputs hold now the draw that `grade` and `reject` speak of."""
+        self._draw = _Draw(name, seed)
+        self._expect_again()
+
+    def with_example_weights(self, examples: Sequence[Tensor]) -> None:
+        """The same draw but for the weights: a candidate that is right now has kept old ones."""
+        self._draws.copy_weights(examples)
+        self._expect_again()
+
+    def pardon(self, name: str) -> None:
+        record = self._record(name)
+        record.verdict = replace(record.verdict, status="passed", reason="", seed=None, finding=None)
 
     def grade(self, name: str, form: Form, results: dict[str, Tensor]) -> None:
         record = self._record(name)
@@ -80,13 +108,13 @@ class Examination:
             error, eager_error = (math.sqrt(squares / grade.truth) for squares in (grade.error, grade.eager_error))
             record.verdict = replace(record.verdict, error=error, reference_error=eager_error)
         if not grade.fault:
-            record.evidence.append(grade.evidence)
+            record.evidence += [grade.evidence] if self.is_own_draw or self._draw.recipe else []
         elif self.is_own_draw or not grade.is_garbage:
             self.reject(name, grade.fault, "form" if outcome.difference(self.expectation.form, form) else "values")
 
     def reject(self, name: str, fault: str, check: Check = "exception") -> None:
         record = self._record(name)
-        inputs, seed = (self._draw[1].name, self._draw[2]) if self._draw else ("the example inputs", None)
+        inputs, seed = self._draw.name, self._draw.seed
         reason, finding = f"On {inputs}, {fault}.", Finding(check, inputs)
         record.verdict = replace(record.verdict, status="rejected", reason=reason, seed=seed, finding=finding)
 
@@ -112,6 +140,10 @@ class Examination:
 
     def _record(self, name: str) -> _Record:
         return self._records.setdefault(name, _Record())
+
+    def _expect_again(self) -> None:
+        vars(self).pop("expectation", None)  # first, for its memory
+        self.expectation = Expectation(self._subject)
 
     def _damage(self) -> float:
         try:

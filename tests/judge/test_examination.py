@@ -1,0 +1,50 @@
+import torch
+
+from burnish.judge.examination import Examination
+from burnish.judge.expectation import Subject
+from burnish.judge.outcome import values
+
+
+def started(device, seed=0):
+    examples = [torch.rand(8, 32, device=device), torch.randn(32, 16, device=device)]
+    x, weight = inputs = [example.clone() for example in examples]
+    examination = Examination(Subject(lambda: x @ weight, inputs, frozenset({1})), seed)
+    draws = examination.draws()
+    next(draws)
+    return examination, draws, inputs, examples
+
+
+def grade(examination, result):
+    examination.grade("it", examination.expectation.form, values(result))
+    return examination.verdict("it", needs_controls=False)
+
+
+def test_values_like_the_example_are_new_and_can_be_graded(device):
+    examination, draws, (x, weight), examples = started(device)
+    list(draws)
+    examination.fill_like_example(examples, 5)
+    factors = x / examples[0]
+    assert factors.min() >= 0.3 and factors.max() <= 1 and factors.std() > 0.05 and torch.equal(weight, examples[1])
+    examination.expect("a timed call", 5)
+    assert grade(examination, x @ weight).passed
+    verdict = grade(examination, examples[0] @ weight)
+    assert verdict.reason.startswith("On a timed call, ") and verdict.seed == 5
+
+
+def test_stale_weights_pass_once_the_examples_are_back(device):
+    examination, draws, (x, _), examples = started(device)
+    next(draws)
+    assert grade(examination, x @ examples[1]).status == "rejected"
+    examination.with_example_weights(examples)
+    examination.pardon("it")
+    assert grade(examination, x @ examples[1]).passed and x.min() < 0
+
+
+def test_the_seed_decides_the_draws(device):
+    def drawn(seed):
+        torch.manual_seed(0)
+        _, draws, (x, _), _ = started(device, seed)
+        return torch.stack([x.nan_to_num() for _ in draws])
+
+    last = drawn(2**32 - 1)
+    assert torch.equal(last, drawn(2**32 - 1)) and (last != drawn(2**31 - 1)).flatten(1).any(1).all()
