@@ -9,7 +9,7 @@ from typing import Literal, get_args
 from burnish.core.assessment import Limits
 from burnish.core.errors import BurnishError
 
-Against = Literal["best", "eager", "nothing"]
+Against = Literal["best", "eager"]
 Mode = Literal["either", "eval", "train"]
 
 

@@ -11,10 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from burnish.core.tree import PLAIN_TENSORS
 from burnish.judge import operators
 
-Form = dict[str, dict[str, Any]]  # for each result by its name, all that must be exactly as in eager
+Form = dict[str, dict[str, str]]  # for each result by its name, all that must be exactly as in eager
 
+OWN_MEMORY = "of its own"
 _FINGERPRINT_ROW = 1 << 10
 
 
@@ -57,7 +59,7 @@ def form(returned: Any, inputs: Sequence[Tensor]) -> Form:
                 owners.setdefault(_memory(leaf), path)
         else:
             is_constant = isinstance(leaf, int | str | Enum | torch.dtype | torch.device)
-            described[path] = {"type": type(leaf).__name__, "value": leaf if is_constant else None}
+            described[path] = {"type": type(leaf).__name__, "value": repr(leaf) if is_constant else ""}
     return described
 
 
@@ -73,23 +75,28 @@ def difference(expected: Form, actual: Form) -> str | None:
 
 
 def fingerprint(tensor: Tensor) -> int:
-    """Changes when any bit does, and when rows change places, at the cost of reading the memory once."""
+    """Changes when any bit does, and when values change places, at the cost of reading the memory twice."""
     if not operators.is_plain(tensor):
         return 0
     flat = operators.whole_storage(tensor).view(torch.uint8)
     body = len(flat) // (8 * _FINGERPRINT_ROW) * (8 * _FINGERPRINT_ROW)
     rows = flat[:body].view(torch.int64).view(-1, _FINGERPRINT_ROW) if body else flat.new_zeros(0, 1).long()
-    sums = torch.cat([rows.sum(1), flat[body:].long()])
+    sums = torch.cat([rows.sum(1), rows.sum(0), flat[body:].long()])
     sums ^= sums >> 32  # or a change in the highest bits alone could be lost in the products
     return int((sums * torch.arange(1, 2 * len(sums) + 1, 2, device=sums.device)).sum())
 
 
-def _describe(tensor: Tensor, owner: str | None) -> dict[str, Any]:
-    facts = {"type": "Tensor", "dtype": tensor.dtype, "shape": tuple(tensor.shape), "device": str(tensor.device)}
+def strides(tensor: Tensor) -> str:
+    """As a form gives them: only those that matter."""
+    return str(tuple(stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if size > 1))
+
+
+def _describe(tensor: Tensor, owner: str | None) -> dict[str, str]:
+    kind = "Tensor" if type(tensor) in PLAIN_TENSORS else f"{type(tensor).__name__} (a subclass)"
+    facts = {"type": kind, "dtype": str(tensor.dtype), "shape": str(tuple(tensor.shape)), "device": str(tensor.device)}
     if not _memory(tensor):
         return facts
-    strides = tuple(stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if size > 1)
-    return facts | {"strides": strides, "memory": f"shared with {owner}" if owner else "of its own"}
+    return facts | {"strides": strides(tensor), "memory": f"shared with {owner}" if owner else OWN_MEMORY}
 
 
 def _memory(tensor: Tensor) -> int:
