@@ -1,0 +1,116 @@
+"""What PyTorch's profiler leaves undone with CUPTI, NVIDIA's tracing library: reading spills, and letting go."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import cache
+from pathlib import Path
+
+import torch
+
+from burnish.core.device import Device
+
+_DRIVER_DOMAIN, _ON_EXIT = 1, 1
+# cuLaunchKernel, cuLaunchCooperativeKernel and cuLaunchKernelEx, with their twins for per-thread streams: the number of
+# the callback, and the place of the function among the parameters. Every launch outside a graph ends in one of them.
+_LAUNCHES = {307: 0, 442: 0, 477: 0, 478: 0, 652: 1, 653: 1}
+_LOCAL_BYTES, _REGISTERS = 3, 4
+_PATIENCE_SECONDS = 2.0
+
+
+class _Call(ctypes.Structure):
+    """The start of CUpti_CallbackData."""
+
+    _fields_ = (
+        ("site", ctypes.c_int),
+        ("function", ctypes.c_char_p),
+        ("parameters", ctypes.POINTER(ctypes.c_void_p)),
+        ("status", ctypes.c_void_p),
+        ("kernel", ctypes.c_char_p),
+    )
+
+
+_Callback = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int, ctypes.c_uint32, ctypes.POINTER(_Call))
+
+
+@contextmanager
+def spills(device: Device) -> Iterator[dict[tuple[str, int | None], int | None]]:
+    """The local memory of a thread of each kernel that is launched, by its name and its registers.
+
+    CUPTI takes one subscriber, so this cannot run beside the profiler, and learns nothing once the user's own has run.
+    """
+    found: dict[tuple[str, int | None], int | None] = {}
+
+    def launched(_user: int, _domain: int, number: int, data: ctypes._Pointer[_Call]) -> None:
+        call = data.contents
+        if call.site == _ON_EXIT and call.kernel and (function := call.parameters[_LAUNCHES[number]]):
+            name = torch._C._demangle(call.kernel.decode(errors="replace"))
+            found[name, _attribute(function, _REGISTERS, device)] = _attribute(function, _LOCAL_BYTES, device)
+
+    callback, subscriber = _Callback(launched), ctypes.c_void_p()
+    library = _cupti()
+    if library is None or library.cuptiSubscribe(ctypes.byref(subscriber), callback, None):
+        yield found
+        return
+    try:
+        for number in _LAUNCHES:
+            library.cuptiEnableCallback(1, subscriber, _DRIVER_DOMAIN, number)
+        yield found
+    finally:
+        library.cuptiUnsubscribe(subscriber)
+
+
+def let_go(stop_profiler: Callable[[], object], device: Device) -> None:
+    """Stops the profiler, and waits until CUPTI has left the process, where it would slow every launch.
+
+    When asked to, the profiler leaves a thread behind which detaches CUPTI during some later call to CUDA. A session
+    that starts before that thread has ended loses its kernels.
+    """
+    before = _threads()
+    with variable("TEARDOWN_CUPTI", "1"):
+        stop_profiler()
+        started, deadline = _threads() - before, time.monotonic() + _PATIENCE_SECONDS
+        while started & _threads() and time.monotonic() < deadline:
+            torch.cuda.synchronize(device.index)
+            time.sleep(0.001)
+
+
+@contextmanager
+def variable(name: str, value: str) -> Iterator[None]:
+    """The profiler takes some of its settings only from the environment."""
+    before, os.environ[name] = os.environ.get(name), value
+    try:
+        yield
+    finally:
+        del os.environ[name]
+        os.environ.update({} if before is None else {name: before})
+
+
+def _attribute(function: int, attribute: int, device: Device) -> int | None:
+    """A launch may name a function or a kernel, and each has its own way to ask."""
+    driver, value, handle = _driver(), ctypes.c_int(), ctypes.c_void_p(function)
+    failed = driver.cuFuncGetAttribute(ctypes.byref(value), attribute, handle) and driver.cuKernelGetAttribute(
+        ctypes.byref(value), attribute, handle, device.index
+    )
+    return None if failed else value.value
+
+
+@cache
+def _driver() -> ctypes.CDLL:
+    return ctypes.CDLL("libcuda.so.1")
+
+
+@cache
+def _cupti() -> ctypes.CDLL | None:
+    """PyTorch's own copy, which it has loaded."""
+    with suppress(OSError):
+        return ctypes.CDLL(f"libcupti.so.{str(torch.version.cuda).partition('.')[0]}", os.RTLD_NOLOAD)
+    return None
+
+
+def _threads() -> set[Path]:
+    return set(Path("/proc/self/task").glob("*"))
