@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from functools import partial
+from typing import ClassVar
 
 import torch
 
 from burnish.core.device import Device
 from burnish.core.precision import Precision
 from burnish.core.problem import Problem
-from burnish.core.verdict import Verdict
+from burnish.core.verdict import Check, Verdict
 from burnish.judge import memory, outcome
 from burnish.judge.examination import Examination
 from burnish.judge.expectation import Subject
-from burnish.judge.memory import Handle
 from burnish.judge.outcome import Form
-from burnish.judge.worker import Settings
+from burnish.judge.settings import Settings
+from burnish.judge.shared import Shared
 from burnish.runtime import Executable
 
 _SEED = 1
@@ -27,6 +28,10 @@ _SPARE_BYTES = 8 << 30  # cached memory beyond this goes back between draws, sin
 class Examiner:
     """One check at a time: `begin`, then `advance` and `grade` in turn, then `end`."""
 
+    # Its idle threads must not spin on the cores that the runner is being timed on.
+    environment: ClassVar = {"GOMP_SPINCOUNT": "10000", "KMP_BLOCKTIME": "1"}
+
+    _shared: Shared
     _examination: Examination
     _draws: Iterator[None]
     _results: dict[str, torch.Tensor]
@@ -35,10 +40,11 @@ class Examiner:
         self._device = torch.device(str(device))
         self._warm_up()
 
-    def begin(self, problem: Problem, settings: Settings, inputs: Sequence[Handle], outputs: Sequence[Handle]) -> None:
-        """The inputs hold the user's values."""
+    def begin(self, problem: Problem, settings: Settings, shared: Shared) -> None:
+        """`shared` has the inputs, with the user's values, and then room for the outputs."""
         settings.apply()
-        plan, tensors = problem.reference, [handle.open() for handle in inputs]
+        plan, self._shared = problem.reference, shared
+        tensors = shared.tensors[: len(plan.inputs)]
         subject = Subject(
             call=partial(Executable(plan, problem.device), *tensors),
             inputs=tensors,
@@ -48,7 +54,7 @@ class Examiner:
         )
         self._examination = Examination(subject, _SEED)
         self._draws = self._examination.draws()
-        self._results = outcome.values([handle.open() for handle in outputs])
+        self._results = outcome.values(shared.tensors[len(plan.inputs) :])
 
     def advance(self) -> bool:
         """Puts the next draw into the inputs. False when there is none, or no need of one."""
@@ -58,16 +64,18 @@ class Examiner:
         return has_next
 
     def grade(self, form: Form) -> None:
+        if (index := self._shared.trespass()) is not None:
+            return self.reject(f"it wrote next to input {index}", "bounds")
         self._examination.grade(_NAME, form, self._results)
 
-    def reject(self, fault: str) -> None:
-        self._examination.reject(_NAME, fault)
+    def reject(self, fault: str, check: Check) -> None:
+        self._examination.reject(_NAME, fault, check)
 
     def verdict(self) -> Verdict:
         return self._examination.verdict(_NAME)
 
     def end(self) -> None:
-        for name in ("_draws", "_examination", "_results"):
+        for name in ("_draws", "_examination", "_results", "_shared"):
             vars(self).pop(name, None)
         memory.release()
 

@@ -1,32 +1,22 @@
-"""Device memory: how much there is, and tensors that several processes can see.
-
-A worker allocates what is shared, and the others open it. So the user's tensors are never moved or exported, whatever
-allocator holds them, and what a crashed worker shared goes with it.
-"""
+"""Device memory: how much there is, and how tensors lie in it."""
 
 from __future__ import annotations
 
 import ctypes
 import os
-import shutil
 import sys
-import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
-from torch.multiprocessing.reductions import reduce_tensor
 
 from burnish.judge import operators
 
 TOO_LITTLE_MEMORY = "There is too little memory to judge it. Free some, or use smaller inputs."
 
 _BYTES_TO_JUDGE = 320  # for each element of a slice: float64 shadows, noise, and the comparison's temporaries
-_RAM_FOLDER = Path("/dev/shm")
 _M_PERTURB = -6  # from glibc's malloc.h
 
 
@@ -36,6 +26,7 @@ class Layout:
     strides: tuple[int, ...]
     dtype: torch.dtype
     device: str
+    offset: int = 0  # elements past an aligned start
 
     @staticmethod
     def of(tensor: Tensor) -> Layout:
@@ -46,47 +37,16 @@ class Layout:
         last = sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
         return 0 if 0 in self.shape else last + 1
 
+    @property
+    def nbytes(self) -> int:
+        """Of its storage."""
+        return (self.offset + self.extent) * self.dtype.itemsize if self.extent else 0
+
     def allocate(self) -> Tensor:
-        return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=self.device)
-
-
-@dataclass(frozen=True)
-class Handle:
-    """Lets one other process open a tensor, once."""
-
-    layout: Layout
-    path: str | None = None
-    ipc: tuple[Any, ...] | None = None
-
-    def open(self) -> Tensor:
-        if self.ipc:
-            rebuild, arguments = self.ipc
-            return rebuild(*arguments)
-        if self.path is None:
-            return self.layout.allocate()
-        flat = torch.from_file(self.path, shared=True, size=self.layout.extent, dtype=self.layout.dtype, device="cpu")
-        return flat.as_strided(self.layout.shape, self.layout.strides)
-
-
-class Shared:
-    """A tensor that other processes can open. On a CPU it is a mapped file, whose name goes with `unlink`."""
-
-    def __init__(self, layout: Layout) -> None:
-        is_mapped = layout.device == "cpu" and layout.extent > 0
-        self._handle = Handle(layout, _reserve(layout.extent * layout.dtype.itemsize) if is_mapped else None)
-        self.tensor = self._handle.open()
-
-    def handle(self) -> Handle:
-        if self.tensor.is_cuda and self.tensor.numel():
-            return Handle(self._handle.layout, ipc=reduce_tensor(self.tensor))
-        return self._handle
-
-
-def unlink(process: int) -> None:
-    """Removes the names of the files that a process has shared. Those who have them open keep the memory."""
-    for folder in _folders():
-        for path in folder.glob(f"{_prefix(process)}*"):
-            path.unlink(missing_ok=True)
+        if not (self.offset and self.extent):
+            return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=self.device)
+        whole = torch.empty(self.offset + self.extent, dtype=self.dtype, device=self.device)
+        return whole.as_strided(self.shape, self.strides, self.offset)
 
 
 def blank(like: Tensor) -> Tensor:
@@ -116,7 +76,6 @@ def block_size(device: torch.device) -> int:
 def release() -> None:
     """Hands cached GPU memory back, for other processes to use."""
     if torch.cuda.is_initialized():
-        torch.cuda.ipc_collect()
         torch.cuda.empty_cache()
 
 
@@ -135,27 +94,3 @@ def poisoned(layouts: Iterable[Layout]) -> Iterator[None]:
     finally:
         if mallopt:
             mallopt(_M_PERTURB, 0)
-
-
-def _reserve(size: int) -> str:
-    """A file whose room is taken at once: running out of it later would be a bus error."""
-    for folder in _folders():
-        if shutil.disk_usage(folder).free > 2 * size:
-            descriptor, path = tempfile.mkstemp(prefix=_prefix(os.getpid()), dir=folder)
-            try:
-                if hasattr(os, "posix_fallocate"):
-                    os.posix_fallocate(descriptor, 0, size)
-                return path
-            except OSError:
-                Path(path).unlink()
-            finally:
-                os.close(descriptor)
-    raise MemoryError(f"no room for {size} bytes of shared memory")
-
-
-def _folders() -> list[Path]:
-    return [folder for folder in (_RAM_FOLDER, Path(tempfile.gettempdir())) if os.access(folder, os.W_OK)]
-
-
-def _prefix(process: int) -> str:
-    return f"burnish-{os.getuid()}-shared-{process}-"

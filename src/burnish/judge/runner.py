@@ -15,10 +15,11 @@ from burnish.core.plan import Launch, Plan
 from burnish.core.problem import Problem
 from burnish.core.verdict import Timing
 from burnish.judge import memory, outcome, timing
-from burnish.judge.memory import Handle, Layout, Shared
+from burnish.judge.memory import Layout
 from burnish.judge.outcome import Form
+from burnish.judge.settings import Settings
+from burnish.judge.shared import Shared
 from burnish.judge.timing import Work
-from burnish.judge.worker import Settings
 from burnish.runtime import Executable, warm_up
 
 _KEPT_PLANS = 16  # for each trial
@@ -51,17 +52,11 @@ class Runner:
         self._device = device
         self._benches: OrderedDict[int, _Bench] = OrderedDict()
         self._check: _Check | None = None
-        self._shared: list[Shared] = []
         warm_up(device)
 
-    def allocate(self, layouts: Sequence[Layout]) -> None:
-        """The tensors of the next `open_bench` or `begin`."""
-        self._shared = []
-        self._make_room(4 * sum(layout.extent * layout.dtype.itemsize for layout in layouts))
-        self._shared = [Shared(layout) for layout in layouts]
-
-    def handles(self, count: int | None = None) -> list[Handle]:
-        return [shared.handle() for shared in self._shared[:count]]
+    def expect(self, size: int) -> None:
+        """Makes room for work on so many bytes of shared tensors."""
+        self._make_room(4 * size)
 
     # Timing
 
@@ -69,10 +64,8 @@ class Runner:
         settings.apply()
         return trial in self._benches
 
-    def open_bench(self, trial: int, problem: Problem) -> None:
-        inputs = self._take_shared()
-        if self._device.kind == "cpu":  # mapped files have small pages, unlike the tensors of a real call
-            inputs = [_private(tensor) for tensor in inputs]
+    def open_bench(self, trial: int, problem: Problem, shared: Shared) -> None:
+        inputs = [_private(tensor) for tensor in shared.tensors]  # in the kind of pages that a real call has
         _, work = _built(problem, problem.reference, inputs)
         outputs = [Layout.of(output) for output in work()]
         self._benches[trial] = _Bench(problem, inputs, timing.WallClock(self._device)(work, 1), outputs)
@@ -108,9 +101,9 @@ class Runner:
 
     # Checking
 
-    def begin(self, problem: Problem, plan: Plan, settings: Settings) -> None:
+    def begin(self, problem: Problem, plan: Plan, settings: Settings, shared: Shared) -> None:
         settings.apply()
-        tensors = self._take_shared()
+        tensors = shared.tensors
         self._check = _Check(problem, plan, tensors[: len(plan.inputs)], tensors[len(plan.inputs) :])
 
     def run(self) -> Form:
@@ -123,7 +116,7 @@ class Runner:
         return form
 
     def end(self) -> None:
-        self._check, self._shared = None, []
+        self._check = None
         memory.release()
 
     def _run_poisoned(self, check: _Check) -> tuple[Tensor, ...]:
@@ -168,10 +161,6 @@ class Runner:
                 outcome.fingerprint(inputs[name])
 
         return timing.WallClock(self._device, cool_weights)
-
-    def _take_shared(self) -> list[Tensor]:
-        tensors, self._shared = [shared.tensor for shared in self._shared], []
-        return tensors
 
     def _make_room(self, size: int, keep: int | None = None) -> bool:
         """Closes the benches that were used longest ago. True when memory is short all the same."""

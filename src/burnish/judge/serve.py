@@ -1,72 +1,55 @@
-"""A worker process from the inside: `python -m burnish.judge.serve ROLE DEVICE DESCRIPTOR`."""
+"""A worker process from the inside: `python -m burnish.judge.serve MODULE:CLASS DEVICE DESCRIPTOR`."""
 
 from __future__ import annotations
 
+import ctypes
 import os
-import resource
+import pkgutil
 import sys
-import threading
 from collections.abc import Callable
-from multiprocessing.connection import Connection
+from contextlib import suppress
 from typing import Any, NoReturn
 
 import torch
 
+from burnish.core.codec import encode
 from burnish.core.device import Device
-from burnish.core.errors import first_line, is_out_of_memory
-from burnish.judge import memory
-from burnish.judge.examiner import Examiner
-from burnish.judge.runner import Runner
-from burnish.judge.timing import synchronize
-from burnish.judge.worker import Fault
+from burnish.judge.channel import WorkerEnd
+from burnish.judge.fault import Fault, attempt
 
 
-def main(role: str, where: str, descriptor: str) -> NoReturn:
-    threading.Thread(target=_follow_parent, daemon=True).start()
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # a candidate's crash is an answer, and needs no core dump
-    os.set_inheritable(int(descriptor), False)
-    connection, device = Connection(int(descriptor)), Device.of(where)
+def main(kind: str, where: str, descriptor: str) -> NoReturn:
+    channel, device = WorkerEnd(int(descriptor)), Device.of(where)
+    flush, process = ctypes.CDLL(None).fflush, os.getpid()
+    served = None
+
+    def start() -> None:
+        nonlocal served
+        if device.kind == "cuda":
+            torch.cuda.set_device(device.index)
+            torch.cuda.current_blas_handle()
+        served = pkgutil.resolve_name(kind)(device)
+
+    def carry_out(request: Callable[[], Any]) -> Any:
+        name, args = request()
+        return encode(getattr(served, name)(*args))
+
+    def reply(*call: Any) -> None:
+        try:
+            data = {"answer": attempt(device, *call)}
+        except Fault as fault:
+            data = {"fault": [fault.cause, fault.account]}
+        del call  # with the shared memory in its arguments, which the parent may now count on being let go
+        flush(None)  # what C has printed
+        if os.getpid() != process:  # a fork that came back here
+            os._exit(0)
+        channel.send(data)
+
     torch.set_grad_enabled(False)
-    worker = _attempt(device, _start, role, device)
-    try:
-        connection.send(worker if isinstance(worker, Fault) else None)
+    with suppress(EOFError, ConnectionError):
+        reply(start)
         while True:
-            method, args = connection.recv()
-            connection.send(_attempt(device, getattr(worker, method), *args))
-    except (EOFError, ConnectionError):
-        _leave()
-
-
-def _start(role: str, device: Device) -> Examiner | Runner:
-    if device.kind == "cuda":
-        torch.cuda.set_device(device.index)
-        torch.cuda.current_blas_handle()
-    return Examiner(device) if role == "examiner" else Runner(device)
-
-
-def _attempt(device: Device, function: Callable[..., Any], *args: Any) -> Any:
-    """Returns only when the device is idle, since another process may read what it wrote."""
-    try:
-        answer = function(*args)
-        synchronize(device)
-        return answer
-    except Exception as error:
-        fault = Fault("memory" if is_out_of_memory(error) else "raised", f"raised {first_line(error)}")
-    try:
-        synchronize(device)
-        memory.release()
-    except RuntimeError:  # the CUDA context is beyond repair
-        return fault if fault.cause == "memory" else Fault("crashed", fault.account)
-    return fault
-
-
-def _follow_parent() -> None:
-    os.read(sys.stdin.fileno(), 1)
-    _leave()
-
-
-def _leave() -> NoReturn:
-    memory.unlink(os.getpid())
+            reply(carry_out, channel.receive())
     os._exit(0)
 
 

@@ -3,23 +3,29 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import torch
 from torch import Tensor
 
 from burnish.core.device import Device
-from burnish.core.errors import BuildError, BurnishError
+from burnish.core.errors import BuildError
 from burnish.core.plan import Plan
 from burnish.core.problem import Problem
-from burnish.core.verdict import Timing, Verdict
+from burnish.core.verdict import Finding, Timing, Verdict
 from burnish.judge import memory
+from burnish.judge.examiner import Examiner
 from burnish.judge.memory import Layout
+from burnish.judge.runner import Runner
+from burnish.judge.settings import Settings
+from burnish.judge.shared import Shared
 from burnish.judge.timing import synchronize
-from burnish.judge.worker import Fault, Settings, Worker
+from burnish.judge.worker import Fault, Worker
 from burnish.runtime import build
+
+T = TypeVar("T")
 
 _TRUSTED_SECONDS = 3600  # for work in which no candidate has a part
 _SLOWEST = 100  # times the reference; a candidate that takes longer still is taken to hang
@@ -32,7 +38,7 @@ class Judge:
     def __init__(self, device: Device | torch.device | str, patience: float = 30.0) -> None:
         self.device = device if isinstance(device, Device) else Device.of(device)
         self.patience = patience
-        self.examiner, self.runner = Worker("examiner", self.device), Worker("runner", self.device)
+        self.examiner, self.runner = Worker(Examiner, self.device), Worker(Runner, self.device)
         self._numbers = itertools.count()
 
     def __enter__(self) -> Self:
@@ -74,7 +80,7 @@ class Trial:
     def close(self) -> None:
         if self._runner.is_ready:
             with suppress(Fault):
-                self._runner.ask("close_bench", self._number, seconds=self._judge.patience)
+                self._runner.ask(Runner.close_bench, self._number, seconds=self._judge.patience)
 
     def time(self, plans: Sequence[Plan], seconds: float) -> list[Timing | Verdict]:
         """Interleaved, for about `seconds` in all. A plan that cannot be timed gets a verdict that says why."""
@@ -100,7 +106,7 @@ class Trial:
                 self._open_bench()
             with self._checking(plan):
                 self._examine()
-                return self._examiner.ask("verdict", seconds=_TRUSTED_SECONDS)
+                return self._ask_examiner(Examiner.verdict)
         except Fault as fault:
             reason = memory.TOO_LITTLE_MEMORY if fault.cause == "memory" else f"The check itself {fault.account}."
             return Verdict("inconclusive", reason)
@@ -112,11 +118,12 @@ class Trial:
     def _unfit(self, plan: Plan) -> Verdict | None:
         """Kernels are built here, so that no compiler's time counts as a hang. Mostly they are in the cache."""
         if len(plan.inputs) != len(self._inputs):
-            return Verdict("rejected", f"It takes {len(plan.inputs)} inputs, and the reference {len(self._inputs)}.")
+            reason = f"It takes {len(plan.inputs)} inputs, and the reference {len(self._inputs)}."
+            return Verdict("rejected", reason, finding=Finding("form"))
         try:
             build(plan, self.problem.device)
         except BuildError as error:
-            return Verdict("rejected", str(error))
+            return Verdict("rejected", str(error), finding=Finding("build"))
         return None
 
     def _time_together(self, plans: Sequence[Plan], seconds: float) -> dict[str, Timing | Verdict]:
@@ -129,11 +136,11 @@ class Trial:
         try:
             for plan in plans:
                 running = plan.key
-                self._runner.ask("prepare", self._number, plan, keys, seconds=self._deadline)
+                self._runner.ask(Runner.prepare, self._number, plan, keys, seconds=self._deadline)
             running = None
             calls = _CALLS_TO_TIME * len(plans) * (self._deadline - self._judge.patience)
             timings = self._runner.ask(
-                "time", self._number, keys, seconds, seconds=2 * seconds + self._deadline + calls
+                Runner.time, self._number, keys, seconds, seconds=2 * seconds + self._deadline + calls
             )
         except Fault as fault:
             raise _Blamed(fault, running) from None
@@ -158,63 +165,55 @@ class Trial:
     def _open_bench(self) -> None:
         self._judge.wait_until_ready()
         ask = self._ask_runner
-        if not ask("has_bench", self._number, Settings.current(self.problem.precision)):
-            self._send_inputs(())
-            self._unlink()
-            ask("open_bench", self._number, self.problem)
-        self._reference_seconds, self._outputs = ask("measures", self._number)
+        if not ask(Runner.has_bench, self._number, Settings.current(self.problem.precision)):
+            ask(Runner.open_bench, self._number, self.problem, self._share(()))
+        self._reference_seconds, self._outputs = ask(Runner.measures, self._number)
 
     @contextmanager
     def _checking(self, plan: Plan) -> Iterator[None]:
         self._judge.wait_until_ready()
-        settings, count = Settings.current(self.problem.precision), len(self._inputs)
+        settings = Settings.current(self.problem.precision)
         try:
-            self._send_inputs(self._outputs)
-            handles = self._ask_runner("handles")
-            self._examiner.ask(
-                "begin", self.problem, settings, handles[:count], handles[count:], seconds=_TRUSTED_SECONDS
-            )
-            self._ask_runner("begin", self.problem, plan, settings)
-            self._unlink()
+            shared = self._share(self._outputs)
+            self._ask_examiner(Examiner.begin, self.problem, settings, shared)
+            self._ask_runner(Runner.begin, self.problem, plan, settings, shared)
             yield
         finally:
-            self._unlink()
-            if not self._examiner.is_ready:  # memory that it had open would never be freed
-                self._runner.stop()
-            for worker in (self._examiner, self._runner):
-                with suppress(Fault):
-                    worker.ask("end", seconds=_TRUSTED_SECONDS)
+            with suppress(Fault):
+                self._ask_examiner(Examiner.end)
+            with suppress(Fault):
+                self._ask_runner(Runner.end)
 
     def _examine(self) -> None:
-        while self._examiner.ask("advance", seconds=_TRUSTED_SECONDS):
+        while self._ask_examiner(Examiner.advance):
             try:
-                form = self._runner.ask("run", seconds=self._deadline)
+                form = self._runner.ask(Runner.run, seconds=self._deadline)
             except Fault as fault:
                 if fault.cause == "memory":
                     raise
-                self._examiner.ask("reject", f"it {fault.account}", seconds=_TRUSTED_SECONDS)
+                self._ask_examiner(Examiner.reject, f"it {fault.account}", fault.check)
                 return
-            self._examiner.ask("grade", form, seconds=_TRUSTED_SECONDS)
+            self._ask_examiner(Examiner.grade, form)
 
-    def _send_inputs(self, outputs: Sequence[Layout]) -> None:
+    def _share(self, outputs: Sequence[Layout]) -> Shared:
+        """A copy of the inputs, and room for outputs."""
+        layouts = [*map(Layout.of, self._inputs), *outputs]
         memory.release()
-        self._ask_runner("allocate", [*map(Layout.of, self._inputs), *outputs])
-        for handle, tensor in zip(self._ask_runner("handles", len(self._inputs)), self._inputs, strict=True):
-            try:
-                target = handle.open()
-            except RuntimeError as error:
-                raise BurnishError(
-                    f"Cannot share memory with the judge's workers: {error}. On a GPU, use PyTorch's native allocator."
-                ) from None
+        self._ask_runner(Runner.expect, sum(layout.nbytes for layout in layouts))
+        try:
+            shared = Shared(layouts)
+        except MemoryError:
+            raise Fault("memory", "found too little memory") from None
+        for target, tensor in zip(shared.tensors, self._inputs, strict=False):
             memory.fill(target, tensor)
-            synchronize(self._judge.device)
+        synchronize(self._judge.device)
+        return shared
 
-    def _unlink(self) -> None:
-        if self._runner.pid:
-            memory.unlink(self._runner.pid)
-
-    def _ask_runner(self, method: str, *args: Any) -> Any:
+    def _ask_runner(self, method: Callable[..., T], *args: Any) -> T:
         return self._runner.ask(method, *args, seconds=_TRUSTED_SECONDS)
+
+    def _ask_examiner(self, method: Callable[..., T], *args: Any) -> T:
+        return self._examiner.ask(method, *args, seconds=_TRUSTED_SECONDS)
 
 
 class _Blamed(Exception):
@@ -227,4 +226,4 @@ class _Blamed(Exception):
 def _verdict(fault: Fault) -> Verdict:
     if fault.cause == "memory":
         return Verdict("inconclusive", memory.TOO_LITTLE_MEMORY)
-    return Verdict("rejected", f"It {fault.account}.")
+    return Verdict("rejected", f"It {fault.account}.", finding=Finding(fault.check))

@@ -3,177 +3,249 @@
 from __future__ import annotations
 
 import os
+import re
+import select
 import signal
 import site
 import socket
 import subprocess
 import sys
-import tempfile
-from dataclasses import dataclass
-from multiprocessing.connection import Connection
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache, partial
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Concatenate, Literal, ParamSpec, TypeVar, get_type_hints
 
-import torch
+import psutil
 
+from burnish.core.codec import decode
 from burnish.core.device import Device
 from burnish.core.errors import BurnishError
-from burnish.core.precision import Precision
-from burnish.judge import memory
+from burnish.judge import keeper
+from burnish.judge.channel import ParentEnd
+from burnish.judge.fault import Fault as Fault
+from burnish.judge.fault import attempt as attempt
 from burnish.judge.lock import released
+from burnish.judge.sandbox import Sandbox
+from burnish.judge.settings import Settings as Settings
 
-Role = Literal["examiner", "runner"]
-Cause = Literal["raised", "memory", "crashed", "hung"]
+P = ParamSpec("P")
+T = TypeVar("T")
 
 _START_SECONDS = 300
-_LAST_WORDS = 2000  # bytes of a dead worker's output that are searched for an explanation
-
-
-class Fault(Exception):
-    """A request that a worker did not carry out. The account completes "It ..."."""
-
-    def __init__(self, cause: Cause, account: str) -> None:
-        super().__init__(cause, account)
-        self.cause, self.account = cause, account
-
-
-@dataclass(frozen=True)
-class Settings:
-    """The state of PyTorch that decides how fast and how exact the reference is."""
-
-    threads: int
-    precision: Precision
-    reduced_sums: tuple[bool, bool]  # whether cuBLAS may add up float16, and bfloat16, in their own type
-
-    @staticmethod
-    def current(precision: Precision) -> Settings:
-        cublas = torch.backends.cuda.matmul
-        reduced = cublas.allow_fp16_reduced_precision_reduction, cublas.allow_bf16_reduced_precision_reduction
-        return Settings(torch.get_num_threads(), precision, reduced)
-
-    def apply(self) -> None:
-        torch.set_num_threads(self.threads)
-        cublas, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn.conv  # type: ignore[attr-defined]
-        cublas.fp32_precision = "tf32" if self.precision.tf32_matmul else "ieee"
-        cudnn.fp32_precision = "tf32" if self.precision.tf32_convolution else "ieee"
-        cublas.allow_fp16_reduced_precision_reduction, cublas.allow_bf16_reduced_precision_reduction = self.reduced_sums
+_STOP_SECONDS = 30
+_KEPT_OUTPUT = 64 << 10
+_LONGEST_ACCOUNT = 1000
+_hints: Callable[[Any], dict[str, Any]] = cache(get_type_hints)
+_Admission: Any = tuple[Literal["raised", "memory", "crashed"], str]  # the faults that a worker may report of itself
 
 
 class Worker:
-    """Starts at once, without waiting. When it dies, or is stopped, the next request starts another."""
+    """Serves `kind(device)`, with the variables in `kind.environment` if it has any. Starts at once, without waiting.
 
-    def __init__(self, role: Role, device: Device) -> None:
-        self._role, self._device = role, device
-        self._process: subprocess.Popen[bytes] | None = None
+    Outside a sandbox, `wait_until_ready` replaces one that has died or been stopped.
+    """
+
+    def __init__(self, kind: type, device: Device, sandbox: Sandbox | None = None) -> None:
+        self._kind, self._device, self._sandbox = kind, device, sandbox
+        self._keeper: subprocess.Popen[bytes] | None = None
+        self._paused: list[psutil.Process] = []
         self.is_ready = False
-        self.start()
+        self._launch()
 
     @property
     def pid(self) -> int | None:
-        return self._process.pid if self._process else None
+        """Of the process that serves."""
+        for process in self._family.members() if self._keeper else ():
+            with suppress(psutil.Error):
+                if process.cmdline()[1:4] == self._serve[1:4]:
+                    return process.pid
+        return None
+
+    @property
+    def printed(self) -> str:
+        """The end of its output."""
+        if self._keeper:
+            self._drain()
+        return _harmless(self._output.decode(errors="replace"))
 
     def start(self) -> None:
-        if self._process and self._process.poll() is None:
-            return
-        self.stop()
-        ours, theirs = socket.socketpair()
-        self._output = tempfile.TemporaryFile()  # noqa: SIM115 (closed by `stop`)
-        self._connection = Connection(ours.detach())
-        with theirs:
-            self._process = subprocess.Popen(
-                [
-                    sys.executable,
-                    "-P",
-                    "-m",
-                    "burnish.judge.serve",
-                    self._role,
-                    str(self._device),
-                    str(theirs.fileno()),
-                ],
-                stdin=subprocess.PIPE,  # never written to: the worker leaves when it closes
-                stdout=self._output,
-                stderr=self._output,
-                pass_fds=[theirs.fileno()],
-                env=_environment(self._role),
-                start_new_session=True,  # out of reach of the terminal's Ctrl-C
-            )
+        if not self._sandbox and (self._keeper is None or self._keeper.poll() is not None):
+            self.stop()
+            self._launch()
 
     def wait_until_ready(self) -> None:
         self.start()
         if self.is_ready:
             return
         try:
-            if not self._connection.poll():
+            if self._keeper is None:
+                raise Fault("crashed", "was stopped")
+            self.resume()
+            if not self._events.poll(0):
                 with released(self._device):
-                    self._connection.poll(_START_SECONDS)
-            self._receive(0)
+                    self._exchange(None, type(None), _START_SECONDS)
+            else:
+                self._exchange(None, type(None), _START_SECONDS)
         except Fault as fault:
             self.stop()
-            remedy = "Free some memory." if fault.cause == "memory" else "See `burnish doctor`."
-            raise BurnishError(f"The judge's {self._role} did not start: it {fault.account}. {remedy}") from None
+            remedies = {"memory": "Free some memory.", "memory limit": "Raise the limit."}
+            remedy, role = remedies.get(fault.cause, "See `burnish doctor`."), self._kind.__name__.lower()
+            raise BurnishError(f"The judge's {role} did not start: it {fault.account}. {remedy}") from None
         self.is_ready = True
 
-    def ask(self, method: str, *args: Any, seconds: float) -> Any:
-        """Calls a method of the worker's object. Raises Fault."""
+    def ask(self, method: Callable[Concatenate[Any, P], T], *args: Any, seconds: float) -> T:
+        """Calls a method of the worker's object. The answer is of the method's return type, or else a Fault."""
         if not self.is_ready:
             raise Fault("crashed", "was stopped")
-        try:
-            self._connection.send((method, args))
-            return self._receive(seconds)
-        except BrokenPipeError:
-            raise self._death() from None
-        except Fault:
-            raise
-        except BaseException:  # Ctrl-C: the answer would come as the answer to the next request
-            self.stop()
-            raise
+        self.resume()
+        return self._exchange((method.__name__, args), _hints(method)["return"], seconds)
+
+    def pause(self) -> None:
+        """Stops it and its descendants from running, until the next request."""
+        if self._keeper and not self._paused:
+            self._paused = self._family.signal(signal.SIGSTOP)
+
+    def resume(self) -> None:
+        keeper.send(signal.SIGCONT, self._paused)
+        self._paused = []
 
     def stop(self) -> None:
-        process, self._process, self.is_ready = self._process, None, False
+        """Returns when all its processes are gone."""
+        process, self._keeper, self.is_ready, self._paused = self._keeper, None, False, []
         if process is None:
             return
-        if process.returncode is None:
-            os.killpg(process.pid, signal.SIGKILL)  # with any compiler that it has started
-        process.communicate()
-        self._connection.close()
-        self._output.close()
-        memory.unlink(process.pid)
-
-    def _receive(self, seconds: float) -> Any:
+        assert process.stdin
+        process.stdin.close()
+        process.terminate()
+        process.send_signal(signal.SIGCONT)
         try:
-            if not self._connection.poll(seconds):
-                self.stop()
-                raise Fault("hung", f"did not finish in {seconds:.0f} seconds")
-            answer = self._connection.recv()
-        except (EOFError, ConnectionError):
+            process.wait(_STOP_SECONDS)
+        except subprocess.TimeoutExpired:
+            self._family.signal(signal.SIGKILL)
+            process.kill()
+            process.wait()
+        self._drain()
+        self._pipe.close()
+        self._channel.socket.close()
+
+    def _launch(self) -> None:
+        ours, theirs = socket.socketpair()
+        kind, number, sandbox = f"{self._kind.__module__}:{self._kind.__qualname__}", theirs.fileno(), self._sandbox
+        command = self._serve = [
+            sys.executable,
+            "-P",
+            "-m",
+            "burnish.judge.serve",
+            kind,
+            str(self._device),
+            f"{number}",
+        ]
+        environment = _environment() | getattr(self._kind, "environment", {})
+        if sandbox:
+            command, environment = sandbox.enclose(command, environment, self._device)
+        watch = (os.getpid(), sandbox.memory if sandbox else 0, number)
+        with theirs:
+            self._keeper = subprocess.Popen(
+                [sys.executable, "-P", keeper.__file__, *map(str, watch), *command],
+                bufsize=0,
+                stdin=subprocess.PIPE,  # never written to: the keeper ends everything when it closes
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                pass_fds=[number],
+                env=environment,
+                cwd=sandbox.scratch if sandbox else None,
+                start_new_session=True,  # out of reach of the terminal's Ctrl-C
+            )
+        assert self._keeper.stdout
+        self._channel, self._pipe, self._family = ParentEnd(ours), self._keeper.stdout, keeper.Family(self._keeper.pid)
+        os.set_blocking(self._pipe.fileno(), False)
+        self._events = select.poll()
+        self._events.register(self._pipe, select.POLLIN)
+        self._events.register(ours, select.POLLIN)
+        self._output, self._printed_bytes = b"", 0
+
+    def _exchange(self, request: Any, kind: Any, seconds: float) -> Any:
+        wait = partial(self._wait, time.monotonic() + seconds, seconds)
+        try:
+            if request:
+                self._channel.send(request, wait)
+            answer, fault = self._receive(kind, wait)
+        except EOFError:
             raise self._death() from None
-        if isinstance(answer, Fault):
-            if answer.cause == "crashed":
-                self.stop()
-            raise answer
-        return answer
+        except BaseException:  # Ctrl-C too: the answer would come as the answer to the next request
+            self.stop()
+            raise
+        if fault is None:
+            return answer
+        if fault.cause == "crashed":
+            self.stop()
+        raise fault
+
+    def _receive(self, kind: Any, wait: Callable[[int], None]) -> tuple[Any, Fault | None]:
+        try:
+            data = self._channel.receive(wait, finite=self._sandbox is not None)
+            if "answer" in data:
+                return decode(data["answer"], kind), None
+            cause, account = decode(data["fault"], _Admission)
+            return None, Fault(cause, " ".join(_harmless(account[:_LONGEST_ACCOUNT]).split()))
+        except (Fault, EOFError):
+            raise
+        except Exception as error:
+            why = error.__context__ if isinstance(error, BurnishError) else error
+            raise Fault("crashed", f"sent an answer that makes no sense ({_harmless(str(why))[:200]})") from None
+
+    def _wait(self, deadline: float, seconds: float, event: int) -> None:
+        """Output is read only here. At other times a full pipe holds the printer up."""
+        self._events.modify(self._channel.socket, event)
+        while True:
+            left = deadline - time.monotonic()
+            ready = dict(self._events.poll(1000 * min(max(left, 0), 60)))
+            if self._pipe.fileno() in ready and self._drain() == b"":
+                self._events.unregister(self._pipe)
+            if self._sandbox and self._printed_bytes > self._sandbox.limits.output:
+                raise Fault("output limit", f"printed more than its limit of {self._sandbox.limits.output} bytes")
+            if self._channel.socket.fileno() in ready:
+                return
+            if left <= 0:
+                raise Fault("hung", f"did not finish in {seconds:.0f} seconds")
+
+    def _drain(self) -> bytes | None:
+        if data := self._pipe.read(1 << 20):
+            self._output = (self._output + data)[-_KEPT_OUTPUT:]
+            self._printed_bytes += len(data)
+        return data
 
     def _death(self) -> Fault:
-        assert self._process is not None
+        assert self._keeper is not None
         try:
-            status = self._process.wait(10)
+            status: int | None = self._keeper.wait(10)
         except subprocess.TimeoutExpired:
-            status = 0
-        self._output.seek(max(0, self._output.seek(0, os.SEEK_END) - _LAST_WORDS))
-        lines = self._output.read().decode(errors="replace").strip().splitlines()
-        self.stop()
-        if status == -signal.SIGKILL:
+            status = None
+        finally:
+            self.stop()
+        if status is None:
+            return Fault("crashed", "closed its line to the judge")
+        if status == keeper.OVER_LIMIT and self._sandbox:
+            return Fault("memory limit", f"used more than its limit of {self._sandbox.memory / 2**20:.0f} MiB of RAM")
+        number = -status if status < 0 else status - 128
+        if number == signal.SIGKILL:
             return Fault("memory", "was killed, most likely for want of memory")
-        how = signal.strsignal(-status) if status < 0 else f"exit status {status}"
+        how = signal.strsignal(number) if number in signal.valid_signals() else f"exit status {status}"
+        lines = self.printed.strip().splitlines()
         return Fault("crashed", f"crashed ({how}{f': {lines[-1].strip()[:300]}' if lines else ''})")
 
 
-def _environment(role: Role) -> dict[str, str]:
-    """The user's, less allocators whose memory cannot be shared, and with the way to this very package."""
+def _harmless(text: str) -> str:
+    """Without the characters that would steer a terminal."""
+    return re.sub(r"\x1b\[[0-9;]*[A-Za-z]|[\x00-\x08\x0b-\x1f\x7f-\x9f]", "", text)
+
+
+def _environment() -> dict[str, str]:
+    """The user's, with PyTorch's usual allocator, and with the way to this very package."""
     environment = {key: value for key, value in os.environ.items() if not key.endswith("_ALLOC_CONF")}
     root = str(Path(__file__).parents[2])
     if root not in site.getsitepackages():  # which must not come before the standard library
         environment["PYTHONPATH"] = os.pathsep.join(filter(None, [root, environment.get("PYTHONPATH")]))
-    if role == "examiner":  # its idle threads must not spin on the cores that the runner is being timed on
-        environment |= {"GOMP_SPINCOUNT": "10000", "KMP_BLOCKTIME": "1"}
     return environment
