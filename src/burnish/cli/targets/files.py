@@ -1,4 +1,4 @@
-"""Targets that are Python files: a problem file, or `file.py:callable`."""
+"""Targets that are files: a problem file, `file.py:callable`, or a FlashInfer-Bench definition."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from types import ModuleType
 
 import torch
 
+from burnish.checker import flashinfer
 from burnish.cli.targets.request import SEED, Example
 from burnish.core import files
 from burnish.core.errors import BurnishError
@@ -20,7 +21,8 @@ _FORMS = "A target is a problem file, file.py:callable or hf:NAME."
 def locate(target: str) -> tuple[Path, str | None]:
     """The file, and the callable's name if there is one. A path may itself hold a colon."""
     path, _, name = target.rpartition(":")
-    if name.isidentifier() and (path.endswith(".py") or os.path.lexists(path)) and not os.path.lexists(target):
+    is_python = path.endswith(".py") or (os.path.lexists(path) and not path.lower().endswith(".json"))
+    if name.isidentifier() and is_python and not os.path.lexists(target):
         return Path(path), name
     return Path(target), None
 
@@ -36,6 +38,11 @@ def load(path: Path, function: str | None, device: torch.device) -> Example:
 
 
 def _build(path: Path, function: str | None, device: torch.device) -> Example:
+    if workload := flashinfer.locate(str(path)):
+        definition = workload.define({})
+        with device:
+            torch.manual_seed(SEED)
+            return Example(definition.model(), tuple(definition.get_inputs()), {})
     source = files.read(path, _FORMS)
     with files.blaming(path), device:
         torch.manual_seed(SEED)
