@@ -21,6 +21,8 @@ KERNELS = {
         "short": cpp("short_", "for (int i = 0; i < 31; ++i) c[i] = a[i] + b[i]"),
         "ignores weights": cpp("ones", "for (int i = 0; i < 32; ++i) c[i] = a[i] + 1"),
         "scribbles": cpp("scribbles", "for (int i = 0; i < 32; ++i) a[i] = c[i] = a[i] + b[i]"),
+        "overruns": cpp("overruns", "for (int i = 0; i < 37; ++i) c[i] = a[i] + b[i]"),
+        "strays": cpp("strays", "for (int i = 0; i < 32; ++i) c[i] = a[i] + b[i]; b[-1] = 0"),
         "crashes": cpp("crashes", "*(volatile int*)0 = 1"),
         "hangs": cpp("hangs", "for (volatile int i = 1; i;) {}"),
     },
@@ -34,6 +36,15 @@ KERNELS = {
             "y = tl.load(a + i) + tl.load(b + i)",
             "tl.store(c + i, y)",
             "tl.store(a + i, y)",
+        ),
+        "overruns": triton(
+            "overruns",
+            "a, b, c",
+            "i = tl.arange(0, 64)",
+            "tl.store(c + i, tl.load(a + i) + tl.load(b + i), i < 37)",
+        ),
+        "strays": triton(
+            "strays", "a, b, c", LANES, "tl.store(c + i, tl.load(a + i) + tl.load(b + i))", "tl.store(b - 1, 0.0)"
         ),
         "crashes": triton("crashes", "a, b, c", LANES, "tl.store(c + i + (1 << 44), tl.load(a + i))"),
         "hangs": triton("hangs", "a, b, c", "while tl.load(b, volatile=True) != 12345.0:", "    tl.store(c, 0.0)"),
@@ -81,16 +92,52 @@ def test_a_right_kernel_passes_and_the_users_tensors_are_left_alone(trial, plans
 
 
 @pytest.mark.parametrize(
-    ("name", "words"),
+    ("name", "check", "words"),
     [
-        ("short", "1 of 32 elements are wrong, the worst being nan"),
-        ("ignores weights", "signed"),
-        ("scribbles", "changed input 0"),
+        ("short", "values", "1 of 32 elements are wrong, the worst being nan"),
+        ("ignores weights", "values", "signed"),
+        ("scribbles", "inputs", "changed input 0"),
+        ("overruns", "bounds", "wrote 20 bytes past the end of a float32[4, 8] tensor"),
+        ("strays", "bounds", "just outside input 1"),
     ],
 )
-def test_a_wrong_kernel_is_rejected(trial, plans, name, words):
+def test_a_wrong_kernel_is_rejected(trial, plans, name, check, words):
     verdict = trial.check(plans[name])
-    assert verdict.status == "rejected" and words in verdict.reason
+    assert (verdict.status, verdict.finding.check) == ("rejected", check) and words in verdict.reason
+
+
+@pytest.mark.parametrize("weights", ["", "ab"], ids=["in the arena", "among the frozen work"])
+def test_a_temporary_has_bands_too(judge, target, inputs, weights):
+    last = target.add("d", "b", "c")
+    reference = [call("add.Tensor", "a", "b", to="d"), call("add.Tensor", "d", "b", to="c")]
+    overruns = [Launch(KERNELS[target.language]["overruns"], ("a", "b"), ("d",)), last]
+    with judge.trial(Problem(target.plan("ab", reference, "c", weights), target.device, frozen=True), inputs) as trial:
+        assert trial.check(target.plan("ab", [target.add("a", "b", "d"), last], "c", weights)).passed
+        assert trial.check(target.plan("ab", overruns, "c", weights)).finding.check == "bounds"
+
+
+def test_a_kernel_is_run_again_and_checked_as_it_was_timed(trial, target):
+    if target.language != "cpp":
+        pytest.skip("a Triton kernel has no state of its own")
+    add = "for (int i = 0; i < 32; ++i) c[i] = a[i] + b[i]"
+    flaky = cpp("flaky", f"static int calls; {add}; c[3] += calls++ == 1")
+    cached = cpp(
+        "cached",
+        "static float *first, kept[32]; "
+        f"if (a != first) {add}; "
+        "if (!first) { first = a; __builtin_memcpy(kept, c, 128); } "
+        "if (a == first) __builtin_memcpy(c, kept, 128)",
+    )
+    flaky, cached = (target.plan("ab", [Launch(one, ("a", "b"), ("c",))], "c", "b") for one in (flaky, cached))
+    assert "race" in trial.check(flaky).finding.likely
+    trial.time([cached], 0.01)
+    assert trial.check(cached).finding.check == "timed values"
+
+
+def test_a_right_kernel_passes_after_it_was_timed(trial, plans):
+    for _ in range(2):
+        assert all(isinstance(result, Timing) for result in trial.time([plans["right"], plans["reference"]], 0.01))
+        assert trial.check(plans["right"]).passed and trial.check(plans["reference"]).passed
 
 
 def test_frozen_work_follows_the_redrawn_weights(judge, target, inputs):
@@ -118,7 +165,7 @@ def test_a_crash_costs_only_its_own_candidate(trial, plans, capfd):
     reference, crashes, right = trial.time([plans["reference"], plans["crashes"], plans["right"]], 0.01)
     assert isinstance(reference, Timing) and isinstance(right, Timing)
     assert crashes.status == "rejected" and ("Segmentation" in crashes.reason or "illegal" in crashes.reason)
-    assert trial.check(plans["crashes"]).status == "rejected"
+    assert crashes.finding.check == trial.check(plans["crashes"]).finding.check == "crash"
     assert trial.check(plans["right"]).passed
     assert capfd.readouterr() == ("", "")
 
@@ -126,7 +173,7 @@ def test_a_crash_costs_only_its_own_candidate(trial, plans, capfd):
 def test_a_hang_costs_only_its_own_candidate(judge, trial, plans, monkeypatch):
     monkeypatch.setattr(judge, "patience", 3.0)
     hangs, right = trial.time([plans["hangs"], plans["right"]], 0.01)
-    assert "did not finish" in hangs.reason and isinstance(right, Timing)
+    assert "did not finish" in hangs.reason and hangs.finding.check == "time limit" and isinstance(right, Timing)
 
 
 def test_a_trial_outlives_the_examiner(judge, trial, plans):

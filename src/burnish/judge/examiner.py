@@ -3,26 +3,33 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
-from typing import ClassVar
+from typing import ClassVar, get_args
 
 import torch
 
 from burnish.core.device import Device
+from burnish.core.errors import is_out_of_memory
 from burnish.core.precision import Precision
 from burnish.core.problem import Problem
 from burnish.core.verdict import Check, Verdict
 from burnish.judge import memory, outcome
 from burnish.judge.examination import Examination
 from burnish.judge.expectation import Subject
-from burnish.judge.outcome import Form
+from burnish.judge.runner import Run, Way
 from burnish.judge.settings import Settings
 from burnish.judge.shared import Shared
 from burnish.runtime import Executable
 
 _SEED = 1
-_NAME = "candidate"
+_CHEAP_BYTES = 1 << 28  # of inputs, up to which the example is kept to draw others like it
 _SPARE_BYTES = 8 << 30  # cached memory beyond this goes back between draws, since the runner needs room too
+# What it means when values are wrong in a later run, after being right in the first.
+_LATER_FAULTS: dict[Way, tuple[Check, str]] = {
+    "repeated": ("values", "a race, or state that is left from the call before"),
+    "timed": ("timed values", "a cached result, or work that a CUDA graph does not replay"),
+}
 
 
 class Examiner:
@@ -35,6 +42,7 @@ class Examiner:
     _examination: Examination
     _draws: Iterator[None]
     _results: dict[str, torch.Tensor]
+    _examples: list[torch.Tensor]
 
     def __init__(self, device: Device) -> None:
         self._device = torch.device(str(device))
@@ -52,32 +60,62 @@ class Examiner:
             precision=problem.precision if self._device.type == "cuda" else Precision(),
             block=memory.block_size(self._device),
         )
+        is_cheap = sum(tensor.nbytes for tensor in tensors) <= _CHEAP_BYTES
+        self._examples = [memory.copy(tensor) for tensor in tensors] if is_cheap else []
         self._examination = Examination(subject, _SEED)
         self._draws = self._examination.draws()
         self._results = outcome.values(shared.tensors[len(plan.inputs) :])
 
     def advance(self) -> bool:
         """Puts the next draw into the inputs. False when there is none, or no need of one."""
-        has_next = self._examination.is_open(_NAME) and any(True for _ in self._draws)
+        has_next = self._is_open and any(True for _ in self._draws)
         if self._device.type == "cuda" and torch.cuda.memory_reserved() - torch.cuda.memory_allocated() > _SPARE_BYTES:
             memory.release()
         return has_next
 
-    def grade(self, form: Form) -> None:
-        if (index := self._shared.trespass()) is not None:
-            return self.reject(f"it wrote next to input {index}", "bounds")
-        self._examination.grade(_NAME, form, self._results)
+    def advance_to_timed(self) -> bool:
+        """Puts in new arguments like the user's, and the user's weights. False when that is not to be done."""
+        if not (self._is_open and self._examples):
+            return False
+        self._examination.fill_like_example(self._examples, _SEED)
+        try:
+            self._examination.expect("new inputs for the call that was timed", _SEED)
+        except Exception as error:
+            if is_out_of_memory(error) or isinstance(error, torch.AcceleratorError):
+                raise
+            return False
+        return True
 
-    def reject(self, fault: str, check: Check) -> None:
-        self._examination.reject(_NAME, fault, check)
+    def grade(self, way: Way, run: Run) -> bool:
+        """Whether the candidate still stands."""
+        if run.trespass:
+            self.reject(way, f"it {run.trespass}", "bounds")
+        elif (index := self._shared.trespass()) is not None:
+            self.reject(way, f"it wrote just outside input {index}", "bounds")
+        elif not (way == "repeated" and run.is_like_last) or self._examination.expectation.changed_input() is not None:
+            self._examination.grade(way, run.form, self._results)
+        return self._is_open
+
+    def reject(self, way: Way, fault: str, check: Check) -> None:
+        self._examination.reject(way, fault, check)
 
     def verdict(self) -> Verdict:
-        return self._examination.verdict(_NAME)
+        for way, (check, likely) in _LATER_FAULTS.items():
+            verdict = self._examination.verdict(way, needs_controls=False)
+            if verdict.finding and verdict.finding.check == "values":
+                return replace(verdict, finding=replace(verdict.finding, check=check, likely=likely))
+            if not verdict.passed:
+                return verdict
+        return self._examination.verdict("banded")
 
     def end(self) -> None:
-        for name in ("_draws", "_examination", "_results", "_shared"):
+        for name in ("_draws", "_examination", "_results", "_examples", "_shared"):
             vars(self).pop(name, None)
         memory.release()
+
+    @property
+    def _is_open(self) -> bool:
+        return all(map(self._examination.is_open, get_args(Way)))
 
     def _warm_up(self) -> None:
         """PyTorch imports much and loads its kernels on first use. That is best over before the card is held."""

@@ -53,6 +53,12 @@ def blank(like: Tensor) -> Tensor:
     return Layout.of(like).allocate()
 
 
+def copy(tensor: Tensor) -> Tensor:
+    """With the same strides."""
+    fill(twin := blank(tensor), tensor)
+    return twin
+
+
 def fill(target: Tensor, source: Tensor) -> None:
     """For two tensors with the same strides, some of which may be 0."""
     view = operators.distinct(target)

@@ -6,6 +6,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -15,12 +16,19 @@ from burnish.core.plan import Launch, Plan
 from burnish.core.problem import Problem
 from burnish.core.verdict import Timing
 from burnish.judge import memory, outcome, timing
+from burnish.judge.bands import Bands
 from burnish.judge.memory import Layout
 from burnish.judge.outcome import Form
 from burnish.judge.settings import Settings
 from burnish.judge.shared import Shared
-from burnish.judge.timing import Work
 from burnish.runtime import Executable, warm_up
+
+Work = Callable[[], tuple[Tensor, ...]]
+# How a plan is run for a check:
+#   banded    every tensor that a kernel writes is one of its own, and starts as NaN between guard bands
+#   repeated  once more, as it will run for the user
+#   timed     by the very call that was timed, with new values at the old addresses
+Way = Literal["banded", "repeated", "timed"]
 
 _KEPT_PLANS = 16  # for each trial
 _GRAPH_SECONDS = 1e-3  # longer work keeps the host ahead by itself, and a graph would pin its large outputs
@@ -44,7 +52,16 @@ class _Check:
     plan: Plan
     inputs: list[Tensor]
     outputs: list[Tensor]
-    executable: Executable | None = None
+    bands: Bands = field(default_factory=Bands)
+    executables: dict[Way, Executable] = field(default_factory=dict)
+    seen: object = None  # of the last run's results
+
+
+@dataclass(frozen=True)
+class Run:
+    form: Form
+    is_like_last: bool  # bit for bit
+    trespass: str | None
 
 
 class Runner:
@@ -65,7 +82,7 @@ class Runner:
         return trial in self._benches
 
     def open_bench(self, trial: int, problem: Problem, shared: Shared) -> None:
-        inputs = [_private(tensor) for tensor in shared.tensors]  # in the kind of pages that a real call has
+        inputs = [memory.copy(tensor) for tensor in shared.tensors]  # in the kind of pages that a real call has
         _, work = _built(problem, problem.reference, inputs)
         outputs = [Layout.of(output) for output in work()]
         self._benches[trial] = _Bench(problem, inputs, timing.WallClock(self._device)(work, 1), outputs)
@@ -82,11 +99,10 @@ class Runner:
             size = sum(tensor.untyped_storage().nbytes() for tensor in bench.inputs)
             if self._make_room(4 * size, keep=trial) or len(bench.ready) >= _KEPT_PLANS:
                 bench.ready = OrderedDict((key, item) for key, item in bench.ready.items() if key in batch)
-            work: Work
             executable, work = _built(bench.problem, plan, bench.inputs)
             work()
             if self._device.kind == "cuda" and bench.reference_seconds < _GRAPH_SECONDS and not _waits_for_device(work):
-                work = self._stream_clock.captured(work)
+                work = self._captured(work)
             bench.ready[plan.key] = executable, work
 
     def time(self, trial: int, keys: Sequence[str], seconds: float) -> list[Timing]:
@@ -106,34 +122,47 @@ class Runner:
         tensors = shared.tensors
         self._check = _Check(problem, plan, tensors[: len(plan.inputs)], tensors[len(plan.inputs) :])
 
-    def run(self) -> Form:
+    def has_timed(self, trial: int, key: str) -> bool:
+        return trial in self._benches and key in self._benches[trial].ready
+
+    def run(self, trial: int, way: Way) -> Run:
         """Runs the candidate on what the inputs now hold, and copies its results out at once."""
         check = self._check
         assert check is not None
-        form = self._snapshot(self._run_poisoned(check), check)
+        if way == "timed":
+            bench = self._benches[trial]
+            form = self._snapshot(_rerun(bench, check), bench.inputs, check)
+        else:
+            form = self._snapshot(_run_afresh(check, way), check.inputs, check)
+        last, check.seen = check.seen, (form, [outcome.fingerprint(output) for output in check.outputs])
+        run = Run(form, check.seen == last, check.bands.trespass())
         if self._device.kind == "cuda" and torch.cuda.memory_reserved() > memory.available(self._where) // 4:
             memory.release()
-        return form
+        return run
 
     def end(self) -> None:
         self._check = None
         memory.release()
 
-    def _run_poisoned(self, check: _Check) -> tuple[Tensor, ...]:
-        weights, arguments = _split(check.problem, check.plan, check.inputs)
-        with memory.poisoned(_written(check.plan)):
-            if check.executable is None:
-                check.executable = Executable(check.plan, check.problem.device, weights)
-            elif weights is not None:
-                check.executable.refresh()
-            return check.executable(*arguments)
+    def _captured(self, work: Work) -> Work:
+        results: list[tuple[Tensor, ...]] = [()]
 
-    def _snapshot(self, results: tuple[Tensor, ...], check: _Check) -> Form:
+        def record() -> None:
+            results[0] = work()
+
+        def replay() -> tuple[Tensor, ...]:
+            graph()
+            return results[0]
+
+        graph = self._stream_clock.captured(record)
+        return replay
+
+    def _snapshot(self, results: tuple[Tensor, ...], inputs: Sequence[Tensor], check: _Check) -> Form:
         timing.synchronize(self._device)
         for output, result in zip(check.outputs, results, strict=False):
             if isinstance(result, Tensor) and result.shape == output.shape:
                 memory.fill(output, result)
-        return outcome.form(results, check.inputs)
+        return outcome.form(results, inputs)
 
     @property
     def _where(self) -> torch.device:
@@ -182,9 +211,27 @@ class Runner:
         return free < size or 4 * kept > free
 
 
-def _built(
-    problem: Problem, plan: Plan, inputs: Sequence[Tensor]
-) -> tuple[Executable, Callable[[], tuple[Tensor, ...]]]:
+def _run_afresh(check: _Check, way: Way) -> tuple[Tensor, ...]:
+    weights, arguments = _split(check.problem, check.plan, check.inputs)
+    allocator = check.bands.allocate if way == "banded" else None
+    with memory.poisoned(() if allocator else _written(check.plan)):
+        if way not in check.executables:
+            check.executables[way] = Executable(check.plan, check.problem.device, weights, allocator=allocator)
+        elif weights is not None:
+            check.executables[way].refresh()
+        return check.executables[way](*arguments)
+
+
+def _rerun(bench: _Bench, check: _Check) -> tuple[Tensor, ...]:
+    """The new arguments are much like the user's, so they may stay for later timings."""
+    plan = bench.problem.reference
+    for name, old, new in zip(plan.inputs, bench.inputs, check.inputs, strict=True):
+        if name not in plan.weights:
+            memory.fill(old, new)
+    return bench.ready[check.plan.key][1]()
+
+
+def _built(problem: Problem, plan: Plan, inputs: Sequence[Tensor]) -> tuple[Executable, Work]:
     weights, arguments = _split(problem, plan, inputs)
     executable = Executable(plan, problem.device, weights)
     return executable, partial(executable.run, *arguments)
@@ -216,9 +263,3 @@ def _written(plan: Plan) -> list[Layout]:
     specs = [plan.specs[name] for step in plan.steps if isinstance(step, Launch) for name in step.writes]
     fixed = [spec for spec in specs if all(isinstance(size, int) for size in spec.shape + spec.strides)]
     return [Layout(spec.shape, spec.strides, spec.dtype, spec.device) for spec in fixed]  # type: ignore[arg-type]
-
-
-def _private(tensor: Tensor) -> Tensor:
-    copy = memory.blank(tensor)
-    memory.fill(copy, tensor)
-    return copy

@@ -18,7 +18,7 @@ from burnish.core.verdict import Finding, Timing, Verdict
 from burnish.judge import memory
 from burnish.judge.examiner import Examiner
 from burnish.judge.memory import Layout
-from burnish.judge.runner import Runner
+from burnish.judge.runner import Runner, Way
 from burnish.judge.settings import Settings
 from burnish.judge.shared import Shared
 from burnish.judge.timing import synchronize
@@ -105,7 +105,7 @@ class Trial:
             if self._reference_seconds is None:
                 self._open_bench()
             with self._checking(plan):
-                self._examine()
+                self._examine(plan)
                 return self._ask_examiner(Examiner.verdict)
         except Fault as fault:
             reason = memory.TOO_LITTLE_MEMORY if fault.cause == "memory" else f"The check itself {fault.account}."
@@ -184,16 +184,23 @@ class Trial:
             with suppress(Fault):
                 self._ask_runner(Runner.end)
 
-    def _examine(self) -> None:
+    def _examine(self, plan: Plan) -> None:
         while self._ask_examiner(Examiner.advance):
-            try:
-                form = self._runner.ask(Runner.run, seconds=self._deadline)
-            except Fault as fault:
-                if fault.cause == "memory":
-                    raise
-                self._ask_examiner(Examiner.reject, f"it {fault.account}", fault.check)
-                return
-            self._ask_examiner(Examiner.grade, form)
+            if self._stands("banded"):
+                self._stands("repeated")
+        was_timed = self._runner.is_ready and self._ask_runner(Runner.has_timed, self._number, plan.key)
+        if was_timed and self._ask_examiner(Examiner.advance_to_timed):
+            self._stands("timed")
+
+    def _stands(self, way: Way) -> bool:
+        try:
+            run = self._runner.ask(Runner.run, self._number, way, seconds=self._deadline)
+        except Fault as fault:
+            if fault.cause == "memory":
+                raise
+            self._ask_examiner(Examiner.reject, way, f"it {fault.account}", fault.check)
+            return False
+        return self._ask_examiner(Examiner.grade, way, run)
 
     def _share(self, outputs: Sequence[Layout]) -> Shared:
         """A copy of the inputs, and room for outputs."""

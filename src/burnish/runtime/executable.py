@@ -16,7 +16,7 @@ from burnish.runtime import operators
 from burnish.runtime.graphs import Replay, graphable
 from burnish.runtime.hoist import hoist
 from burnish.runtime.kernels import build_cpp
-from burnish.runtime.program import Program
+from burnish.runtime.program import Allocator, Program
 
 Function = Callable[..., tuple[Any, ...]]
 
@@ -26,6 +26,7 @@ class Executable:
 
     Live, it takes all of the plan's inputs. Given `frozen_weights`, in the order of `plan.weights`, it does the work
     on those once and takes only the other inputs. With `cuda_graph` the first call records, and may raise BuildError.
+    With an `allocator` there is no arena, and every tensor that a kernel writes comes from that.
     """
 
     run: Function  # what a call does, for those who count the cost of one more frame; `refresh` replaces it
@@ -36,6 +37,7 @@ class Executable:
         device: Device,
         frozen_weights: Sequence[torch.Tensor] | None = None,
         cuda_graph: bool = False,
+        allocator: Allocator | None = None,
     ) -> None:
         _check(plan)
         build_cpp(plan)
@@ -46,8 +48,8 @@ class Executable:
         if cuda_graph and not graphable(steady):
             raise BuildError("The plan does something that a CUDA graph cannot replay. Run it without one.")
         constants = () if prepare is None else steady.weights
-        self._prepare = None if prepare is None else self._on_device(Program(prepare, device).bind())
-        self._program = Program(steady, device, constants)
+        self._prepare = None if prepare is None else self._on_device(Program(prepare, device, (), allocator).bind())
+        self._program = Program(steady, device, constants, allocator)
         self._is_weight = [name in steady.weights for name in steady.inputs if name not in constants]
         self.refresh()
 

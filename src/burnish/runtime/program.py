@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import cache, partial
 from itertools import groupby
 from typing import Any
@@ -18,6 +19,8 @@ from burnish.runtime.memory import KERNEL_ALIGNMENT, Arena, conform
 
 # An integer that a kernel is given: an expression of the generated function, plus a constant.
 Operand = tuple[str, int]
+# Called as `allocator(shape, strides, dtype, device=...)`.
+Allocator = Callable[..., torch.Tensor]
 
 
 class Program:
@@ -27,11 +30,13 @@ class Program:
     The plan's own names never reach the source.
     """
 
-    def __init__(self, plan: Plan, device: Device, constants: Sequence[str] = ()) -> None:
-        self._plan, self._device = plan, device
+    def __init__(
+        self, plan: Plan, device: Device, constants: Sequence[str] = (), allocator: Allocator | None = None
+    ) -> None:
+        self._plan, self._device, self._allocator = plan, device, allocator
         self._symbols = {symbol.name: f"s{number}" for number, symbol in enumerate(plan.symbols)}
         self._names = {name: f"v{number}" for number, name in enumerate(plan.names())} | self._symbols
-        self._arena = Arena(plan)
+        self._arena = Arena(replace(plan, steps=()) if allocator else plan)
         self._scope: dict[str, Any] = {"torch": torch, "conform": conform, "threads": torch.get_num_threads}
         self._kernel_address = cache(cpp.address)
         self._constants = constants
@@ -140,7 +145,9 @@ class Program:
         return [(self._size(launch.grid), 0), *addresses, *((self._size(name), 0) for name in launch.sizes)]
 
     def _allocate(self, name: str, zeroed: bool) -> None:
-        empty = self._share(internals.allocator(torch.device(self._plan.specs[name].device).type), "empty")
+        where, given = self._plan.specs[name].device, self._allocator
+        allocator = partial(given, device=where) if given else internals.allocator(torch.device(where).type)
+        empty = self._share(allocator, "empty")
         value = self._hold(name, self._name(name))
         self._emit(f"{value} = {empty}({', '.join(self._layout(name))}){'.zero_()' * zeroed}")
         self._emit(f"{value}_at = {value}.data_ptr()")
