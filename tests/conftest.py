@@ -3,6 +3,8 @@ import os
 import pytest
 import torch
 
+from burnish.judge import bubblewrap
+
 
 def pytest_collection_modifyitems(items):
     if not torch.cuda.is_available():
@@ -23,4 +25,13 @@ def seeded():
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
+    return request.param
+
+
+@pytest.fixture(params=["bubblewrap", "process"])
+def isolation(request, monkeypatch):
+    if request.param == "process":
+        monkeypatch.setenv("BURNISH_BWRAP", "0")
+    elif obstacle := bubblewrap.obstacle():
+        pytest.skip(obstacle)
     return request.param
