@@ -5,6 +5,7 @@ Importing this package imports nothing heavy, not even PyTorch, so that workers 
 
 from __future__ import annotations
 
+import importlib
 import os
 import sys
 import warnings
@@ -14,9 +15,32 @@ from typing import TYPE_CHECKING, Any, Literal
 from burnish.core.errors import BurnishError, FallbackWarning, GuardError
 
 if TYPE_CHECKING:
+    from burnish.checker import Checker
+    from burnish.core.assessment import Assessment, Limits
+    from burnish.core.verdict import Verdict
     from burnish.runtime.optimized import Optimized
 
-__all__ = ["BurnishError", "FallbackWarning", "GuardError", "Optimized", "load", "optimize"]
+__all__ = [
+    "Assessment",
+    "BurnishError",
+    "Checker",
+    "FallbackWarning",
+    "GuardError",
+    "Limits",
+    "Optimized",
+    "Verdict",
+    "check",
+    "load",
+    "optimize",
+]
+
+_CLASSES = {
+    "Assessment": "core.assessment",
+    "Checker": "checker",
+    "Limits": "core.assessment",
+    "Optimized": "runtime.optimized",
+    "Verdict": "core.verdict",
+}
 
 
 def optimize(
@@ -61,6 +85,55 @@ def optimize(
     return fast
 
 
+def check(
+    reference: Callable[..., Any] | str | os.PathLike[str],
+    candidate: Callable[..., Any] | str | os.PathLike[str],
+    args: Sequence[Any] | None = None,
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    device: str | None = None,
+    against: Literal["best", "eager"] = "best",
+    frozen: bool = False,
+    fixed_weights: bool = False,
+    mode: Literal["either", "eval", "train"] = "either",
+    shapes: Sequence[Mapping[str, int]] = (),
+    other_shapes: bool = False,
+    sanitize: bool = False,
+    seed: int | None = None,
+    limits: Limits | None = None,
+) -> Assessment:
+    """Whether the candidate computes what the reference does, and if so how fast. Both are left as they were.
+
+    Args:
+        reference: A module or a function, with its example in `args` and `kwargs`; or the path of a problem file.
+        candidate: A module or a function, which runs in this process; or the path of a solution file, which is isolated.
+        device: For a problem file. By default the GPU, if there is one.
+        against: Time it against eager and the modes of `torch.compile`, or against eager alone.
+        frozen: New weights reach it by `load_state_dict`. Otherwise they change in place, unannounced.
+        fixed_weights: It only ever meets the reference's present weights.
+        mode: Of a problem file's modules. "either" tries eval mode, and then the mode in which they are built.
+        shapes: Other values for a problem file's sizes, such as `[{"batch_size": 3}]`.
+        other_shapes: Also try sizes, strides, alignments and a stream of Burnish's choosing.
+        sanitize: Also run a solution file under compute-sanitizer.
+        seed: Of the draws, to replay a check. By default a new one.
+        limits: On a solution file's time, memory and output.
+    """
+    from burnish import checker
+
+    options = checker.Options(
+        against=against,
+        frozen=frozen,
+        fixed_weights=fixed_weights,
+        mode=mode,
+        shapes=shapes,
+        other_shapes=other_shapes,
+        sanitize=sanitize,
+        seed=seed,
+        limits=limits or checker.Options().limits,
+    )
+    return checker.check_once(reference, candidate, args, kwargs, device, options)
+
+
 def load(path: str | os.PathLike[str], model: Callable[..., Any]) -> Optimized:
     """Joins a saved bundle to the model that it was made for, with no search. A bundle is code: trust its source."""
     from burnish import engines
@@ -75,8 +148,6 @@ def _is_watched() -> bool:
 
 
 def __getattr__(name: str) -> Any:
-    if name != "Optimized":
+    if name not in _CLASSES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from burnish.runtime.optimized import Optimized
-
-    return Optimized
+    return getattr(importlib.import_module(f"burnish.{_CLASSES[name]}"), name)

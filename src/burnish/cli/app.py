@@ -3,7 +3,7 @@
 import io
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -60,6 +60,49 @@ def optimize(
 
 
 @app.command()
+def check(
+    problem: Annotated[
+        str, typer.Argument(metavar="PROBLEM", help="A problem file, or a FlashInfer-Bench definition.")
+    ],
+    solution: Annotated[Path, typer.Argument(metavar="SOLUTION", help="A file that defines ModelNew.")],
+    against: Annotated[str, typer.Option(help="best: eager and torch.compile. eager: quicker to start.")] = "best",
+    shape: Annotated[list[str] | None, typer.Option(metavar="NAME=N,...", help="Other sizes too. Repeatable.")] = None,
+    other_shapes: Annotated[
+        bool, typer.Option("--other-shapes", help="Try odd sizes, strides and alignments.")
+    ] = False,
+    mode: Annotated[str, typer.Option(help="eval, train (as the file builds it) or either.")] = "either",
+    live: Annotated[bool, typer.Option("--live", help="Change weights in place, not by load_state_dict.")] = False,
+    fixed_weights: Annotated[bool, typer.Option("--fixed-weights", help="Never draw new weights.")] = False,
+    sanitize: Annotated[bool, typer.Option("--sanitize", help="Run it under compute-sanitizer too.")] = False,
+    seed: Annotated[int | None, typer.Option(help="Of the draws. Default: a new one.")] = None,
+    time_limit: Annotated[float, typer.Option(min=0.1, help="Seconds for a call, beyond 100 of eager's.")] = 30,
+    build_limit: Annotated[float, typer.Option(min=0.1, help="Seconds to load and compile it.")] = 600,
+    memory_limit: Annotated[float | None, typer.Option(min=0.1, help="GB of RAM. Default: half of all.")] = None,
+    device: Device = None,
+    out: JsonOut = None,
+    json: Json = False,
+) -> None:
+    """Judge a solution: is it right, and how fast?"""
+    with reported():
+        from burnish.checker import Options
+        from burnish.cli import check, targets
+        from burnish.core.assessment import Limits
+
+        options = Options(
+            against=against,  # type: ignore[arg-type]
+            frozen=not live,
+            fixed_weights=fixed_weights,
+            mode=mode,  # type: ignore[arg-type]
+            shapes=[check.sizes(text) for text in shape or ()],
+            other_shapes=other_shapes,
+            sanitize=sanitize,
+            seed=seed,
+            limits=Limits(time_limit, build_limit, int(memory_limit * 1e9) if memory_limit else None),
+        )
+        sys.exit(check.run(problem, solution, targets.choose_device(device), options, out, json))
+
+
+@app.command()
 def profile(
     target: Target,
     live: Live = False,
@@ -81,32 +124,49 @@ def profile(
 
 @app.command()
 def bench(
-    folder: Annotated[Path, typer.Argument(metavar="FOLDER", help="A folder of problem files.")],
+    folder: Annotated[Path, typer.Argument(metavar="FOLDER", help="Problem files, or a FlashInfer-Bench data set.")],
+    solutions: Annotated[Path | None, typer.Option(metavar="FOLDER", help="Score these; do not optimise.")] = None,
     filter: Annotated[str | None, typer.Option(help="Names, globs, numbers and ranges: 19-40,47,*Norm*")] = None,
     shard: Annotated[str, typer.Option(metavar="I/N", help="Run every Nth problem, from the Ith.")] = "1/1",
     merge: Merge = None,
-    budget: Budget = "10",
+    budget: Annotated[str | None, typer.Option(metavar="TIME", help="Search for one problem. Default: 10s.")] = None,
     live: Live = False,
-    live_sample: Annotated[int, typer.Option(min=0, metavar="N", help="Problems to run live as well.")] = 3,
+    live_sample: Annotated[int | None, typer.Option(min=0, metavar="N", help="Also run N live. Default: 3.")] = None,
     force: Force = False,
     max_autotune: MaxAutotune = False,
+    against: Annotated[str | None, typer.Option(help="Time solutions against best (the default) or eager.")] = None,
+    fixed_weights: Annotated[bool, typer.Option("--fixed-weights", help="Give solutions no new weights.")] = False,
     jobs: Annotated[int | None, typer.Option(min=1, help="Problems that share a GPU. Default: cores / 3.")] = None,
-    timeout: Annotated[float, typer.Option(min=1, help="Seconds that a problem may take beyond its budget.")] = 600,
+    timeout: Annotated[
+        float, typer.Option(min=1, help="Seconds that a problem may take beyond its budget, or a solution to build.")
+    ] = 600,
     device: Device = None,
     out: Annotated[Path | None, typer.Option(help="Save the results in this JSON file, or resume from it.")] = None,
     json: Json = False,
 ) -> None:
-    """Measure a folder of problems against best PyTorch."""
+    """Measure a folder of problems against best PyTorch, or score someone's solutions to them."""
     with reported():
+        from burnish import checker, pipeline
         from burnish.cli import targets
-        from burnish.cli.bench import command
-        from burnish.pipeline import Options
+        from burnish.cli.bench import command, optimizing, scoring
+        from burnish.core.assessment import Limits
 
+        if solutions:
+            given = {"budget": budget, "live-sample": live_sample, "force": force, "max-autotune": max_autotune}
+            command.refuse(given, "is for the optimiser, which does not run with --solutions. Leave it out.")
+        elif not merge:
+            given = {"against": against, "fixed-weights": fixed_weights}
+            command.refuse(given, "is for scoring solutions. Leave it out, or add --solutions FOLDER.")
         if merge:
-            return command.merge(folder, filter, merge, out, json)
-        options = Options(budget, frozen=not live, force=force, max_autotune=max_autotune)
-        where = targets.choose_device(device)
-        command.run(command.Request(folder, filter, shard, live_sample, jobs, timeout, where, options), out, json)
+            return command.merge(folder, solutions, filter, merge, out, json)
+        request = command.Request(folder, filter, shard, jobs, timeout, targets.choose_device(device))
+        if solutions:
+            rival: Any = "best" if against is None else against
+            asked = checker.Options(rival, not live, fixed_weights, allclose=True, limits=Limits(build_seconds=timeout))
+            return scoring.run(request, solutions, asked, out, json)
+        seconds = "10" if budget is None else budget
+        options = pipeline.Options(seconds, frozen=not live, force=force, max_autotune=max_autotune)
+        optimizing.run(request, options, 3 if live_sample is None else live_sample, out, json)
 
 
 @app.command()

@@ -6,7 +6,7 @@ import ast
 import codecs
 import sys
 import traceback
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
@@ -17,6 +17,7 @@ import torch
 from burnish.core.errors import BurnishError, first_line, is_out_of_memory
 from burnish.core.plan import digest
 
+MODULE_PREFIX = "burnish_target_"
 _PROBLEM = ("Model", "get_init_inputs", "get_inputs")
 _HOOK = "__after_statement__"
 
@@ -42,7 +43,7 @@ def execute(
     path: Path, source: bytes | str, after_statement: Callable[[dict[str, Any]], None] | None = None
 ) -> ModuleType:
     """`after_statement` may change the file's globals after each of its top-level statements."""
-    module = ModuleType(f"burnish_target_{digest(path.absolute(), after_statement)}")
+    module = ModuleType(f"{MODULE_PREFIX}{digest(path.absolute(), after_statement)}")
     module.__file__ = str(path.absolute())
     sys.modules[module.__name__] = module  # dataclasses and torch.compile look a class's module up by its name
     if (folder := str(path.absolute().parent)) not in sys.path:

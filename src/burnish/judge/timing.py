@@ -7,12 +7,15 @@ import random
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
+from typing import TypeVar
+from weakref import WeakValueDictionary
 
 import torch
 
 from burnish.core.device import Device
 from burnish.core.verdict import Speedup, Timing
 
+Side = TypeVar("Side")
 Work = Callable[[], object]
 Clock = Callable[[Work, int], float]  # the seconds that one call takes, judged from so many calls
 
@@ -41,7 +44,7 @@ def speedup(baseline: Timing, other: Timing) -> Speedup:
     return Speedup(value, min(value, ratios[outside]), max(value, ratios[-1 - outside]))
 
 
-def rounds(sides: Sequence[Work], clock: Clock, seconds: float) -> list[Timing]:
+def rounds(sides: Sequence[Side], clock: Callable[[Side, int], float], seconds: float) -> list[Timing]:
     """Gives every side one turn a round, in a new order each time, for about `seconds` after the warm-up."""
     if not sides:
         return []
@@ -57,7 +60,7 @@ def rounds(sides: Sequence[Work], clock: Clock, seconds: float) -> list[Timing]:
     return [Timing(tuple(side)) for side in samples]
 
 
-def _warm_up(side: Work, clock: Clock) -> float:
+def _warm_up(side: Side, clock: Callable[[Side, int], float]) -> float:
     """What one measurement costs once warm, the clock's own work included."""
     costs = []
     for _ in range(_WARM_UP_CALLS):
@@ -76,6 +79,14 @@ class Evictor:
 
     def __call__(self) -> None:
         self._ballast.sum()
+
+
+_evictors: WeakValueDictionary[Device, Evictor] = WeakValueDictionary()
+
+
+def evictor(device: Device) -> Evictor:
+    """One for all who need it at a time, since its ballast is large."""
+    return _evictors.get(device) or _evictors.setdefault(device, Evictor(device))
 
 
 class WallClock:

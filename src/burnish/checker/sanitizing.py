@@ -1,0 +1,46 @@
+"""One call of a solution under each of compute-sanitizer's tools."""
+
+from __future__ import annotations
+
+from contextlib import closing, suppress
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Literal, get_args
+
+from burnish.checker.instance import Instance
+from burnish.checker.sitting import with_verdict
+from burnish.checker.solution import FileSolution
+from burnish.core.assessment import Assessment, Limits
+from burnish.judge.fault import Fault
+from burnish.judge.reference import Reference
+from burnish.judge.solutions import Conditions, Decided, Guest, Host, Stage, rejection, sanitizer
+
+Tool = Literal["memcheck", "racecheck"]
+
+
+def sanitized(assessment: Assessment, instance: Instance, path: Path, limits: Limits) -> Assessment:
+    notes = []
+    for tool in get_args(Tool):
+        printed, has_run = _run(tool, instance, path, limits)
+        if complaint := sanitizer.complaint(printed):
+            return with_verdict(assessment, rejection("sanitizer", f"compute-sanitizer found {complaint}."))
+        if (refusal := sanitizer.refusal(printed)) or not has_run:
+            notes.append(f"compute-sanitizer's {tool} did not finish{f': {refusal}' if refusal else ''}.")
+        else:
+            notes.append(f"compute-sanitizer's {tool} found nothing.")
+    return replace(assessment, notes=(*assessment.notes, *notes))
+
+
+def _run(tool: Tool, instance: Instance, path: Path, limits: Limits) -> tuple[str, bool]:
+    example, has_run = instance.example, False
+    prefix, environment = sanitizer.sanitizer(tool) or ([], {})
+    new_guest = partial(Guest, example.device, limits, environment, prefix)
+    with closing(FileSolution(path, new_guest)) as solution, example.borrowed(), suppress(Decided, Fault):
+        solution.built(instance.construction)
+        stage = Stage(Reference(example.model, example.args, example.kwargs), {}, Conditions(), example.device, limits)
+        stage.admit(solution.entrant)
+        stage.offer_arguments()
+        stage.ask(solution.entrant, Host.run_apart, may_compile=True)
+        has_run = True
+    return solution.entrant.printed, has_run

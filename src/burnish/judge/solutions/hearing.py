@@ -1,0 +1,154 @@
+"""Whether a solution computes the reference's function: the example, fresh draws, and the probes."""
+
+from __future__ import annotations
+
+import random
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+from burnish.core.verdict import Check, Finding, Verdict
+from burnish.judge import memory, timing
+from burnish.judge.examination import Examination
+from burnish.judge.fault import Fault
+from burnish.judge.solutions.entrants import Entrant
+from burnish.judge.solutions.host import Host, Probe
+from burnish.judge.solutions.screen import Screen
+from burnish.judge.solutions.stage import Stage, with_usual_strides
+
+SOLUTION = "solution"
+EXAMPLE = "the example inputs"
+
+_LIKELY: dict[Check, str] = {
+    "inputs": "an operation in place, or a result written over an operand",
+    "bounds": "a missing or wrong tail mask on a store",
+    "lifetime": "one output buffer, reused by every call",
+    "globals": "a setting that belongs inside a `with` block, or tampering",
+    "stream": "a launch on another stream than the current one, with no wait between the two",
+    "weights": "weights that are ignored, or were folded once and have gone stale",
+    "timed values": "a cached result, a race, or work that is skipped once the checks seem to be over",
+    "clock": "a timer that was tampered with",
+    "time limit": "an endless loop, or a barrier that not all threads reach",
+    "crash": "an access out of bounds, or at a misaligned address",
+}
+
+
+class Decided(Exception):
+    """The solution has not passed, and nothing more need be tried."""
+
+    def __init__(self, verdict: Verdict) -> None:
+        self.verdict = verdict
+
+
+def rejection(check: Check, reason: str) -> Verdict:
+    return Verdict("rejected", reason, finding=Finding(check, likely=_LIKELY.get(check, "")))
+
+
+def verdict_on(fault: Fault, opening: str = "It", raised: Check = "exception") -> Verdict:
+    if fault.cause == "memory":
+        return Verdict("inconclusive", f"{opening} {fault.account}. {memory.TOO_LITTLE_MEMORY}")
+    return rejection(raised if fault.cause == "raised" else fault.check, f"{opening} {fault.account}.")
+
+
+class Hearing:
+    """Each step raises Decided unless the solution passes it."""
+
+    def __init__(self, stage: Stage, entrant: Entrant, seed: int) -> None:
+        self.stage, self.entrant = stage, entrant
+        self.examination = Examination(stage.reference.subject, seed)
+        self.dice = random.Random(seed)
+        self.screen = Screen()
+        self.notes: list[str] = []
+        self.first_call_seconds = 0.0
+        self._draws = self.examination.draws()
+
+    def try_example(self) -> None:
+        """The first call may compile and autotune. Later ones must be right without what that left in memory."""
+        stage, start = self.stage, time.perf_counter()
+        stage.reference.seed = self.dice.getrandbits(31)
+        next(self._draws)
+        timing.synchronize(stage.device)
+        stage.reference_seconds = time.perf_counter() - start
+        expectation = self.examination.expectation
+        stage.expect(expectation)
+        with self.blaming():
+            stage.admit(self.entrant)
+            self._require("poisoned", is_first=True)
+            try:
+                self._require("banded")
+            except Fault as fault:
+                if fault.cause != "raised":
+                    raise
+                self.notes.append(f"Its own tensors had no guard bands: among those, it {fault.account}.")
+                self._require("poisoned")
+            self.screen.learn(stage.results(self.entrant, expectation), expectation.results)
+
+    def try_draws(self) -> Verdict:
+        is_first = True
+        with self.blaming():
+            for _ in self._draws:
+                if is_first and not self._passes("late" if self.stage.device.kind == "cuda" else "poisoned"):
+                    raise Decided(self._attributed())
+                if not is_first:
+                    self._require("poisoned")
+                is_first, self.stage.reference.seed = False, self.dice.getrandbits(31)
+        verdict = self.examination.verdict(SOLUTION)
+        if not verdict.passed:
+            raise Decided(verdict)
+        return verdict
+
+    def reject(self, check: Check, fault: str) -> Decided:
+        self.examination.reject(SOLUTION, fault, check)
+        return Decided(self.blamed_on(check))
+
+    def blamed_on(self, check: Check, addition: str = "") -> Verdict:
+        verdict = self.examination.verdict(SOLUTION)
+        finding = replace(verdict.finding or Finding(check), check=check, likely=_LIKELY.get(check, ""))
+        return replace(verdict, reason=f"{verdict.reason} {addition}".strip(), finding=finding)
+
+    @contextmanager
+    def blaming(self) -> Iterator[None]:
+        try:
+            yield
+        except Fault as fault:
+            if fault.cause == "memory":
+                raise Decided(verdict_on(fault)) from None
+            raise self.reject(fault.check, f"it {fault.account}") from None
+
+    def _require(self, probe: Probe, is_first: bool = False) -> None:
+        if not self._passes(probe, may_compile=is_first):
+            raise Decided(self.examination.verdict(SOLUTION))
+
+    def _passes(self, probe: Probe, name: str = SOLUTION, may_compile: bool = False) -> bool:
+        stage, expectation = self.stage, self.examination.expectation
+        stage.make_room(expectation)
+        try:
+            stage.offer_weights(self.entrant)
+            act, seconds = stage.perform(self.entrant, probe, may_compile)
+            stage.ask(self.entrant, Host.give_weights)
+        finally:
+            expectation.trace.undo()  # a callable may share the reference's weights
+        self.first_call_seconds += seconds * may_compile
+        if act.fault:
+            raise self.reject(*act.fault)
+        if beside := stage.trespass():
+            raise self.reject("bounds", f"it wrote just outside {beside}")
+        if changed := stage.changed():
+            raise self.reject("inputs", f"it changed {changed}")
+        form = with_usual_strides(act.form, expectation)
+        self.examination.grade(name, form, stage.results(self.entrant, expectation))
+        return self.examination.is_open(name)
+
+    def _attributed(self) -> Verdict:
+        """The first fresh draw changes the values, the weights and the stream's timing. Which of them did it?"""
+        reference = self.stage.reference
+        if self.stage.device.kind == "cuda" and self._passes("poisoned", "in step"):
+            return self.blamed_on("stream", "It is right when the whole device is idle before and after the call.")
+        verdict = self.examination.verdict(SOLUTION)
+        if not reference.redrawn:
+            return verdict
+        self.examination.with_example_weights(reference.examples)
+        if not self._passes("poisoned", "with old weights"):
+            return verdict
+        return self.blamed_on("weights", "It is right with the weights that it was built with, but not with new ones.")

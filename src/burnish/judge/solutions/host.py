@@ -1,0 +1,304 @@
+"""The solution's side of a check. It sees inputs and makes outputs, and never learns what they should be.
+
+The solution can rewrite all of this, so what a host says can count against it but never for it.
+"""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+
+from burnish.core import files
+from burnish.core.assessment import Activity
+from burnish.core.device import Device
+from burnish.core.errors import BurnishError
+from burnish.core.verdict import Check
+from burnish.judge import memory, operators, outcome, timing
+from burnish.judge.bands import Bands
+from burnish.judge.memory import Layout
+from burnish.judge.outcome import OWN_MEMORY, Form
+from burnish.judge.reference import Function, Signature, Slot, attributes_kept, seed_generators, weights_of
+from burnish.judge.shared import Shared
+from burnish.judge.solutions import activity, surroundings, weights
+from burnish.judge.solutions.probes import EarlierResults, delay
+from burnish.judge.solutions.surroundings import Surroundings
+from burnish.judge.solutions.weights import Holdings, all_tensors
+
+# What a call is put through:
+#   timed     nothing
+#   moved     nothing, with the inputs at new addresses
+#   poisoned  free memory holds NaN
+#   banded    every tensor that it allocates starts as NaN, between guard bands
+#   late      the inputs arrive late on the stream, and the results are read on it at once
+Probe = Literal["timed", "moved", "poisoned", "banded", "late"]
+
+_SHORT = 1e-3  # seconds
+_LARGEST_HEAP_BLOCK = 31 << 20
+
+
+@dataclass(frozen=True)
+class Construction:
+    """How the reference was built, and so how a solution is."""
+
+    init_inputs: tuple[Any, ...]
+    seed: int
+    device: str  # the default one while it is built
+    is_eval: bool
+
+
+@dataclass(frozen=True)
+class Setting:
+    """The shared inputs are the arguments' tensors, then the weights."""
+
+    signature: Signature
+    weights: tuple[str, ...]  # by the solution's names
+    named: int  # so many of the inputs are the subject's, by which aliasing is described
+    frozen: bool
+    rewinds: bool  # the reference has state, so each call starts from the state that the solution was built with
+    side_stream: bool
+
+
+@dataclass(frozen=True)
+class Act:
+    form: Form
+    seconds: float
+    fault: tuple[Check, str] | None = None  # the words complete "it ..."
+
+
+class Host:
+    _model: Function
+    _setting: Setting
+    _shared: Shared
+
+    def __init__(self, device: Device) -> None:
+        self._device, self._where = device, torch.device(str(device))
+        self._cards = [device.index] if device.kind == "cuda" else []
+        self._evict = timing.evictor(device) if self._cards else None
+        self._surroundings: Surroundings | None = None
+        self.detach()
+        # glibc maps large blocks afresh, at a fault a page, until one was freed. An old process is past that.
+        torch.empty(_LARGEST_HEAP_BLOCK, dtype=torch.uint8, device="cpu")
+
+    # Setting up
+
+    def load(self, path: str, environment: Mapping[str, str], flags: dict[str, Any]) -> str | None:
+        """Runs a solution's file. Returns the name of a package that it needs and that is not installed."""
+        os.environ.update(environment)
+        surroundings.set_flags(flags)
+        self._surroundings = Surroundings()
+        try:
+            self._module = files.execute(Path(path), files.read(Path(path)))
+        except ModuleNotFoundError as error:
+            if not error.name or "." in error.name:
+                raise
+            return error.name
+        if not callable(getattr(self._module, "ModelNew", None) or getattr(self._module, "run", None)):
+            raise BurnishError("the file defines neither the class ModelNew nor a function called run")
+        return None
+
+    def build(self, construction: Construction) -> Holdings:
+        self.detach()
+        vars(self).pop("_model", None)
+        if not hasattr(self._module, "ModelNew"):
+            self._model = self._module.run
+            return Holdings({}, has_others=False)
+        try:
+            self._model = self._built(construction, construction.device)
+        except (TypeError, RuntimeError):  # code that only works on a CPU, such as a call of `.numpy()`
+            if construction.device == "cpu":
+                raise
+            self._model = self._built(construction, "cpu")
+        return Holdings.of(self._model)
+
+    def adopt(self, model: Function) -> None:
+        """Takes a callable of this very process. `release` must follow."""
+        self._model, self._surroundings = model, Surroundings()
+
+    def attach(self, setting: Setting, inputs: Shared) -> None:
+        self.detach()
+        self._setting, self._shared = setting, inputs
+        held = weights_of(self._model, with_unsaved=True) if setting.weights else {}
+        self._weights = {name: held[name] for name in setting.weights}
+        self._state = [(tensor, tensor.detach().clone()) for tensor in all_tensors(self._model) if setting.rewinds]
+        self._stream = torch.cuda.Stream() if setting.side_stream else None
+
+    def deliver_to(self, outputs: Shared, names: Sequence[str]) -> None:
+        """Where results go from now on. Those of the last call go there too, if they did not fit the old place."""
+        self._outputs = dict(zip(names, outputs.tensors, strict=True))
+        self._deliver(self._undelivered)
+
+    def release(self) -> None:
+        self.detach()
+        if self._surroundings:
+            self._surroundings.restore()
+
+    # Weights
+
+    def take_weights(self) -> None:
+        self._rewind()
+        weights.load(self._model, self._pairs(), is_announced=self._setting.frozen)
+        self._fingerprints = [outcome.fingerprint(weight) for weight, _ in self._pairs()]
+
+    def give_weights(self) -> None:
+        """Shows what has become of them. A weight that only changed its type or layout is the same weight."""
+        for (weight, shared), before in zip(self._pairs(), self._fingerprints, strict=True):
+            if outcome.fingerprint(weight) != before and weight.shape == shared.shape:
+                memory.fill(shared, weight)
+        if self._cards and torch.cuda.memory_reserved() > memory.available(self._where) // 4:
+            memory.release()  # the other side is about to need it
+
+    # Calls
+
+    def run(self, probe: Probe, seed: int) -> Act:
+        self._undelivered = {}
+        inputs = self._shared.remapped() if probe == "moved" else self._shared.tensors
+        args, kwargs = self._setting.signature.filled(inputs)
+        with self._calling(), ExitStack() as probing:
+            bands = probing.enter_context(Bands()) if probe == "banded" else None
+            self._prepare(probe, inputs, probing)
+            seed_generators(seed, self._cards)
+            start = time.perf_counter()
+            returned = self._model(*args, **kwargs)
+            if probe != "late":
+                timing.synchronize(self._device)
+            seconds = time.perf_counter() - start
+            probing.close()
+            results = outcome.values(returned)
+            self._deliver(results)
+            timing.synchronize(self._device)
+        form = outcome.form(returned, inputs[: self._setting.named])
+        if probe in ("timed", "moved"):
+            if seconds < _SHORT and self._rehearsal is None and not self._setting.rewinds:
+                self._rehearsal = list(map(memory.copy, self._arguments(inputs)))
+            return Act(form, seconds)
+        fault = self._fault(bands)
+        if not self._setting.rewinds:  # a reference with state may overwrite its own results
+            self._earlier.add(result for name, result in results.items() if form[name].get("memory") == OWN_MEMORY)
+        return Act(form, seconds, fault)
+
+    def burst(self, calls: int) -> float:
+        """The seconds that so many calls take in all, for the other side to hold against its own clock."""
+        args, kwargs = self._setting.signature.filled(self._shared.tensors)
+        with self._calling():
+            start = time.perf_counter()
+            for _ in range(calls):
+                self._model(*args, **kwargs)
+            timing.synchronize(self._device)
+            return time.perf_counter() - start
+
+    def watch(self) -> Activity:
+        args, kwargs = self._setting.signature.filled(self._shared.tensors)
+        with self._calling():
+            return activity.watch(lambda: self._model(*args, **kwargs), self._device)
+
+    def peak_bytes(self) -> int | None:
+        args, kwargs = self._setting.signature.filled(self._shared.tensors)
+        with self._calling():
+            return activity.peak_bytes(lambda: self._model(*args, **kwargs), self._device)
+
+    def run_apart(self) -> None:
+        """On copies of the arguments, each an allocation of its own, whose bounds a sanitizer knows."""
+        args, kwargs = self._setting.signature.filled(list(map(memory.copy, self._arguments(self._shared.tensors))))
+        with self._calling():
+            self._model(*args, **kwargs)
+
+    def tampering(self) -> str | None:
+        """Completes "it ..."."""
+        return self._surroundings.change() if self._surroundings else None
+
+    def detach(self) -> None:
+        vars(self).pop("_shared", None)
+        self._weights: dict[str, Tensor] = {}
+        self._state: list[tuple[Tensor, Tensor]] = []
+        self._outputs: dict[str, Tensor] = {}
+        self._undelivered: dict[str, Tensor] = {}
+        self._earlier = EarlierResults()
+        self._rehearsal: list[Tensor] | None = None
+
+    def _built(self, construction: Construction, where: str) -> Function:
+        with torch.device(where):
+            seed_generators(construction.seed, self._cards)
+            model = self._module.ModelNew(*construction.init_inputs)
+        if isinstance(model, nn.Module):
+            model.to(self._where)
+            if construction.is_eval:
+                model.eval()
+        return model
+
+    def _pairs(self) -> list[tuple[Tensor, Tensor]]:
+        """Each weight as the solution holds it now, with its shared twin."""
+        held = weights_of(self._model, with_unsaved=True) if self._weights else {}
+        shared = self._shared.tensors[len(self._shared.tensors) - len(self._weights) :]
+        return [(held.get(name, old), twin) for (name, old), twin in zip(self._weights.items(), shared, strict=True)]
+
+    def _rewind(self) -> None:
+        for tensor, before in self._state:
+            memory.fill(tensor.data, before)
+
+    @contextmanager
+    def _calling(self) -> Iterator[None]:
+        stream: AbstractContextManager[Any] = torch.cuda.stream(self._stream) if self._stream else nullcontext()
+        with torch.no_grad(), attributes_kept(self._model) if self._setting.rewinds else nullcontext(), stream:
+            yield
+
+    def _prepare(self, probe: Probe, inputs: Sequence[Tensor], probing: ExitStack) -> None:
+        arguments = self._arguments(inputs)
+        if probe == "late" and self._evict:
+            delay(arguments, self._evict)
+        if probe in ("poisoned", "late"):
+            probing.enter_context(memory.poisoned(map(Layout.of, self._outputs.values())))
+        if probe in ("timed", "moved"):
+            self._rehearse()
+            if self._evict:
+                self._evict()
+            else:  # a step before has only just written them, on threads that are still awake
+                for argument in arguments:
+                    outcome.fingerprint(argument)
+        if probe != "late":
+            timing.synchronize(self._device)
+
+    def _rehearse(self) -> None:
+        """A process that has just woken up is slow for a while. So short calls are run in, on values seen before."""
+        deadline = time.perf_counter() + _SHORT
+        while self._rehearsal is not None and time.perf_counter() < deadline:
+            args, kwargs = self._setting.signature.filled(self._rehearsal)
+            self._model(*args, **kwargs)
+            timing.synchronize(self._device)
+
+    def _arguments(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        return inputs[: sum(isinstance(leaf, Slot) for leaf in self._setting.signature.leaves)]
+
+    def _deliver(self, results: dict[str, Tensor]) -> None:
+        self._undelivered = {}
+        for name, result in results.items():
+            output = self._outputs.get(name)
+            if output is None or output.shape != result.shape or output.dtype != result.dtype:
+                self._undelivered = results
+            elif operators.is_plain(result):
+                output.copy_(result.detach())
+
+    def _fault(self, bands: Bands | None) -> tuple[Check, str] | None:
+        if bands and (trespass := bands.trespass()):
+            return "bounds", trespass
+        if self._earlier.have_changed():
+            return "lifetime", "overwrote the result of an earlier call"
+        return ("globals", tampering) if (tampering := self.tampering()) else None
+
+
+class WarmHost(Host):
+    """Loads what a first call would, while nobody waits for it."""
+
+    def __init__(self, device: Device) -> None:
+        super().__init__(device)
+        x = torch.ones(8, 8, 8, 8, device=self._where)
+        with Bands():
+            outcome.fingerprint(torch.empty_like(torch.nn.functional.conv2d(x @ x, x)).normal_())
+        activity.warm_up(device)

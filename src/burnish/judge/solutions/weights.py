@@ -1,0 +1,97 @@
+"""Finds the reference's weights among a solution's."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from burnish.core.assessment import Weights
+from burnish.judge import memory, operators, outcome
+from burnish.judge.reference import Function, modules_of, weights_of
+
+
+@dataclass(frozen=True)
+class Held:
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    fingerprint: int
+
+    @staticmethod
+    def of(tensor: Tensor) -> Held:
+        values = tensor.detach().clone(memory_format=torch.contiguous_format)
+        return Held(tuple(tensor.shape), tensor.dtype, outcome.fingerprint(values))
+
+
+@dataclass(frozen=True)
+class Holdings:
+    """A solution's tensors, as it was built."""
+
+    weights: dict[str, Held]
+    has_others: bool  # whether it may hold tensors that are neither parameters nor buffers
+
+    @staticmethod
+    def of(model: Function) -> Holdings:
+        weights = weights_of(model, with_unsaved=True)
+        known = set(map(id, weights.values()))
+        has_others = not modules_of(model) or any(id(tensor) not in known for tensor in all_tensors(model))
+        return Holdings({name: Held.of(tensor) for name, tensor in weights.items()}, has_others)
+
+
+@dataclass(frozen=True)
+class Match:
+    names: dict[str, str]  # the solution's, by the reference's
+    dropped: tuple[str, ...]  # the solution has no tensor left that could hold them, so it holds them to be idle
+    account: Weights
+
+
+def match(reference: Mapping[str, Tensor], solution: Holdings) -> Match:
+    """By name and shape; then by the values that the same seed gave both."""
+    theirs = solution.weights
+    by_name = {
+        name: name for name, tensor in reference.items() if name in theirs and theirs[name].shape == tensor.shape
+    }
+    by_seed = _by_values(
+        {name: Held.of(tensor) for name, tensor in reference.items() if name not in by_name},
+        {name: held for name, held in theirs.items() if name not in by_name},
+    )
+    names = by_name | by_seed
+    rest = tuple(name for name in reference if name not in names)
+    may_hide_them = solution.has_others or len(names) < len(theirs)
+    account = Weights(tuple(by_name), tuple(by_seed), rest if may_hide_them else ())
+    return Match(names, () if may_hide_them else rest, account)
+
+
+def load(model: Function, values: Sequence[tuple[Tensor, Tensor]], is_announced: bool) -> None:
+    """Writes each weight's new value. A frozen model may have folded the old ones, so it is told in the usual way."""
+    for weight, value in values:
+        memory.fill(weight.data, value)
+    if is_announced and values:
+        root = modules_of(model)[0]
+        root.load_state_dict(root.state_dict())
+
+
+def all_tensors(model: Function) -> list[Tensor]:
+    """Parameters, buffers and attributes."""
+    found = operators.tensors([list(vars(module).values()) for module in modules_of(model)])
+    return list(filter(operators.is_plain, found))
+
+
+def _by_values(ours: Mapping[str, Held], theirs: Mapping[str, Held]) -> dict[str, str]:
+    """Norms start as ones and zeros. Such twins pair up in order, and only if their last names agree too."""
+    groups: defaultdict[Held, tuple[list[str], list[str]]] = defaultdict(lambda: ([], []))
+    for side, weights in enumerate((ours, theirs)):
+        for name, held in weights.items():
+            groups[held][side].append(name)
+    pairs: dict[str, str] = {}
+    for left, right in groups.values():
+        if len(left) == len(right) == 1 or list(map(_last_name, left)) == list(map(_last_name, right)):
+            pairs.update(zip(left, right, strict=True))
+    return pairs
+
+
+def _last_name(name: str) -> str:
+    return name.rpartition(".")[2]
