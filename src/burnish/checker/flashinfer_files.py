@@ -18,7 +18,7 @@ from burnish.core.errors import BurnishError
 _FLOATS = ("float32", "float16", "bfloat16", "float8_e4m3fn", "float8_e5m2")
 _DTYPES = {name: getattr(torch, name) for name in (*_FLOATS, "int64", "int32", "int16", "int8", "uint8", "bool")}
 _DTYPES["float4_e2m1"] = torch.float4_e2m1fn_x2
-_NOUNS = {dict: "an object", list: "a list", str: "a string"}
+_NOUNS: dict[type, str] = {dict: "an object", list: "a list", str: "a string"}
 _SPACE = re.compile(r"\s*")
 
 

@@ -65,6 +65,10 @@ class Run:
     seconds: float = 0.0
 
 
+def joined_runs(older: Sequence[Run], newer: Sequence[Run]) -> tuple[Run, ...]:
+    return tuple({(run.started, run.command): run for run in (*older, *newer)}.values())
+
+
 @dataclass(frozen=True)
 class Suite:
     settings: Settings
@@ -73,10 +77,9 @@ class Suite:
     results: tuple[Result, ...] = ()
 
     def joined(self, newer: Suite) -> Suite:
-        runs = {(run.started, run.command): run for run in self.runs + newer.runs}
         results = {(result.problem, result.frozen): result for result in self.results + newer.results}
         problems = dict.fromkeys(self.problems + newer.problems)
-        return Suite(self.settings, tuple(problems), tuple(runs.values()), tuple(results.values()))
+        return Suite(self.settings, tuple(problems), joined_runs(self.runs, newer.runs), tuple(results.values()))
 
     def of(self, problems: Sequence[str]) -> Suite:
         results = tuple(result for result in self.results if result.problem in problems)

@@ -39,6 +39,15 @@ def test_a_worker_that_dies_costs_one_problem(tmp_path):
     assert not results["fine"].failure
 
 
+def test_the_jobs_of_a_problem_stay_with_one_worker_while_it_lives(tmp_path):
+    names = ["a", "b", "dies", "a", "dies", "b", "a"]
+    with Pool(COMMAND, Limits(workers=2, memory=10, seconds=120)) as pool:
+        results = list(pool.run([Job(name, tmp_path, "1", Options()) for name in names]))
+    assert sorted(result.problem for result in results) == sorted(names)
+    assert [result.problem for result in results if result.failure] == ["dies", "dies"]
+    assert len({(result.problem, result.kernels) for result in results if not result.failure}) == 2
+
+
 def test_a_worker_that_hangs_is_stopped(tmp_path):
     with Pool(COMMAND, Limits(workers=1, memory=10, seconds=0.5)) as pool:
         assert "--timeout" in run(pool, tmp_path, {"hangs": 1})["hangs"].failure

@@ -1,3 +1,4 @@
+import flashinfer_sets
 import pytest
 
 from burnish.cli.bench import selection
@@ -31,6 +32,23 @@ def test_filters(terms, chosen):
 def test_a_term_that_matches_nothing_is_refused(terms):
     with pytest.raises(BurnishError, match="No problem matches"):
         selection.filtered(NAMES, terms)
+
+
+def test_each_workload_of_a_data_set_is_a_problem(tmp_path, capsys):
+    definition, workloads = flashinfer_sets.write(tmp_path)
+    (tmp_path / "test_reference.py").touch()
+    definition.with_name("broken.json").write_text("{")
+    definition.with_name("idle.json").write_text(definition.read_text().replace("gather_w8", "idle"))
+    found = selection.problems(tmp_path)
+    assert list(found) == ["gather/broken", "gather/gather_w8:1", "gather/gather_w8:2"]
+    assert "1 definition" in capsys.readouterr().err
+    assert list(selection.problems(definition.parent).values()) == list(found.values())
+    assert selection.filtered(list(found), "gather_w8") == list(found)[1:]
+    assert selection.filtered(list(found), "*:2,gather_w8.json:2") == list(found)[2:]
+
+    before = list(map(selection.digest_of, found.values()))
+    workloads.write_text(workloads.read_text().replace("40", "41"))
+    assert [selection.digest_of(path) in before for path in found.values()] == [True, True, False]
 
 
 def test_shards_cover_each_problem_once():

@@ -2,27 +2,55 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
+from typing import Generic, TypeVar
 
-from burnish.pipeline import Options
+from burnish import pipeline
+from burnish.checker.options import Options
+from burnish.report.scoring import Sample
 from burnish.report.suite import Result
+
+Outcome = TypeVar("Outcome", Result, Sample)
 
 
 @dataclass(frozen=True)
-class Job:
+class Task(Generic[Outcome]):
     problem: str
     path: Path
     digest: str
-    options: Options
+    _: KW_ONLY
     memory: float | None = None  # bytes; infinite to run alone. Without it, the worker answers with an estimate.
+    is_last: bool = True  # of its problem, so the worker may let go of that
+
+    def failed(self, reason: str) -> Outcome:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class Job(Task[Result]):
+    """To optimise a problem."""
+
+    options: pipeline.Options
 
     def failed(self, reason: str) -> Result:
         return Result(self.problem, self.digest, self.options.frozen, failure=reason)
 
 
 @dataclass(frozen=True)
-class Answer:
-    result: Result
+class Check(Task[Sample]):
+    """To check one solution."""
+
+    options: Options
+    solution: str
+    file: Path
+
+    def failed(self, reason: str) -> Sample:
+        return Sample(self.problem, self.solution, self.digest, "error", reason)
+
+
+@dataclass(frozen=True)
+class Answer(Generic[Outcome]):
+    result: Outcome
     crowded: bool = False  # it may go better with the device to itself
     spent: bool = False  # the worker is not fit for another problem

@@ -1,7 +1,8 @@
 """Long-lived worker processes that share one device.
 
 While one problem holds the device, the others trace and compile. A problem is admitted when its estimated memory
-fits beside those that are running, in the order of asking, so that a large one cannot starve.
+fits beside those that are running, in the order of asking, so that a large one cannot starve. The jobs of one problem
+go to one worker, one after another, so that what it compiled for the first serves the rest.
 """
 
 from __future__ import annotations
@@ -18,20 +19,22 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from multiprocessing import connection
+from typing import Any
 
-from burnish.cli.bench.job import Answer, Job
-from burnish.report.suite import Result
+from burnish.cli.bench.job import Answer, Outcome, Task
 from burnish.runtime.triton_pool import cores
 
 _POLL_SECONDS = 0.5
 _SECONDS_TO_LEAVE = 5
+
+Job = Task[Any]
 
 
 @dataclass(frozen=True)
 class Limits:
     workers: int
     memory: float  # bytes for all running problems together
-    seconds: float  # for one problem
+    seconds: float  # for one job
 
 
 class Worker:
@@ -95,7 +98,8 @@ class Pool:
     def __init__(self, command: Sequence[str], limits: Limits) -> None:
         self._command, self._limits = command, limits
         self._workers: list[Worker] = []
-        self._queue: deque[Job] = deque()
+        self._queue: deque[Job] = deque()  # the next job of each problem
+        self._later: dict[str, deque[Job]] = {}  # the rest, by problem
         self._sized: dict[Worker, Job] = {}  # waiting for memory, oldest first
 
     def __enter__(self) -> Pool:
@@ -108,9 +112,12 @@ class Pool:
             for worker in self._workers:
                 stops.callback(worker.stop, 0 if worker.job else _SECONDS_TO_LEAVE)
 
-    def run(self, jobs: Sequence[Job]) -> Iterator[Result]:
+    def run(self, jobs: Sequence[Task[Outcome]]) -> Iterator[Outcome]:
         """Results in the order in which they end."""
-        self._queue.extend(job if self._limits.workers > 1 else replace(job, memory=math.inf) for job in jobs)
+        for job in jobs:
+            self._later.setdefault(job.problem, deque()).append(job)
+        memory = None if self._limits.workers > 1 else math.inf
+        self._queue.extend(self._next(problem, memory) for problem, later in self._later.items() if later)
         while self._queue or self._sized or self._busy():
             self._hand_out()
             self._admit()
@@ -118,6 +125,10 @@ class Pool:
             for worker in self._busy():
                 if (answer := worker.answer()) is not None and (result := self._settle(worker, answer)):
                     yield result
+
+    def _next(self, problem: str, memory: float | None) -> Job:
+        job = self._later[problem].popleft()
+        return replace(job, memory=memory, is_last=not self._later[problem])
 
     def _busy(self) -> list[Worker]:
         return [worker for worker in self._workers if worker.job]
@@ -143,14 +154,22 @@ class Pool:
 
     def _admit(self) -> None:
         for worker, job in list(self._sized.items()):
-            running = {each: each.job.memory for each in self._workers if each.job and each.job.memory is not None}
+            running = self._running()
             if running and sum(running.values()) + (job.memory or 0) > self._limits.memory:
                 return
-            worker.give(self._sized.pop(worker), self._limits.seconds)
-            for each in [*running, worker] if running else []:
-                each.had_company = True
+            self._start(worker, self._sized.pop(worker))
 
-    def _settle(self, worker: Worker, answer: Answer | float) -> Result | None:
+    def _running(self) -> dict[Worker, float]:
+        return {each: each.job.memory for each in self._workers if each.job and each.job.memory is not None}
+
+    def _start(self, worker: Worker, job: Job) -> None:
+        running = self._running()
+        worker.give(job, self._limits.seconds)
+        for each in [*running, worker] if running else []:
+            each.had_company = True
+
+    def _settle(self, worker: Worker, answer: Answer | float) -> Any:
+        """The job's outcome, unless there is more to do for it."""
         assert worker.job
         job, worker.job = worker.job, None
         if not isinstance(answer, Answer):
@@ -162,4 +181,8 @@ class Pool:
         if answer.crowded and worker.had_company:
             self._queue.append(replace(job, memory=math.inf))
             return None
+        if not job.is_last and answer.spent:
+            self._queue.appendleft(self._next(job.problem, job.memory))
+        elif not job.is_last:
+            self._start(worker, self._next(job.problem, job.memory))
         return answer.result

@@ -10,49 +10,95 @@ import sys
 import threading
 import time
 import traceback
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import replace
+from functools import cached_property
 from multiprocessing.connection import Connection
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from burnish import judge
-from burnish.cli.bench.job import Answer, Job
+from burnish.checker import Checker
+from burnish.cli.bench.job import Answer, Check, Job
 from burnish.cli.bench.measure import measure
 from burnish.cli.failures import explain
 from burnish.cli.targets.memory import footprint
 from burnish.core.device import Device
 from burnish.core.errors import BurnishError, is_out_of_memory
 from burnish.core.precision import Precision
+from burnish.report.scoring import Sample
+from burnish.report.suite import Result
 
 # Draws, float64 truth, and the outputs of every contender.
 _COPIES = 8
+
+
+class Bench:
+    """Starts the judge or the checker when a job first needs it, and keeps it warm."""
+
+    def __init__(self, device: Device, closing: ExitStack) -> None:
+        self._device, self._closing = device, closing
+
+    @cached_property
+    def _judge(self) -> judge.Judge:
+        return self._closing.enter_context(judge.Judge(self._device))
+
+    @cached_property
+    def _checker(self) -> Checker:
+        return self._closing.enter_context(Checker(self._device))
+
+    def attempt(self, job: Job | Check) -> Answer[Any]:
+        start = time.monotonic()
+        try:
+            result, crowded = self._check(job) if isinstance(job, Check) else self._optimize(job)
+        except (Exception, SystemExit) as error:
+            result, crowded = job.failed(explain(error) + _place(error, job.path)), is_out_of_memory(error)
+        return Answer(replace(result, wall_seconds=time.monotonic() - start), crowded)
+
+    def tidy(self, forgets: bool) -> bool:
+        """Gives back what a job held, or all that its problem did. False if it has broken the CUDA context."""
+        try:
+            if forgets and "_checker" in vars(self):
+                self._checker.forget()
+            if forgets:
+                torch.compiler.reset()
+                gc.collect()
+            if self._device.kind == "cuda":
+                torch.cuda.synchronize()
+                torch.cuda.ipc_collect()
+                torch.cuda.empty_cache()
+        except RuntimeError:
+            return False
+        return True
+
+    def _optimize(self, job: Job) -> tuple[Result, bool]:
+        warm_judge = self._judge
+        with judge.hold(self._device):
+            return measure(job, self._device, warm_judge)
+
+    def _check(self, job: Check) -> tuple[Sample, bool]:
+        assessment = self._checker.check(job.path.absolute(), job.file.absolute(), job.options)
+        is_crowded = assessment.status == "inconclusive" and is_out_of_memory(assessment.reason)
+        return job.failed("").assessed(assessment), is_crowded
 
 
 def serve(device: Device, pipe: Connection) -> None:
     if device.kind == "cuda":
         torch.cuda.set_device(device.index)
     flags = _flags()
-    with judge.Judge(device) as warm_judge, suppress(EOFError):
+    with ExitStack() as closing, suppress(EOFError):
+        bench = Bench(device, closing)
         while True:
             job = pipe.recv()
             if job.memory is None:
                 size = footprint(job.path)
                 pipe.send(math.inf if size is None else _COPIES * size)
             else:
-                answer = _attempt(job, device, warm_judge)
-                pipe.send(replace(answer, spent=not _tidy(device) or _flags() != flags))
-
-
-def _attempt(job: Job, device: Device, warm_judge: judge.Judge) -> Answer:
-    start = time.monotonic()
-    try:
-        with judge.hold(device):
-            result, crowded = measure(job, device, warm_judge)
-    except (Exception, SystemExit) as error:
-        result, crowded = job.failed(explain(error) + _place(error, job.path)), is_out_of_memory(error)
-    return Answer(replace(result, wall_seconds=time.monotonic() - start), crowded)
+                answer = bench.attempt(job)
+                forgets = isinstance(job, Job) or job.is_last or answer.crowded
+                pipe.send(replace(answer, spent=not bench.tidy(forgets) or _flags() != flags))
 
 
 def _place(error: BaseException, problem: Path) -> str:
@@ -63,20 +109,6 @@ def _place(error: BaseException, problem: Path) -> str:
     is_the_users = isinstance(error, BurnishError) or any(Path(each.filename).name == problem.name for each in stack)
     places = [f"{Path(frame.filename).relative_to(package)}:{frame.lineno}" for frame in frames[-3:]]
     return "" if is_the_users else f" (at {', '.join(places)})"
-
-
-def _tidy(device: Device) -> bool:
-    """Gives back all that a problem held. False if it has broken the CUDA context."""
-    try:
-        torch.compiler.reset()
-        gc.collect()
-        if device.kind == "cuda":
-            torch.cuda.synchronize()
-            torch.cuda.ipc_collect()
-            torch.cuda.empty_cache()
-    except RuntimeError:
-        return False
-    return True
 
 
 def _flags() -> object:
