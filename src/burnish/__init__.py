@@ -106,7 +106,7 @@ def check(
 
     Args:
         reference: A module or a function, with its example in `args` and `kwargs`; or the path of a problem file.
-        candidate: A module or a function, which runs in this process; or the path of a solution file, which is isolated.
+        candidate: A module or a function, to run in this process; or the path of a solution file, to run isolated.
         device: For a problem file. By default the GPU, if there is one.
         against: Time it against eager and the modes of `torch.compile`, or against eager alone.
         frozen: New weights reach it by `load_state_dict`. Otherwise they change in place, unannounced.

@@ -42,7 +42,7 @@ def passes(source: Source, solution: Solution, device: Device, limits: Limits) -
 
 
 def _is_close(stage: Stage, solution: Solution, tensors: list[Tensor]) -> bool:
-    """As there, the solution runs second: on what the reference has left of the inputs, and with other random numbers."""
+    """As there, the solution runs second: on the inputs as the reference left them, with other random numbers."""
     reference = stage.reference
     if [tensor.shape for tensor in tensors] == [argument.shape for argument in reference.arguments]:
         for argument, tensor in zip(reference.arguments, tensors, strict=True):

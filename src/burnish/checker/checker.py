@@ -54,6 +54,10 @@ class Checker:
         self.forget()
         self._spares.close()
 
+    def wait_until_ready(self) -> None:
+        """Until the next check need not wait for a process to start."""
+        self._spares.wait_until_ready()
+
     def forget(self) -> None:
         """Frees the last problem's memory."""
         self._last = None

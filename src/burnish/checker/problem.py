@@ -66,7 +66,7 @@ class ProblemFile:
 
 
 def _sizes(names: Mapping[str, Any]) -> dict[str, int]:
-    found = {}
+    found: dict[str, int] = {}
     for name, value in names.items():
         parts = (
             {f"{name}.{at}": item for at, item in enumerate(value)} if type(value) in (tuple, list) else {name: value}

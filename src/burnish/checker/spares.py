@@ -23,6 +23,10 @@ class Spares:
             self._guests.append(Guest(self._device, limits))
         return self._guests.popleft()
 
+    def wait_until_ready(self) -> None:
+        if self._guests:
+            self._guests[0].worker.wait_until_ready()
+
     @contextmanager
     def paused(self) -> Iterator[None]:
         """While something is timed."""

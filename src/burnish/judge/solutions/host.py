@@ -89,6 +89,16 @@ class Host:
 
     # Setting up
 
+    def detach(self) -> None:
+        """Lets go of all that belongs to one sitting."""
+        vars(self).pop("_shared", None)
+        self._weights: dict[str, Tensor] = {}
+        self._state: list[tuple[Tensor, Tensor]] = []
+        self._outputs: dict[str, Tensor] = {}
+        self._undelivered: dict[str, Tensor] = {}
+        self._earlier = EarlierResults()
+        self._rehearsal: list[Tensor] | None = None
+
     def load(self, path: str, environment: Mapping[str, str], flags: dict[str, Any]) -> str | None:
         """Runs a solution's file. Returns the name of a package that it needs and that is not installed."""
         os.environ.update(environment)
@@ -213,15 +223,6 @@ class Host:
     def tampering(self) -> str | None:
         """Completes "it ..."."""
         return self._surroundings.change() if self._surroundings else None
-
-    def detach(self) -> None:
-        vars(self).pop("_shared", None)
-        self._weights: dict[str, Tensor] = {}
-        self._state: list[tuple[Tensor, Tensor]] = []
-        self._outputs: dict[str, Tensor] = {}
-        self._undelivered: dict[str, Tensor] = {}
-        self._earlier = EarlierResults()
-        self._rehearsal: list[Tensor] | None = None
 
     def _built(self, construction: Construction, where: str) -> Function:
         with torch.device(where):

@@ -42,7 +42,7 @@ def _distance(result: Tensor, eager: Tensor) -> tuple[float, float]:
     if not eager.is_floating_point():
         return math.inf, math.inf
     result, eager = torch.atleast_1d(result, eager)
-    dim = max(range(eager.ndim), key=lambda dim: (eager.size(dim) >= 64, -dim))
+    dim = next((dim for dim, size in enumerate(eager.shape) if size >= 64), 0)
     wide = torch.float64 if eager.dtype == torch.float64 else torch.float32
     norms = []
     for span in cuts_along(dim, eager.size(dim), math.ceil(eager.numel() / _CHUNK)):

@@ -8,10 +8,11 @@ import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 import torch
+
+_Flag = tuple[Callable[[], Any], Callable[[Any], Any]]  # how to read it, and how to set it
 
 _TORCH = str(Path(torch.__file__).parent)
 _BACKENDS: Any = torch.backends
@@ -19,15 +20,15 @@ _PRECISE = (_BACKENDS.cuda.matmul, _BACKENDS.cudnn.conv, _BACKENDS.cudnn.rnn, _B
 _PRECISION_NAMES = ("matmuls", "convolutions", "recurrent layers", "matmuls on a CPU")
 
 
-def _attribute(owner: Any, name: str) -> tuple[Callable[[], Any], Callable[[Any], Any]]:
+def _attribute(owner: Any, name: str) -> _Flag:
     return partial(getattr, owner, name), partial(setattr, owner, name)
 
 
-def _precision(owner: Any) -> tuple[Callable[[], Any], Callable[[Any], Any]]:
+def _precision(owner: Any) -> _Flag:
     return lambda: owner.fp32_precision.replace("none", "ieee"), partial(setattr, owner, "fp32_precision")
 
 
-_FLAGS = {
+_FLAGS: dict[str, _Flag] = {
     **{f"the precision of {name}": _precision(owner) for name, owner in zip(_PRECISION_NAMES, _PRECISE, strict=True)},
     "float16 sums": _attribute(_BACKENDS.cuda.matmul, "allow_fp16_reduced_precision_reduction"),
     "bfloat16 sums": _attribute(_BACKENDS.cuda.matmul, "allow_bf16_reduced_precision_reduction"),
@@ -62,7 +63,7 @@ class Surroundings:
         self._flags = flags()
         ours = [module for name, module in list(sys.modules.items()) if name.startswith("burnish.judge")]
         owners = [time, builtins, torch, torch.cuda, torch.cuda.Event, torch.nn.functional, torch.testing, *ours]
-        self._functions: list[tuple[ModuleType | type, str, Any]] = [
+        self._functions: list[tuple[Any, str, Any]] = [
             (owner, name, value) for owner in owners for name, value in vars(owner).items() if callable(value)
         ]
 
@@ -78,7 +79,7 @@ class Surroundings:
         for owner, name, function in self._replaced():
             setattr(owner, name, function)
 
-    def _replaced(self) -> list[tuple[ModuleType | type, str, Any]]:
+    def _replaced(self) -> list[tuple[Any, str, Any]]:
         """PyTorch replaces some of its own functions when its compiler is first imported."""
         changed = [entry for entry in self._functions if vars(entry[0]).get(entry[1]) is not entry[2]]
         return [entry for entry in changed if not _is_pytorchs(vars(entry[0]).get(entry[1]))]
