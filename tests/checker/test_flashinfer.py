@@ -80,7 +80,7 @@ def test_random_inputs_of_each_kind_need_no_workload(tmp_path):
 def test_files_as_people_save_them(files, encoding, layout):
     definition, lines = files
     before = workloads(definition)
-    records = list(map(json.loads, lines.read_text().replace(": 40", ": 40.0").splitlines()))
+    records = list(map(json.loads, lines.read_text().replace(": 40", ": 40.0").replace(": 6", ': "6"').splitlines()))
     texts = [
         json.dumps(each, indent=None if layout == "lines" else 2)
         for each in ([records] if layout == "list" else records)
@@ -89,6 +89,17 @@ def test_files_as_people_save_them(files, encoding, layout):
     definition.with_name("mine.jsonl").write_text("\n\n".join(texts), encoding, newline="\r\n")
     definition.write_text(definition.read_text(), encoding, newline="\r\n")
     assert workloads(definition) == before
+
+
+def test_sorted_keys_do_not_reorder_the_arguments(files):
+    files[0].write_text(json.dumps(flashinfer_sets.DEFINITION, sort_keys=True))
+    table, rows, scale = inputs(files[0])
+    assert (table.shape, rows.shape, scale) == ((6, 8), (3,), 2)
+
+
+def test_a_damaged_file_of_another_definition_is_passed_over(files):
+    files[1].with_name("other.jsonl").write_bytes(b'{"definition": "\xe9')
+    assert len(workloads(files[0])) == 2
 
 
 @pytest.mark.parametrize(

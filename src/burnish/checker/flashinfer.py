@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -52,12 +53,13 @@ class FlashInferProblem:
         given = {name: self._given(name, axes) for name in self.workload.given}
         self._check_constraints(axes | given)
         run = _reference(self.path, self.kernel.reference)
-        return Definition(partial(Reference, run), list, partial(self._inputs, axes, given))
+        # Inputs are passed in their order in the file, unless a tool that sorts keys has plainly spoilt that.
+        parameters = list(inspect.signature(run).parameters)
+        order = parameters if set(parameters) == set(self.kernel.inputs) else list(self.kernel.inputs)
+        return Definition(partial(Reference, run), list, partial(self._inputs, order, axes, given))
 
-    def _inputs(self, axes: dict[str, Any], given: dict[str, Any]) -> list[Any]:
-        inputs = {
-            name: _placed(given[name]) if name in given else self._random(name, axes) for name in self.kernel.inputs
-        }
+    def _inputs(self, order: list[str], axes: dict[str, Any], given: dict[str, Any]) -> list[Any]:
+        inputs = {name: _placed(given[name]) if name in given else self._random(name, axes) for name in order}
         if not torch.empty(0).is_meta:
             self._check_constraints(axes | inputs)
         return list(inputs.values())

@@ -6,7 +6,7 @@ import json
 import re
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -78,11 +78,10 @@ def read_workloads(path: Path, kernel: Kernel) -> list[Workload]:
     """From the data set's `workloads` folder, or from beside the definition. Each line names its definition."""
     found: dict[str, Workload] = {}
     for file in sorted([*(root_of(path) / "workloads").rglob("*.jsonl"), *path.parent.glob("*.jsonl")]):
+        if file.name.startswith(".") or not (file.stem in (path.stem, kernel.name) or _mentions(file, kernel.name)):
+            continue
         with _blaming(f"{file} is not a file of workloads"):
-            is_its_own = file.stem in (path.stem, kernel.name)
-            if file.name.startswith(".") or not (f'"{kernel.name}"' in (text := _text(file)) or is_its_own):
-                continue
-            records = list(_records(text))
+            records = list(_records(_text(file)))
         for line, record in records:
             with _blaming(f"{file}, line {line}"):
                 if _field(record, "definition", str) == kernel.name:
@@ -90,6 +89,15 @@ def read_workloads(path: Path, kernel: Kernel) -> list[Workload]:
                     if found.setdefault(workload.uuid, workload) != workload:
                         raise ValueError(f"another workload has the uuid {workload.uuid!r} too")
     return list(found.values()) or ([] if kernel.variables else [Workload("", {}, {})])
+
+
+def _mentions(file: Path, name: str) -> bool:
+    """A fault in the file of another definition must not stop this one."""
+    with suppress(OSError):
+        data = file.read_bytes()
+        text = data.decode(json.detect_encoding(data), errors="replace")
+        return json.dumps(name) in text or f'"{name}"' in text
+    return False
 
 
 def _axis(name: str, axis: Any) -> int | None:
@@ -144,6 +152,8 @@ def _scalar(value: Any, dtype: torch.dtype, what: str) -> float:
 
 
 def _size(value: Any, what: str) -> int:
+    if isinstance(value, str) and value.isdecimal():  # FlashInfer-Bench takes these too
+        return int(value)
     if type(value) not in (int, float) or value < 0 or value % 1:
         raise ValueError(f"{what} is {json.dumps(value)}, not a whole number from 0 up")
     return int(value)
