@@ -19,7 +19,7 @@ _DRIVER_DOMAIN, _ON_EXIT = 1, 1
 # the callback, and the place of the function among the parameters. Every launch outside a graph ends in one of them.
 _LAUNCHES = {307: 0, 442: 0, 477: 0, 478: 0, 652: 1, 653: 1}
 _LOCAL_BYTES, _REGISTERS = 3, 4
-_PATIENCE_SECONDS = 2.0
+_POLLS = 2000  # of a millisecond each. Not a deadline, which would pass while the process is paused.
 
 
 class _Call(ctypes.Structure):
@@ -73,8 +73,10 @@ def let_go(stop_profiler: Callable[[], object], device: Device) -> None:
     before = _threads()
     with variable("TEARDOWN_CUPTI", "1"):
         stop_profiler()
-        started, deadline = _threads() - before, time.monotonic() + _PATIENCE_SECONDS
-        while started & _threads() and time.monotonic() < deadline:
+        started = _threads() - before
+        for _ in range(_POLLS):
+            if not started & _threads():
+                break
             torch.cuda.synchronize(device.index)
             time.sleep(0.001)
 
