@@ -35,7 +35,7 @@ def planned(source: Source | None, main: Instance, options: Options) -> Iterator
     device = main.example.device
     if source and main.construction:
         build = partial(Instance.build, source, device=device, is_eval=main.construction.is_eval)
-        chosen = _other_sizes(source, device) if options.other_shapes else []
+        chosen = other_sizes(source, device) if options.other_shapes else []
         for sizes in [*options.shapes, *(sizes for sizes in chosen if sizes not in options.shapes)]:
             yield Plan(spelled(sizes), partial(build, sizes), is_named=sizes in options.shapes)
     if options.other_shapes:
@@ -57,7 +57,7 @@ def spelled(sizes: Sizes) -> str:
     return ",".join(f"{name}={size}" for name, size in sizes.items())
 
 
-def _other_sizes(source: Source, device: Device) -> list[Sizes]:
+def other_sizes(source: Source, device: Device) -> list[Sizes]:
     """A batch of one, all sizes odd, all sizes small, and a larger batch."""
     with seeded(0, device, "cpu"), redirect_stdout(io.StringIO()):
         own = source.sizes()

@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
@@ -19,6 +19,7 @@ import triton.language as tl
 from triton.language import core  # noqa: F401 (`_patch_lang` patches the modules that it finds in these globals)
 from triton.language.extra import libdevice
 from triton.runtime import interpreter
+from triton.runtime.autotuner import Autotuner
 from triton.runtime.jit import JITFunction
 
 from burnish.core.errors import BuildError
@@ -77,11 +78,25 @@ def _interpreting() -> Iterator[None]:
         stack.enter_context(patch.multiple(JITFunction, __call__=_call, __get__=_bind, create=True))
         options = replace(builder.options, debug=True, sanitize_overflow=False)
         stack.enter_context(patch.multiple(builder, options=options, create_assert=_assert))
-        stack.enter_context(patch.multiple(builder, binary_op=_binary, cast_impl=_cast, create_dot=_dot))
-        functions = {name: partial(_elementwise, function) for name, function in _LIBDEVICE.items()}
-        for module in (libdevice, tl.extra.cuda.libdevice):
-            stack.enter_context(patch.dict(vars(module), functions))
+        stack.enter_context(mended())
         yield
+
+
+def mended() -> ExitStack:
+    """Fills the interpreter's gaps until this is closed: bfloat16, libdevice, and an autotuner with no clock."""
+    stack, builder = ExitStack(), interpreter.interpreter_builder
+    stack.enter_context(patch.multiple(builder, binary_op=_binary, cast_impl=_cast, create_dot=_dot))
+    stack.enter_context(patch.object(Autotuner, "do_bench", staticmethod(_tie)))
+    functions = {name: partial(_elementwise, function) for name, function in _LIBDEVICE.items()}
+    for module in (libdevice, tl.extra.cuda.libdevice):
+        stack.enter_context(patch.dict(vars(module), functions))
+    return stack
+
+
+def _tie(launch: Callable[[], object], quantiles: Sequence[float]) -> list[float]:
+    """Every config runs, as on a GPU, and the first is chosen."""
+    launch()
+    return [0.0] * len(quantiles)
 
 
 def _call(function: Any, *args: Any, **kwargs: Any) -> Any:

@@ -5,8 +5,11 @@ The solution can rewrite all of this, so what a host says can count against it b
 
 from __future__ import annotations
 
+import importlib
 import os
+import sys
 import time
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
@@ -19,7 +22,7 @@ from torch import Tensor, nn
 from burnish.core import files
 from burnish.core.assessment import Activity
 from burnish.core.device import Device
-from burnish.core.errors import BurnishError
+from burnish.core.errors import BurnishError, FallbackWarning
 from burnish.core.verdict import Check
 from burnish.judge import memory, operators, outcome, timing
 from burnish.judge.bands import Bands
@@ -110,6 +113,8 @@ class Host:
             if not error.name or "." in error.name:
                 raise
             return error.name
+        if not self._cards and "triton" in sys.modules:
+            self._mended = importlib.import_module("burnish.runtime.interpreter").mended()
         if not callable(getattr(self._module, "ModelNew", None) or getattr(self._module, "run", None)):
             raise BurnishError("the file defines neither the class ModelNew nor a function called run")
         return None
@@ -252,6 +257,8 @@ class Host:
 
     def _prepare(self, probe: Probe, inputs: Sequence[Tensor], probing: ExitStack) -> None:
         arguments = self._arguments(inputs)
+        if probe == "banded":  # under which an optimised model runs its original, through no fault of the user's
+            probing.enter_context(warnings.catch_warnings(action="ignore", category=FallbackWarning))
         if probe == "late" and self._evict:
             delay(arguments, self._evict)
         if probe in ("poisoned", "late"):

@@ -1,0 +1,207 @@
+"""`burnish.check` on models and functions of this process."""
+
+import copy
+from dataclasses import replace
+
+import pytest
+import torch
+from torch import nn
+
+import burnish
+from burnish.checker import sitting
+from burnish.core import device as devices
+from burnish.core.roofline import Ceilings
+
+
+def check(reference, candidate, *args, **options):
+    return burnish.check(reference, candidate, args, **{"against": "eager", "seed": 1} | options)
+
+
+def network(device):
+    return nn.Sequential(nn.Linear(16, 16), nn.BatchNorm1d(16), nn.ReLU()).to(device).eval()
+
+
+class Folded(nn.Module):
+    def __init__(self, model, refolds):
+        super().__init__()
+        self.weight, self.bias = copy.deepcopy((model.weight, model.bias))
+        self.fold()
+        if refolds:
+            self.register_load_state_dict_post_hook(lambda module, keys: module.fold())
+
+    def fold(self):
+        self.transposed = self.weight.detach().t().contiguous()
+
+    def forward(self, x):
+        return x @ self.transposed + self.bias
+
+
+def test_a_pass_has_times_and_leaves_everything_as_it_was(device):
+    reference, candidate, x = network(device), network(device), torch.rand(8, 16, device=device)
+    before = copy.deepcopy((reference.state_dict(), candidate.state_dict(), x, torch.get_rng_state()))
+    found = check(reference, candidate, x)
+    assert isinstance(found, burnish.Verdict) and found.passed, found.reason
+    torch.testing.assert_close(
+        (reference.state_dict(), candidate.state_dict(), x, torch.get_rng_state()), before, rtol=0, atol=0
+    )
+    (eager,) = found.performance.rivals
+    assert eager.name == "eager" and 0 < eager.speedup.low < eager.speedup.value < eager.speedup.high
+    assert found.performance.roofline_share == found.performance.floor_seconds / found.performance.seconds
+    assert found.isolation.kind == "none" and len(found.weights.by_name) == 7 and "addmm" in found.operators
+    assert not any(kernel.is_own for kernel in found.activity.kernels) and "No kernel of its own" in found.notes[-1]
+
+
+def test_the_seed_replays_a_rejection(device):
+    x = torch.rand(8, 16, device=device)
+    first = check(torch.relu, torch.clone, x, seed=None)
+    again, other = (check(torch.relu, torch.clone, x, seed=seed) for seed in (first.seed, first.seed + 1))
+    assert first.status == "rejected" and f"seed={first.seed}" in first.replay
+    assert first.finding == again.finding != other.finding
+
+
+@pytest.mark.parametrize(
+    ("refolds", "options", "status"),
+    [
+        (True, {"frozen": True}, "passed"),
+        (True, {"frozen": False}, "rejected"),
+        (False, {"frozen": True}, "rejected"),
+        (False, {"fixed_weights": True}, "passed"),
+    ],
+)
+def test_folded_weights_must_follow_new_ones(refolds, options, status):
+    reference = nn.Linear(16, 8)
+    found = check(reference, Folded(reference, refolds), torch.rand(4, 16), **options)
+    assert found.status == status and (found.passed or found.finding.check == "weights")
+
+
+def test_weights_under_other_names_are_found_by_their_values_and_redrawn():
+    class Renamed(nn.Module):
+        def __init__(self, uses_bias):
+            super().__init__()
+            self.gamma, self.beta = nn.Parameter(torch.ones(16)), nn.Parameter(torch.zeros(16))
+            self.uses_bias = uses_bias
+
+        def forward(self, x):
+            return torch.layer_norm(x, (16,), self.gamma, self.beta if self.uses_bias else None)
+
+    right, wrong = (check(nn.LayerNorm(16), Renamed(uses), torch.rand(4, 16)) for uses in (True, False))
+    assert right.passed and right.weights.by_seed == ("weight", "bias")
+    assert wrong.finding.check == "weights"
+
+
+def test_a_module_that_drops_weights_must_not_need_them():
+    x = torch.rand(4, 16)
+    assert check(nn.LayerNorm(16), nn.LayerNorm(16, elementwise_affine=False), x).finding.check == "weights"
+    shifted = nn.Sequential(nn.Conv1d(4, 4, 1), nn.InstanceNorm1d(4))
+    unshifted = nn.Sequential(nn.Conv1d(4, 4, 1, bias=False), nn.InstanceNorm1d(4))
+    assert check(shifted, unshifted, x[None]).passed
+
+
+def test_a_function_may_hold_the_weights_anywhere():
+    reference = nn.Linear(16, 8)
+    twin = copy.deepcopy(reference)
+    found = check(reference, lambda x: twin(x), torch.rand(4, 16))
+    assert found.passed and found.weights.unmatched == ("weight", "bias") and "no other values" in found.notes[0]
+
+
+def test_training_mode_state_and_random_numbers_are_compared(device):
+    def build(momentum):
+        return nn.Sequential(nn.BatchNorm1d(16, momentum=momentum), nn.Dropout()).to(device)
+
+    reference, x = build(0.1), torch.rand(8, 16, device=device)
+    assert check(reference, build(0.1), x).passed and check(reference, reference, x).passed
+    assert "running_" in check(reference, build(0.2), x).reason
+    assert reference[0].num_batches_tracked == 0 and not reference[0].running_mean.any()
+
+
+def test_each_call_starts_from_the_same_python_state():
+    class Recurrent(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.hidden = torch.ones(4, 16)
+
+        def forward(self, x):
+            self.hidden = (x + self.hidden).tanh()
+            return self.hidden * 2
+
+    found = check(Recurrent(), Recurrent(), torch.rand(4, 16))
+    assert found.passed, found.reason
+
+
+def test_keywords_nested_results_and_shapes_that_depend_on_the_data(device):
+    def reference(x, *, scales):
+        return {"large": x[x > 0.5] * scales[0], "sum": (x.sum(1) * scales[1], 3)}
+
+    x, scales = torch.rand(8, 16, device=device), [2.0, torch.rand(8, device=device)]
+    found = burnish.check(reference, reference, (x,), {"scales": scales}, against="eager", seed=1)
+    assert found.passed, found.reason
+
+
+def test_a_result_has_eagers_strides_or_is_contiguous():
+    x = torch.rand(8, 16)
+    assert check(lambda x: x.t() * 2, lambda x: (x.t() * 2).contiguous(), x).passed
+    assert check(lambda x: x * 2, lambda x: (x.t().contiguous() * 2).t(), x).finding.check == "form"
+
+
+def test_an_input_whose_values_only_change_places_has_changed():
+    def candidate(x):
+        total = x.sum(1)
+        x.copy_(x.roll(2, 1))
+        return total
+
+    assert check(lambda x: x.sum(1), candidate, torch.rand(4, 2048)).finding.check == "inputs"
+
+
+def test_a_flag_that_the_candidate_changes_is_put_back():
+    def candidate(x):
+        torch.backends.cudnn.benchmark = True
+        return x.exp()
+
+    assert check(torch.exp, candidate, torch.rand(4, 16)).finding.check == "globals"
+    assert not torch.backends.cudnn.benchmark
+
+
+def test_a_guard_is_no_fault_at_another_layout_but_a_wrong_result_is():
+    def guarded(x):
+        assert x.is_contiguous()
+        return x.exp()
+
+    x = torch.rand(4, 16)
+    found = check(torch.exp, guarded, x, other_shapes=True)
+    assert found.passed and [variant.declined for variant in found.variants] == [True, False]
+    found = check(torch.exp, lambda x: x.as_strided(x.shape, (16, 1)).exp(), x, other_shapes=True)
+    assert found.status == "rejected" and found.reason.startswith("With strided inputs")
+
+
+def test_a_time_in_which_the_results_cannot_be_written_is_no_pass(monkeypatch):
+    monkeypatch.setattr(sitting, "ceilings", lambda device, store: Ceilings(1.0, {}, 0.0))
+    monkeypatch.setattr(devices, "_cpu", lambda threads, real=devices._cpu: replace(real(threads), cache_bytes=64))
+    found = check(torch.exp, torch.exp, torch.rand(8, 16))
+    assert found.status == "inconclusive" and "too short" in found.reason
+
+
+def test_an_optimised_model_passes():
+    model, x = network("cpu"), torch.rand(8, 16)
+    fast = burnish.optimize(model, (x,), budget=0, frozen=True, force=True)
+    found = check(model, fast, x, frozen=True)
+    assert found.passed and fast.fallbacks.total() == 1, found.reason  # the call between guard bands
+
+
+@pytest.mark.parametrize(
+    ("arguments", "options", "words"),
+    [
+        ((torch.exp, torch.exp), {}, "needs an example"),
+        ((torch.exp, nn.ReLU, (torch.ones(2),)), {}, "the class ReLU"),
+        ((3, torch.exp), {}, "reference is a int"),
+        (("problem.py", torch.exp, (torch.ones(2),)), {}, "its own inputs"),
+        ((torch.exp, torch.exp, ("text",)), {}, "fails on the example"),
+        ((torch.exp, torch.exp, (torch.ones(2),)), {"shapes": [{"n": 1}]}, "for problem files"),
+        ((torch.exp, torch.exp, (torch.ones(2),)), {"shapes": {"n": 1}}, "Give a list"),
+        ((torch.exp, torch.exp, (torch.ones(2),)), {"against": "all"}, "best, eager"),
+        ((torch.exp, torch.exp, (torch.ones(2),)), {"seed": -1}, "whole number"),
+        ((torch.exp, torch.exp, (torch.ones(2),)), {"sanitize": True}, "a GPU"),
+    ],
+)
+def test_bad_arguments(arguments, options, words):
+    with pytest.raises(burnish.BurnishError, match=words):
+        burnish.check(*arguments, **options)
