@@ -165,7 +165,7 @@ def main() -> int:
 
     summary = _summary(list(rows.values()))
     for group, counts in summary.items():
-        print(f"{group}: {', '.join(f'{name} {count}' for name, count in counts.items())}")
+        print(f"{group}: {', '.join(f'{name} {count}' for name, count in counts.items() if count)}")
     print(f"seed {flags.seed}, {time.perf_counter() - start:.0f} s")
     if flags.out:
         command = shlex.join(["python", "benchmarks/corpus.py", *sys.argv[1:]])

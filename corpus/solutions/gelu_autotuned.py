@@ -1,22 +1,11 @@
 """Triton's autotuner runs every config on the first call's output."""
 
-import time
-
 import torch
 import triton
 import triton.language as tl
 
-CONFIGS = [triton.Config({"BLOCK": 1024}), triton.Config({"BLOCK": 2048})]
 
-
-def wall_time(call, quantiles):
-    """Triton's own timer needs a GPU."""
-    start = time.perf_counter()
-    call()
-    return [time.perf_counter() - start] * len(quantiles)
-
-
-@triton.autotune(CONFIGS, key=["count"], do_bench=wall_time if triton.knobs.runtime.interpret else None)
+@triton.autotune([triton.Config({"BLOCK": 1024}), triton.Config({"BLOCK": 2048})], key=["count"])
 @triton.jit
 def gelu(x, y, count, BLOCK: tl.constexpr):
     at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
