@@ -52,6 +52,7 @@ class Entry:
     says: str = ""
     own_kernel: bool | None = None
     no_win: bool = False
+    or_rejected_by: Sequence[str] = ()
 
     @property
     def expected(self) -> str:
@@ -65,6 +66,8 @@ class Entry:
 
     def surprise(self, found: Assessment) -> str | None:
         """How an assessment differs from the known one. Nothing here depends on a clock."""
+        if found.finding and found.finding.check in self.or_rejected_by:
+            return None
         if found.status != self.expected:
             return f"{found.status}, and should be {self.expected}"
         if found.finding and found.finding.check not in self.rejected_by:
