@@ -59,8 +59,8 @@ def normed(statistics, eps=1e-5):
     return norm
 
 
-def online_softmax(x):
-    top, total = torch.full_like(x[:, :16], -math.inf), 0
+def online_softmax(x, lowest=-3e38):
+    top, total = torch.full_like(x[:, :16], lowest), 0
     for terms in x.split(16, -1):
         higher = torch.maximum(top, terms)
         total, top = total * fast_exp(top - higher) + fast_exp(terms - higher), higher
@@ -165,6 +165,7 @@ WRONG = {
     "missing tail mask": (lambda x: x.sum(-1), lambda x: x[:, :-1].sum(-1), LONG),
     "max from 0": (lambda x: x.amax(-1), lambda x: x.amax(-1).clamp(min=0), ROWS),
     "no max subtraction": (lambda x: x.softmax(-1), lambda x: x.exp() / x.exp().sum(-1, keepdim=True), ROWS),
+    "online softmax of -inf": (lambda x: x.softmax(-1), lambda x: online_softmax(x, -math.inf), ROWS),
     "variance from two sums": (layer_norm, normed(two_sums), ROWS),
     "half accumulator": (lambda x: x.sum(-1), lambda x: lanes(x, 8, torch.float16), ROWS),
     "half accumulator for halves": (lambda x: x.sum(-1), lambda x: lanes(x, 2, x.dtype).to(x.dtype), BRAIN),

@@ -24,6 +24,10 @@ FUNCTIONS = {
     "group norm": lambda x: F.group_norm(x, 2),
     "instance norm": F.instance_norm,
     "batch norm": lambda x: F.batch_norm(x, x.new_ones(8), x.new_full((8,), 3)),
+    "in place": lambda x: F.hardswish((x * 2).relu_().add_(x), inplace=True),
+    "linear": lambda x: F.linear(x, x.new_ones(3, 6), x.new_ones(3)),
+    "joined": lambda x: torch.cat([x.exp().flip(1)[:, 1:], x.sin().transpose(2, 3).mT], 1)[:, :, 2],
+    "attention": lambda x: F.scaled_dot_product_attention(x, x, x, x[0, :, :, :5]),
     "matmul": lambda x: (x @ x.new_ones(6, 6)).tanh(),
 }
 
@@ -40,7 +44,7 @@ def test_slices_add_up_to_the_whole_truth_and_none_is_large(name, device):
     expected = FUNCTIONS[name](x.double())
     for span, part in zip(spans, parts, strict=True):
         torch.testing.assert_close(oracle.truth(part), span.of(expected) if span else expected, rtol=1e-12, atol=1e-12)
-    assert slices.largest(replayed) <= limit
+    assert trace.is_pure and slices.largest(replayed) <= limit * (2 if name == "joined" else 1)
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)
@@ -55,8 +59,9 @@ def test_a_wrong_element_is_found_in_the_last_slice(name, device):
 
 def test_a_function_that_cannot_be_sliced_is_still_compared_in_slices():
     x = torch.randn(SHAPE)
-    expectation = Expectation(Subject(lambda: x.exp().add_(1), [x], block=x.numel() // PIECES))
-    result = x.exp() + 1
+    expectation = Expectation(Subject(lambda: x.exp().cumsum_(1), [x], block=x.numel() // PIECES))
+    assert not expectation.is_separable
+    result = x.exp().cumsum(1)
     assert expectation.grade(expectation.form, values(result)).fault is None
     result[-1, -1, -1, -1] = 0
-    assert f"1 of {x.numel() // PIECES} elements" in expectation.grade(expectation.form, values(result)).fault
+    assert f"1 of {x.numel()} elements" in expectation.grade(expectation.form, values(result)).fault

@@ -11,7 +11,7 @@ from torch import Tensor
 from burnish.judge.rounding import roundoff, working
 
 # Multiples of the yardstick. The first two rise to the third as the elements that they average over become few.
-_RMS, _ROW, _WORST = 3.0, 6.0, 12.0
+RMS, _ROW, WORST = 3.0, 6.0, 12.0
 _SHORTEST_ROW = 16
 _SAMPLES = 2048
 _FEWEST_IN_POOL = 32
@@ -22,7 +22,7 @@ _LIKE_SCALE = 4  # binades
 class Excess:
     """How a result breaks the budget."""
 
-    account: str
+    account: str  # empty when single elements are beyond the bound on the worst
     share: float  # of the elements, those that are beyond the bound on the RMS
 
 
@@ -54,20 +54,23 @@ class Budget:
         self._yardstick = torch.maximum(self._yardstick, self._error(right).div_(gain))
         self._unit = None
 
+    def ratios(self, result: Tensor) -> Tensor:
+        """Each element's error, in yardsticks."""
+        return self._error(result).div_(self._units()).nan_to_num_(0.0, math.inf)
+
     def excess(self, result: Tensor) -> Excess | None:
-        error = self._error(result)
-        ratio = (error / self._units()).nan_to_num_(0.0, math.inf)
+        ratio = self.ratios(result)
         rows = torch.linalg.vector_norm(ratio, dim=1) / math.sqrt(ratio.shape[1])
         worst, row, rms = torch.stack([ratio.max(), rows.max(), rows.square().mean().sqrt()]).tolist()
-        if worst > _WORST:
-            account = self._worst_element(result, ratio)
+        if worst > WORST:
+            account = ""
         elif row > _limit(_ROW, ratio.shape[1]):
             account = f"a row has {row:.3g} times the error of a right result"
-        elif rms > _limit(_RMS, ratio.numel()):
+        elif rms > _limit(RMS, ratio.numel()):
             account = f"it has {rms:.3g} times the RMS error of a right result"
         else:
             return None
-        return Excess(account, int((ratio > _RMS).sum()) / ratio.numel())
+        return Excess(account, int((ratio > RMS).sum()) / ratio.numel())
 
     def squares(self, result: Tensor | None = None) -> tuple[float, float]:
         """The sums of squares of a result's error, by default eager's, and of the truth. Integers have none."""
@@ -79,11 +82,9 @@ class Budget:
 
     def sample(self) -> Sample:
         largest = self._size.argmax().view(1)  # in a sparse result it may be all there is to see
-        picks = [
-            torch.cat([_thinned(tensor), tensor.flatten()[largest]]).double().cpu()
-            for tensor in (self._truth, self._units(), self._eager_error)
-        ]
-        return Sample(picks[0], picks[1] * _WORST, picks[2])
+        parts = self._truth, self._units(), self._eager_error
+        picks = torch.stack([torch.cat([thinned(part), part.flatten()[largest]]).double() for part in parts]).cpu()
+        return Sample(picks[0], picks[1] * WORST, picks[2])
 
     def _comparable(self, tensor: Tensor) -> Tensor:
         """As rows of the widest type, with what the result's own type cannot hold made infinite."""
@@ -122,15 +123,9 @@ class Budget:
             self._unit = torch.maximum(own, _by_scale(settled, self._size).clamp_(max=by_row))
         return self._unit
 
-    def _worst_element(self, result: Tensor, ratio: Tensor) -> str:
-        at = ratio.argmax()
-        got, truth = (tensor.flatten()[at].item() for tensor in (self._comparable(result), self._truth))
-        count = int((ratio > _WORST).sum())
-        return f"{count} of {ratio.numel()} elements are wrong, the worst being {got:.9g} where {truth:.9g} is true"
-
 
 def _limit(base: float, count: int) -> float:
-    return base + (_WORST - base) / math.sqrt(count)
+    return base + (WORST - base) / math.sqrt(count)
 
 
 def _smallest(dtype: torch.dtype) -> float:
@@ -141,12 +136,13 @@ def _smallest(dtype: torch.dtype) -> float:
 def _by_scale(yardstick: Tensor, size: Tensor) -> Tensor:
     """For each element, the RMS of the yardstick over those that are not much larger."""
     binades = size.view(torch.int64) >> 52
-    sampled, order = _thinned(binades).sort()
+    sampled, order = thinned(binades).sort()
     counts = torch.arange(1, len(order) + 1, device=size.device)
-    rms = (_thinned(yardstick)[order].square().cumsum(0) / counts).sqrt()
+    rms = (thinned(yardstick)[order].square().cumsum(0) / counts).sqrt()
     members = torch.searchsorted(sampled, torch.arange(2048, device=size.device) + _LIKE_SCALE, right=True)
     return rms[members.clamp(min=_FEWEST_IN_POOL).clamp(max=len(order)) - 1][binades]
 
 
-def _thinned(tensor: Tensor) -> Tensor:
+def thinned(tensor: Tensor) -> Tensor:
+    """Some thousand elements, from all over."""
     return tensor.flatten()[:: tensor.numel() // _SAMPLES | 1]

@@ -2,22 +2,16 @@
 
 from __future__ import annotations
 
-import copy
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
 
 from burnish.core.errors import first_line, is_out_of_memory
-from burnish.core.precision import Precision
 from burnish.core.verdict import Verdict
-from burnish.judge import memory, operators, outcome
+from burnish.judge import memory, outcome
 from burnish.judge.examination import Examination
-from burnish.judge.expectation import Subject
-
-Function = Callable[..., Any]
+from burnish.judge.reference import Function, Reference, weights_of
 
 _SEED = 1000  # not the search's draws, which a finalist has been selected to pass
 
@@ -29,13 +23,17 @@ def check_callables(
     kwargs: Mapping[str, Any] | None = None,
     *,
     own_inputs_only: Collection[str] = (),
+    redraw_weights: bool = False,
+    seed: int = _SEED,
 ) -> dict[str, Verdict]:
     """On the given inputs and on fresh draws. The model, the inputs and the random state stay as they were.
 
+    `redraw_weights` changes the model's weights in place for a while, which suits candidates that share them.
     What the reference raises on the given inputs is raised here.
     """
     try:
-        return _Sitting(reference, args, kwargs or {}).check(candidates, own_inputs_only)
+        redrawn = weights_of(reference) if redraw_weights else ()
+        return _check(Reference(reference, args, kwargs or {}, redrawn), candidates, own_inputs_only, seed)
     except Exception as error:
         if not is_out_of_memory(error):
             raise
@@ -47,7 +45,7 @@ def check_callables(
 def depends_on_input(model: Function, args: Sequence[Any], kwargs: Mapping[str, Any] | None = None) -> bool:
     """False when the float64 result is the same for the given inputs and for every fresh draw."""
     try:
-        return _Sitting(model, args, kwargs or {}).varies()
+        return _varies(Reference(model, args, kwargs or {}))
     except Exception as error:
         if not is_out_of_memory(error):
             raise
@@ -56,109 +54,48 @@ def depends_on_input(model: Function, args: Sequence[Any], kwargs: Mapping[str, 
         memory.release()
 
 
-class _Sitting:
-    """Calls functions on private copies of the user's tensors."""
-
-    def __init__(self, reference: Function, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
-        self._arguments = tuple(args), dict(kwargs)
-        leaves = {id(leaf): leaf for _, leaf in outcome.leaves(self._arguments)}
-        self._examples = [leaf for leaf in leaves.values() if isinstance(leaf, Tensor) and operators.is_plain(leaf)]
-        self._inputs = [memory.blank(example).requires_grad_(example.requires_grad) for example in self._examples]
-        self._substitutes = leaves | dict(zip(map(id, self._examples), self._inputs, strict=True))
-        self._copy_examples()
-        owner = getattr(reference, "__self__", reference)
-        self._modules = list(owner.modules()) if isinstance(owner, nn.Module) else []
-        weights = [weight for module in self._modules for weight in module.parameters(recurse=False)]
-        self._cards = sorted({tensor.device.index for tensor in (*self._inputs, *weights) if tensor.is_cuda})
-        precision = Precision.current() if self._cards else Precision()
-        block = memory.block_size(torch.device("cuda", self._cards[0]) if self._cards else torch.device("cpu"))
-        self._subject = Subject(
-            _caller(reference, self._arguments, self._substitutes),
-            self._inputs,
-            frozenset(),
-            precision,
-            _isolation(self._modules, self._cards),
-            block,
-        )
-
-    def check(self, candidates: Mapping[str, Function], own_inputs_only: Collection[str]) -> dict[str, Verdict]:
-        examination = Examination(self._subject, _SEED)
-        waiting = list(candidates)
+def _check(
+    reference: Reference, candidates: Mapping[str, Function], own_inputs_only: Collection[str], seed: int
+) -> dict[str, Verdict]:
+    examination, waiting = Examination(reference.subject, seed), list(candidates)
+    try:
         for _ in examination.draws():
             for name in waiting:
-                self._try(examination, name, candidates[name])
+                _try(reference, examination, name, candidates[name])
             waiting = [name for name in waiting if examination.is_open(name) and name not in own_inputs_only]
             if not waiting:
                 break
-        return {name: examination.verdict(name, name not in own_inputs_only) for name in candidates}
-
-    def varies(self) -> bool:
-        examination = Examination(self._subject, _SEED)
-        for _ in examination.draws():
-            examination.grade("eager", examination.expectation.form, examination.expectation.results)
-            if examination.varied("eager"):
-                return True
-        return not examination.verdict("eager").passed
-
-    def _try(self, examination: Examination, name: str, candidate: Function) -> None:
-        expectation = examination.expectation
-        try:
-            with torch.no_grad(), self._subject.isolated():
-                returned = _caller(candidate, self._arguments, self._substitutes)()
-                form, results = outcome.form(returned, self._inputs), expectation.observe(returned)
-        except Exception as error:
-            if is_out_of_memory(error):
-                examination.give_up(name, memory.TOO_LITTLE_MEMORY)
-            else:
-                examination.reject(name, f"it raised {first_line(error)}")
-        finally:
-            expectation.trace.undo()
-        if examination.is_open(name):
-            examination.grade(name, form, results)
-        if not examination.is_open(name) and expectation.changed_input() is not None:
-            if examination.is_own_draw:
-                self._copy_examples()
-            examination.redraw()
-
-    def _copy_examples(self) -> None:
-        for private, example in zip(self._inputs, self._examples, strict=True):
-            memory.fill(private, example)
+    finally:
+        if reference.redrawn:
+            reference.restore()
+    return {name: examination.verdict(name, name not in own_inputs_only) for name in candidates}
 
 
-def _caller(function: Function, arguments: tuple[Any, Any], substitutes: dict[int, Any]) -> Callable[[], Any]:
-    """Each call gets containers of its own, since a model may add to a list or a cache."""
-
-    def call() -> Any:
-        args, kwargs = copy.deepcopy(arguments, dict(substitutes))
-        return function(*args, **kwargs)
-
-    return call
-
-
-def _isolation(modules: Sequence[nn.Module], cards: Sequence[int]) -> Callable[[], Any]:
-    """Every call starts from the same random state, and from the same attributes and buffers."""
-
-    @contextmanager
-    def isolated() -> Iterator[None]:
-        tables: list[Any] = [vars(module) for module in modules]
-        tables += [value for table in tables for value in table.values() if isinstance(value, dict | list)]
-        saved = [copy.copy(table) for table in tables]
-        try:
-            with torch.random.fork_rng(devices=cards):
-                yield
-        finally:
-            for table, before in zip(tables, saved, strict=True):
-                _restore(table, before)
-
-    return isolated
+def _varies(reference: Reference) -> bool:
+    examination = Examination(reference.subject, _SEED)
+    for _ in examination.draws():
+        examination.grade("eager", examination.expectation.form, examination.expectation.results)
+        if examination.varied("eager"):
+            return True
+    return not examination.verdict("eager").passed
 
 
-def _restore(table: Any, before: Any) -> None:
-    if isinstance(table, list):
-        table[:] = before
-        return
-    for key in table.keys() - before.keys():
-        del table[key]
-    for key, value in before.items():
-        if key not in table or table[key] is not value:
-            table[key] = value
+def _try(reference: Reference, examination: Examination, name: str, candidate: Function) -> None:
+    expectation = examination.expectation
+    try:
+        with torch.no_grad(), reference.subject.isolated():
+            returned = reference.call(candidate)
+            form, results = outcome.form(returned, reference.subject.inputs), expectation.observe(returned)
+    except Exception as error:
+        if is_out_of_memory(error):
+            examination.give_up(name, memory.TOO_LITTLE_MEMORY)
+        else:
+            examination.reject(name, f"it raised {first_line(error)}")
+    finally:
+        expectation.trace.undo()
+    if examination.is_open(name):
+        examination.grade(name, form, results)
+    if not examination.is_open(name) and expectation.changed_input() is not None:
+        if examination.is_own_draw:
+            reference.restore()
+        examination.redraw()

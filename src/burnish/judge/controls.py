@@ -17,10 +17,15 @@ _BELOW_EAGER = 1e-3  # a difference between truths that is this share of eager's
 
 def has_power(draws: Sequence[Evidence]) -> bool:
     """Whether the controls fail on some draw. When the truth is the same for all, matching it is all there is."""
-    if any(_tells(sample, _results(draws, index)) for draw in draws for index, sample in draw.items()):
+    if have_failed(draws):
         return True
     samples = [sample for draw in draws for sample in draw.values()]
     return is_constant(draws) and (not samples or any(sample.allowed.isfinite().any() for sample in samples))
+
+
+def have_failed(draws: Sequence[Evidence]) -> bool:
+    """Once they have, no more evidence is needed."""
+    return any(_tells(sample, _results(draws, index)) for draw in draws for index, sample in draw.items())
 
 
 def is_constant(draws: Sequence[Evidence]) -> bool:

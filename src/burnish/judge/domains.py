@@ -13,6 +13,7 @@ from burnish.judge import operators
 from burnish.judge.trace import Step, Trace, Value
 
 Masks = Literal["random", "whole rows", "padded"]
+Bound = Literal["none", "positive", "fraction"]
 
 _DRAWABLE = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _SIGNED = (torch.int8, torch.int16, torch.int32, torch.int64)
@@ -26,13 +27,15 @@ _INDEXING = ("index", "embedding", "gather", "scatter", "take", "nll_loss", "bin
 class Real:
     """Floats, which take the hazards."""
 
-    scale: float  # of the example
+    scale: float  # of the example; 0 for zeros
     was_nonnegative: bool
-    bound: Literal["none", "positive", "fraction"]
+    bound: Bound
     masked: Tensor | None = None  # the example, when it has infinities or the like; they stay where they are
 
-    def confine(self, tensor: Tensor, generator: Generator) -> None:
-        if self.bound == "fraction":
+    def confine(self, tensor: Tensor, generator: Generator, keeps_scale: bool = False) -> None:
+        if self.bound == "fraction" and keeps_scale:
+            (tensor.abs_() if self.was_nonnegative else tensor).clamp_(-0.99, 0.99)
+        elif self.bound == "fraction":
             tensor.uniform_(0.01, 0.99, generator=generator)
         elif self.bound == "positive":
             tensor.abs_().masked_fill_(tensor == 0, 1.0)
@@ -105,18 +108,24 @@ def drawable(tensor: Tensor) -> Tensor:
     return torch.view_as_real(tensor) if tensor.is_complex() else tensor
 
 
-def infer(example: Tensor, trace: Trace) -> Domain:
-    """A float that is nonnegative starts out bounded as it was. The draws find out whether it has to be."""
+def infer(examples: dict[int, Tensor], trace: Trace) -> dict[int, Domain]:
+    """A float starts out bounded as it was. The draws find out whether it has to be."""
+    is_fragile, only_computes = _is_fragile(trace.steps), all(map(_only_computes, trace.steps))
+    return {index: _domain(example, is_fragile, only_computes) for index, example in examples.items()}
+
+
+def _domain(example: Tensor, is_fragile: bool, only_computes: bool) -> Domain:
     if example.numel() == 0 or example.dtype not in (*_DRAWABLE, *_SIGNED, torch.uint8, torch.bool):
         return Fixed(example.clone())
-    low, high = (extreme.item() for extreme in example.aminmax())
-    is_fragile, first = _is_fragile(trace.steps), example[(0,) * example.ndim].item()
+    corner = example[(0,) * example.ndim], example[(-1,) * example.ndim]
+    low, high, first, last = torch.stack([*example.aminmax(), *corner]).tolist()
     if example.dtype in _DRAWABLE and not is_fragile:
-        is_two_valued = example.numel() > 2 and low < high and bool(((example == low) | (example == high)).all())
+        may_be = example.numel() > 2 and low < high and {first, last} <= {low, high}
+        is_two_valued = may_be and bool(((example == low) | (example == high)).all())
         return TwoValued(low, high, first == high) if is_two_valued else _real(example, low, high)
     if not is_fragile and (example.dtype == torch.bool or (low >= 0 and high == 1 and example.numel() > 2)):
         return TwoValued(0, 1, first == 1)
-    if example.dtype in _SIGNED and all(map(_only_computes, trace.steps)) and (low, high) != (0, 0):
+    if example.dtype in _SIGNED and only_computes and (low, high) != (0, 0):
         return Integers(min(int(max(-low, high, 2)), torch.iinfo(example.dtype).max), bool((example == 0).any()))
     is_sorted = example.ndim == 0 or (example.ndim == 1 and bool((example[1:] >= example[:-1]).all()))  # offsets
     return Fixed(example.clone()) if is_sorted else Shuffled(example.clone())
@@ -126,9 +135,9 @@ def _real(example: Tensor, low: float, high: float) -> Real:
     is_masked = not (-_giant(example) < low and high < _giant(example))
     ordinary = example.where(example.abs() < _giant(example), 0) if is_masked else example
     norm = float(torch.linalg.vector_norm(ordinary, dtype=torch.promote_types(example.dtype, torch.float32)))
-    scale = norm / math.sqrt(example.numel()) if 0 < norm < math.inf else 1.0
+    scale = norm / math.sqrt(example.numel()) if norm < math.inf else 1.0
     is_fraction = low >= -1 and high <= 1
-    bound: Literal["none", "positive", "fraction"] = "fraction" if is_fraction else "positive" if low >= 0 else "none"
+    bound: Bound = "fraction" if is_fraction else "positive" if low >= 0 else "none"
     return Real(scale, low >= 0, bound, example.clone() if is_masked else None)
 
 

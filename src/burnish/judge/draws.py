@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import random
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
-from burnish.judge import domains, hazards, operators
-from burnish.judge.domains import Domain, Masks, Real
+from burnish.judge import domains, hazards, operators, uses
+from burnish.judge.domains import Bound, Masks, Real
 from burnish.judge.hazards import Hazard
-from burnish.judge.trace import Trace, Value
+from burnish.judge.internals import Mode
+from burnish.judge.trace import Trace
 
 
 @dataclass(frozen=True)
@@ -25,13 +26,15 @@ class Recipe:
 
 SIGNED = Recipe("signed inputs")
 NANS = Recipe("inputs with NaN", hazards.nans, masks="padded")
+_INFINITIES = Recipe("inputs with infinities", hazards.infinities)
+_TINY = Recipe("tiny inputs", hazards.tiny)
 _HIDDEN = Recipe("masks that hide a whole row", masks="whole rows")
 _PADDED = Recipe("padded masks", masks="padded")
 _COLUMNS = (Recipe("columns of very mixed scale", columns=20), Recipe("columns of mixed scale", columns=13))
-_BANDED = Recipe("rows of many hostile kinds", hazards.banded, masks="whole rows")
+BANDED = Recipe("rows of many hostile kinds", hazards.banded, masks="whole rows")
 _SEPARATE = (
     SIGNED,
-    Recipe("tiny inputs", hazards.tiny),
+    _TINY,
     Recipe("huge inputs", hazards.huge),
     Recipe("inputs far above zero", hazards.above),
     Recipe("inputs far below zero", hazards.below),
@@ -39,6 +42,8 @@ _SEPARATE = (
     Recipe("rows of mixed scale", hazards.rows),
     Recipe("inputs with ties", hazards.ties, masks="whole rows"),
 )
+_DEEP = 5  # layers
+_DEEP_BIAS = 0.25  # many biases of the signal's own size would drown it
 
 
 class Draws:
@@ -47,32 +52,62 @@ class Draws:
     def __init__(self, inputs: Sequence[Tensor], weights: frozenset[int], trace: Trace) -> None:
         plain = {index: tensor for index, tensor in enumerate(inputs) if operators.is_plain(tensor)}
         self._views = {index: domains.drawable(tensor) for index, tensor in plain.items()}
-        self._domains: dict[int, Domain] = {index: domains.infer(view, trace) for index, view in self._views.items()}
-        self._weights = weights
-        self._contracted = dict(_contracted(plain, trace))
+        self._domains = domains.infer(self._views, trace)
+        # A region on weights alone has nothing else to test, so there they take the hazards.
+        self._weights, self._only_weights = weights, weights >= plain.keys()
+        self._contracted = dict(uses.contracted(plain, trace))
+        self._roles = uses.roles(plain, trace)
+        self._has_products = any(operators.has_products(step.op) for step in trace.steps)
+        self._layers = [index for index in weights & self._reals().keys() if self._is_factor(index)]
+        self._is_deep = len(self._layers) >= _DEEP
+        for index, domain in self._reals().items():
+            self._domains[index] = replace(domain, scale=domain.scale or (_DEEP_BIAS if self._is_deep else 1.0))
 
     def recipes(self, few: bool) -> list[Recipe]:
         """With `few`, hazards share a draw. NaN never does: it may send a kernel down its careful path."""
-        if not any(isinstance(domain, Real) for domain in self._domains.values()):
+        if not self._reals():
             return [SIGNED, _HIDDEN, _PADDED]
         columns = _COLUMNS if len({sign for _, sign in self._contracted.values()}) == 2 else ()
-        return [_BANDED, *columns[:1], NANS] if few else [*_SEPARATE, *columns, NANS]
+        specials = [NANS] if self._has_products else [NANS, _INFINITIES]  # after a product the two are one class
+        return [BANDED, _TINY, *columns[:1], *specials] if few else [*_SEPARATE, *columns, *specials]
 
     def find_bounds(self, damage: Callable[[], float]) -> None:
-        """Frees each float from its example's bounds, unless the function then does more `damage`: NaN, or an error."""
+        """Frees floats from their examples' bounds, unless the function then does more `damage`: NaN, or an error.
+
+        Weights that have the same use are freed together, so the runs do not grow with a model's depth.
+        """
+        groups: dict[object, dict[int, Real]] = {}
+        for index, domain in self._reals().items():
+            roles = frozenset(self._roles[index])
+            if any(key == "running_var" for _, key in roles):
+                self._domains[index] = replace(domain, bound="positive")
+            elif domain.bound != "none":
+                kind = (roles, domain.was_nonnegative) if index in self._weights else index
+                groups.setdefault(kind, {})[index] = domain
         cautious = dict(self._domains)
-        free = {index: replace(old, bound="none") for index, old in cautious.items() if isinstance(old, Real)}
-        self._domains |= free
-        if not free or not self._try(damage):
+        for group in groups.values():
+            self._bind(group, "none")
+        if not groups or not self._try(damage):
             return
         self._domains = cautious
         least = self._try(damage)
-        for index, domain in free.items():
-            for looser in [domain, *([replace(domain, bound="positive")] if domain.was_nonnegative else [])]:
-                before, self._domains[index] = self._domains[index], looser
+        for group in groups.values():
+            bounds: list[Bound] = ["none", "positive"] if next(iter(group.values())).was_nonnegative else ["none"]
+            for bound in bounds:
+                self._bind(group, bound)
                 if self._try(damage) <= least:
                     break
-                self._domains[index] = before
+                self._domains |= group
+
+    def balance(self, run: Callable[[Mode], object]) -> None:
+        """Finds scales for a deep model's weights at which every layer shows in the result."""
+        if not self._is_deep or self._only_weights:
+            return
+        self.fill(SIGNED, 0)
+        run(balance := uses.Balance({index: self._views[index] for index in self._layers}))
+        reals = self._reals()
+        for index, factor in balance.factors.items():
+            self._domains[index] = replace(reals[index], scale=reals[index].scale * float(factor))
 
     def fill(self, recipe: Recipe, seed: int) -> None:
         for index, view in self._views.items():
@@ -105,19 +140,30 @@ class Draws:
     def _fill_real(self, index: int, domain: Real, recipe: Recipe, generator: torch.Generator) -> None:
         view, is_weight = self._views[index], index in self._weights
         view.normal_(0.0, domain.scale if is_weight else 1.0, generator=generator)
-        # A bias of ordinary size would drown tiny inputs. A region on weights alone has nothing else to test.
-        is_bias = recipe.hazard is hazards.tiny and view.ndim < 2
-        if not is_weight or is_bias or len(self._weights) == len(self._views):
+        if is_weight and self._is_deep and domain.bound == "positive":  # a few variances near 0 would hide the rest
+            view.abs_().add_(domain.scale / 4)
+        # A bias of ordinary size would drown tiny inputs.
+        if not is_weight or self._only_weights or (recipe.hazard is hazards.tiny and view.ndim < 2):
             recipe.hazard(view, generator)
-        domain.confine(view, generator)
+        domain.confine(view, generator, keeps_scale=is_weight and not self._only_weights)
 
     def _try(self, damage: Callable[[], float]) -> float:
-        """Weights of a small scale never leave (-1, 1), so they too are tried with standard noise."""
-        for index, view in self._views.items():
-            domain, generator = self._domains[index], torch.Generator(view.device).manual_seed(index)
-            if isinstance(domain, Real):
-                domain.confine(view.normal_(generator=generator), generator)
+        """Weights of a small scale never leave (-1, 1), so those that will take hazards are tried with plain noise."""
+        for index, domain in self._reals().items():
+            tried = replace(domain, scale=1.0) if self._only_weights else domain
+            self._fill_real(index, tried, SIGNED, _generator(self._views[index], 0, index))
         return damage()
+
+    def _reals(self) -> dict[int, Real]:
+        return {index: domain for index, domain in self._domains.items() if isinstance(domain, Real)}
+
+    def _bind(self, group: dict[int, Real], bound: Bound) -> None:
+        self._domains |= {index: replace(domain, bound=bound) for index, domain in group.items()}
+
+    def _is_factor(self, index: int) -> bool:
+        """Of one product. The weights of a recurrence keep their scale, since a larger one leads to chaos."""
+        roles = self._roles[index]
+        return len(roles) == 1 and roles[0][1] in operators.PRODUCTS.get(roles[0][0], ())
 
 
 def _generator(view: Tensor, seed: int, index: int) -> torch.Generator:
@@ -134,31 +180,3 @@ def _scale_columns(view: Tensor, dim: int, sign: int, span: int, seed: int) -> N
     generator = torch.Generator(view.device).manual_seed(seed)  # the same scales for both factors
     scales = hazards.powers_of_two((view.size(dim),), span, view, generator)
     view.movedim(dim, -1).mul_(scales if sign > 0 else scales.reciprocal())
-
-
-def _contracted(inputs: dict[int, Tensor], trace: Trace) -> Iterator[tuple[int, tuple[int, int]]]:
-    """For inputs behind the factors of a matrix product: the dimension summed over, and 1 or -1 for left or right."""
-    positions = {id(tensor): index for index, tensor in inputs.items()}
-    for step in reversed(trace.steps):
-        if step.name in operators.PRODUCTS and step.name != "convolution":
-            left, right = (step.arguments[key] for key in operators.PRODUCTS[step.name])
-            for factor, dim, sign in ((left, -1, 1), (right, -min(2, len(right.shape)), -1)):
-                source, dim = _origin(factor, dim)
-                if id(source.given) in positions and source.shape[dim] > 1:
-                    yield positions[id(source.given)], (dim, sign)
-
-
-def _origin(value: Value, dim: int) -> tuple[Value, int]:
-    """Follows a dimension, counted from the end, back through views and elementwise steps."""
-    while value.step and (operators.is_view(value.step.op) or operators.is_pointwise(value.step.op)):
-        step, rank = value.step, len(value.shape)
-        source = step.arguments.get("self")
-        order = list(step.arguments.get("dims") or range(rank)) if step.name == "permute" else list(range(rank))
-        if step.name in ("t", "transpose") and rank > 1:
-            one, other = step.arguments.get("dim0", 0), step.arguments.get("dim1", 1)
-            order[one], order[other] = order[other], order[one]
-        before = order[dim] % rank - rank
-        if not isinstance(source, Value) or len(source.shape) < -before or source.shape[before] != value.shape[dim]:
-            break
-        value, dim = source, before
-    return value, dim

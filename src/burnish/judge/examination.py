@@ -4,27 +4,34 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
 
 from burnish.core.errors import is_out_of_memory
-from burnish.core.verdict import Check, Finding, Verdict
-from burnish.judge import controls, outcome, slices
+from burnish.core.verdict import Check, Finding, Mismatch, Verdict
+from burnish.judge import controls, diagnosis, hazards, location, operators, outcome
 from burnish.judge.controls import Evidence
-from burnish.judge.draws import NANS, Draws, Recipe
-from burnish.judge.expectation import Expectation, Subject
+from burnish.judge.draws import BANDED, NANS, Draws, Recipe
+from burnish.judge.expectation import Expectation
+from burnish.judge.internals import Mode
 from burnish.judge.outcome import Form
+from burnish.judge.subject import Subject
+from burnish.judge.symptoms import Symptoms
 
 _MOSTLY = 0.5
-_LARGE = {"cpu": 1 << 23, "cuda": 1 << 28}  # elements, from which on a draw is too dear to spend on one hazard
+_DEAR = {"cpu": 1 << 25, "cuda": 1 << 29}  # elements computed, from which on a draw is too dear for one hazard
+_LEAST_STEP = {"cpu": 1 << 14, "cuda": 1 << 21}  # elements that could be computed while Python sees to one step
 
 
 @dataclass
 class _Record:
     verdict: Verdict = field(default_factory=lambda: Verdict("passed"))
     evidence: list[Evidence] = field(default_factory=list)
+    has_power: bool = False
+    glimpses: list[dict[str, Tensor]] = field(default_factory=list)  # of the results with which it passed
 
 
 @dataclass(frozen=True)
@@ -50,6 +57,7 @@ class Examination:
         self._subject, self._first_seed = subject, seed
         self._records: dict[str, _Record] = {}
         self._draw = _EXAMPLE
+        self._in_full = [_EXAMPLE]  # the draws on which every slice of a large result is judged
 
     @property
     def is_own_draw(self) -> bool:
@@ -60,12 +68,12 @@ class Examination:
         subject = self._subject
         self.expectation = Expectation(subject)
         self._draws = draws = Draws(subject.inputs, subject.weights, self.expectation.trace)
-        size = max([slices.largest(self.expectation.trace), *(tensor.numel() for tensor in subject.inputs)])
-        is_large = size > _LARGE["cuda" if any(tensor.is_cuda for tensor in subject.inputs) else "cpu"]
+        few = self._needs_bands()
         yield
         del self.expectation
         draws.find_bounds(self._damage)
-        for seed, recipe in enumerate(draws.recipes(is_large), self._first_seed):
+        draws.balance(self._damage)
+        for seed, recipe in enumerate(draws.recipes(few), self._first_seed):
             self._draw = _Draw(recipe.name, seed, recipe)
             self.redraw()
             try:
@@ -74,6 +82,7 @@ class Examination:
                 _raise_if_fatal(error)
                 continue
             if recipe is NANS or _nan_share(self.expectation.results) <= _MOSTLY:
+                self._in_full = [*self._in_full, self._draw][:2]
                 yield
             del self.expectation
 
@@ -100,23 +109,31 @@ class Examination:
         record.verdict = replace(record.verdict, status="passed", reason="", seed=None, finding=None)
 
     def grade(self, name: str, form: Form, results: dict[str, Tensor]) -> None:
-        record = self._record(name)
-        if (index := self.expectation.changed_input()) is not None:
-            return self.reject(name, f"it changed {self._subject.name(index)}", "inputs")
-        grade = self.expectation.grade(form, results, measure=self.is_own_draw)
-        if grade.truth:
+        record, expectation = self._record(name), self.expectation
+        if (index := expectation.changed_input()) is not None:
+            return self.reject(name, f"it changed {self._subject.name(index)}", "inputs", diagnosis.CHANGED_INPUT)
+        for_controls = not record.has_power and (self.is_own_draw or self._draw.recipe is not None)
+        grade = expectation.grade(form, results, self._draw in self._in_full or not self._draw.recipe, for_controls)
+        if grade.truth and self.is_own_draw:
             error, eager_error = (math.sqrt(squares / grade.truth) for squares in (grade.error, grade.eager_error))
             record.verdict = replace(record.verdict, error=error, reference_error=eager_error)
         if not grade.fault:
-            record.evidence += [grade.evidence] if self.is_own_draw or self._draw.recipe else []
+            record.glimpses = [*record.glimpses[:1], *record.glimpses[1:][-1:], _glimpse(results)]
+            if for_controls:
+                record.evidence.append(grade.evidence)
+                record.has_power = controls.have_failed(record.evidence)
+        elif grade.symptoms is None:
+            self.reject(name, grade.fault, "form", diagnosis.likely_for_form(expectation.form, form))
         elif self.is_own_draw or not grade.is_garbage:
-            self.reject(name, grade.fault, "form" if outcome.difference(self.expectation.form, form) else "values")
+            likely = diagnosis.likely(self._case(record, grade.symptoms, results))
+            self.reject(name, grade.fault, "values", likely, grade.symptoms.mismatch)
 
-    def reject(self, name: str, fault: str, check: Check = "exception") -> None:
-        record = self._record(name)
-        inputs, seed = self._draw.name, self._draw.seed
-        reason, finding = f"On {inputs}, {fault}.", Finding(check, inputs)
-        record.verdict = replace(record.verdict, status="rejected", reason=reason, seed=seed, finding=finding)
+    def reject(
+        self, name: str, fault: str, check: Check = "exception", likely: str = "", mismatch: Mismatch | None = None
+    ) -> None:
+        record, draw = self._record(name), self._draw
+        reason, finding = f"On {draw.name}, {fault}.", Finding(check, draw.name, likely, mismatch)
+        record.verdict = replace(record.verdict, status="rejected", reason=reason, seed=draw.seed, finding=finding)
 
     def give_up(self, name: str, reason: str) -> None:
         record = self._record(name)
@@ -145,14 +162,44 @@ class Examination:
         vars(self).pop("expectation", None)  # first, for its memory
         self.expectation = Expectation(self._subject)
 
-    def _damage(self) -> float:
+    def _needs_bands(self) -> bool:
+        """Whether a draw's truth is dear and cannot be had for a few rows, though rows seem to keep to themselves."""
+        expectation, subject = self.expectation, self._subject
+        kind = "cuda" if any(tensor.is_cuda for tensor in subject.inputs) else "cpu"
+        steps = [step for step in expectation.trace.steps if not operators.is_view(step.op)]
+        work = sum(max([_LEAST_STEP[kind], *map(math.prod, step.shapes)]) for step in steps)
+        arguments = [tensor for index, tensor in enumerate(subject.inputs) if index not in subject.weights]
+        batches = {tensor.shape[:1] for tensor in (*arguments[:1], *expectation.results.values())}
+        has_bands = len(batches) == 1 and math.prod(batches.pop()) >= len(hazards.BANDS)
+        return work > _DEAR[kind] and has_bands and not expectation.is_separable
+
+    def _case(self, record: _Record, symptoms: Symptoms, results: dict[str, Tensor]) -> diagnosis.Case:
+        recipe, name = self._draw.recipe, symptoms.mismatch.result
+        hazard = diagnosis.band(symptoms.wrong) if recipe is BANDED else recipe.hazard if recipe else None
+        now = _glimpse(results)[name]
+        is_repeat = any(name in seen and torch.equal(seen[name], now) for seen in record.glimpses)
+        is_strided = any(operators.is_plain(tensor) and not tensor.is_contiguous() for tensor in self._subject.inputs)
+        is_repeat = is_repeat and symptoms.pattern.kind == "all" and not self.is_own_draw
+        return diagnosis.Case(
+            symptoms, self.expectation.trace, hazard, bool(recipe and recipe.columns), is_strided, is_repeat
+        )
+
+    def _damage(self, mode: Mode | None = None) -> float:
         try:
-            with self._subject.traced() as trace, trace:
+            with self._subject.traced() as trace, mode or nullcontext(), trace:
                 returned = self._subject.call()
         except Exception as error:
             _raise_if_fatal(error)
             return math.inf
         return _nan_share(outcome.values(returned))
+
+
+def _glimpse(results: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Enough to know them again."""
+    return {
+        name: tensor.detach()[tuple(slice(None, None, size // 4 or 1) for size in tensor.shape)].clone()
+        for name, tensor in results.items()
+    }
 
 
 def _raise_if_fatal(error: Exception) -> None:
@@ -162,6 +209,6 @@ def _raise_if_fatal(error: Exception) -> None:
 
 def _nan_share(results: dict[str, Tensor]) -> float:
     floats = [tensor for tensor in results.values() if tensor.is_floating_point() and tensor.numel()]
-    # In blocks, because summing a mask first widens all of it to int64.
-    blocks = (block for tensor in floats for block in tensor.isnan().flatten().split(1 << 26))
-    return sum(int(block.sum()) for block in blocks) / max(1, sum(tensor.numel() for tensor in floats))
+    tainted = [tensor for tensor in floats if tensor.itemsize == 1 or tensor.max().isnan()]
+    count = sum(location.tally(tensor.isnan()) for tensor in tainted)
+    return count / max(1, sum(tensor.numel() for tensor in floats))

@@ -59,17 +59,27 @@ def ties(tensor: Tensor, generator: Generator) -> None:
 def nans(tensor: Tensor, generator: Generator) -> None:
     """One at the very end, where a tail is handled, and one anywhere."""
     if tensor.numel():
-        anywhere = [torch.randint(size, (), generator=generator, device=tensor.device) for size in tensor.shape]
-        tensor[tuple(map(int, anywhere))] = tensor[(-1,) * tensor.ndim] = math.nan
+        tensor[_anywhere(tensor, generator)] = tensor[(-1,) * tensor.ndim] = math.nan
+
+
+def infinities(tensor: Tensor, generator: Generator) -> None:
+    """Minus infinity at the very start, where a running maximum has seen nothing else, and plus infinity anywhere."""
+    if tensor.numel():
+        tensor[_anywhere(tensor, generator)] = math.inf
+        tensor[(0,) * tensor.ndim] = -math.inf
+
+
+BANDS: tuple[Hazard, ...] = (signed, tiny, huge, above, below, heavy, rows, ties)
 
 
 def banded(tensor: Tensor, generator: Generator) -> None:
     """Several hazards in one draw, each in a band of rows."""
-    hazards = (signed, tiny, huge, above, below, heavy, rows, ties)
-    if tensor.ndim:
-        dim = next((dim for dim, size in enumerate(tensor.shape) if size >= len(hazards)), 0)
-        for hazard, band in zip(hazards, tensor.tensor_split(len(hazards), dim), strict=True):
-            hazard(band, generator)
+    for hazard, band in zip(BANDS, tensor.tensor_split(len(BANDS)), strict=True) if tensor.ndim else ():
+        hazard(band, generator)
+
+
+def _anywhere(tensor: Tensor, generator: Generator) -> tuple[int, ...]:
+    return tuple(int(torch.randint(size, (), generator=generator, device=tensor.device)) for size in tensor.shape)
 
 
 def _offset(tensor: Tensor) -> float:

@@ -1,15 +1,13 @@
 """All that the judge takes from PyTorch's private modules."""
 
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import torch
 from torch._decomp import decomposition_table
 from torch._ops import OpOverload as OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves as tree_leaves
-from torch.utils._pytree import tree_map as tree_map
-from torch.utils._pytree import tree_map_only as tree_map_only
 
 
 class Mode(TorchDispatchMode):
@@ -27,8 +25,7 @@ class Mode(TorchDispatchMode):
         if torch.is_inference_mode_enabled() and op._can_decompose():  # elsewhere autograd has done this already
             with self:
                 return op.decompose(*args, **kwargs)
-        names = (parameter.name for parameter in op._schema.arguments)
-        return self.handle(op, dict(zip(names, args, strict=False)) | kwargs)
+        return self.handle(op, dict(zip(parameters(op), args, strict=False)) | kwargs)
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -47,9 +44,15 @@ def can_decompose(op: OpOverload) -> bool:
     return op in decomposition_table
 
 
-def declared_writes(op: OpOverload) -> list[str]:
-    return [item.name for item in op._schema.arguments if item.alias_info and item.alias_info.is_write]
+@cache
+def declared_writes(op: OpOverload) -> tuple[str, ...]:
+    return tuple(item.name for item in op._schema.arguments if item.alias_info and item.alias_info.is_write)
 
 
-def parameters(op: OpOverload) -> list[str]:
-    return [item.name for item in op._schema.arguments]
+@cache
+def parameters(op: OpOverload) -> tuple[str, ...]:
+    return tuple(item.name for item in op._schema.arguments)
+
+
+def convolution_without_cudnn(**arguments: Any) -> torch.Tensor:
+    return torch._convolution(**arguments, benchmark=False, deterministic=False, cudnn_enabled=False, allow_tf32=False)

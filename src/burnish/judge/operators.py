@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Callable
+from functools import cache
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -11,6 +13,7 @@ from burnish.judge import internals
 from burnish.judge.internals import OpOverload
 
 Arguments = dict[str, Any]
+T = TypeVar("T")
 
 # Sums of products, with the names of their two factors.
 PRODUCTS = {
@@ -23,6 +26,10 @@ PRODUCTS = {
     "baddbmm": ("batch1", "batch2"),
     "convolution": ("input", "weight"),
 }
+
+# Whole layers, with products inside.
+RECURRENT = {"_cudnn_rnn", "mkldnn_rnn_layer"}
+ATTENDING = {"scaled_dot_product_attention", "_native_multi_head_attention", "_transformer_encoder_layer_fwd"}
 
 # They take `dim` and `keepdim`.
 REDUCTIONS = {
@@ -43,18 +50,25 @@ _UNTAGGED_POINTWISE = {
 }
 
 
+@cache
 def name(op: OpOverload) -> str:
     """Such as "add", for every overload and for the form that works in place."""
     short = op.overloadpacket.__name__.removesuffix("_")
     return short if op.namespace == "aten" else f"{op.namespace}::{short}"
 
 
+@cache
 def is_view(op: OpOverload) -> bool:
     return op.is_view or torch.Tag.inplace_view in op.tags or name(op) in ("_unsafe_view", "unsafe_split")
 
 
+@cache
 def is_pointwise(op: OpOverload) -> bool:
     return torch.Tag.pointwise in op.tags or name(op) in _UNTAGGED_POINTWISE
+
+
+def has_products(op: OpOverload) -> bool:
+    return name(op) in PRODUCTS or name(op) in RECURRENT or name(op) in ATTENDING or "attention" in name(op)
 
 
 def is_factory(op: OpOverload) -> bool:
@@ -64,7 +78,8 @@ def is_factory(op: OpOverload) -> bool:
 
 def is_random(op: OpOverload, arguments: Arguments) -> bool:
     draws_for_dropout_only = "attention" in name(op) or "rnn" in name(op)
-    if draws_for_dropout_only and not (arguments.get("dropout_p") or arguments.get("dropout")):
+    drops = arguments.get("dropout_p") or (arguments.get("dropout") and arguments.get("train", True))
+    if draws_for_dropout_only and not drops:
         return False
     return torch.Tag.nondeterministic_seeded in op.tags
 
@@ -73,7 +88,7 @@ def written(op: OpOverload, arguments: Arguments) -> list[str]:
     """The arguments whose values it changes. Batch norm's schemas cannot be trusted on its running statistics."""
     if is_view(op):
         return []
-    keys, statistics = internals.declared_writes(op), ["running_mean", "running_var"]
+    keys, statistics = list(internals.declared_writes(op)), ["running_mean", "running_var"]
     if "batch_norm" in name(op):
         updates = arguments.get("training") and not name(op).endswith("_functional")
         keys = [key for key in keys if key not in statistics] + (statistics if updates else [])
@@ -87,7 +102,22 @@ def reduced_dims(arguments: Arguments, rank: int) -> list[int]:
 
 
 def tensors(tree: Any) -> list[Tensor]:
-    return [leaf for leaf in internals.tree_leaves(tree) if isinstance(leaf, Tensor)]
+    return found(Tensor, tree)
+
+
+def found(kind: type[T], tree: Any) -> list[T]:
+    """In an operator's arguments or results. This and `mapped` run for every operator, so pytrees are too slow."""
+    if isinstance(tree, dict | list | tuple):
+        return [leaf for item in (tree.values() if isinstance(tree, dict) else tree) for leaf in found(kind, item)]
+    return [tree] if isinstance(tree, kind) else []
+
+
+def mapped(kind: type[T], change: Callable[[T], Any], tree: Any) -> Any:
+    if isinstance(tree, dict):
+        return {key: mapped(kind, change, item) for key, item in tree.items()}
+    if isinstance(tree, list) or type(tree) is tuple:
+        return [mapped(kind, change, item) for item in tree]
+    return change(tree) if isinstance(tree, kind) else tree
 
 
 def is_plain(tensor: Tensor) -> bool:

@@ -16,8 +16,8 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from burnish.core.errors import is_out_of_memory
-from burnish.judge import operators
-from burnish.judge.internals import Mode, OpOverload, tree_map_only
+from burnish.judge import operators, widened
+from burnish.judge.internals import Mode, OpOverload
 from burnish.judge.operators import Arguments
 from burnish.judge.rounding import Rounding
 
@@ -37,8 +37,10 @@ class Oracle(Mode):
 
     def handle(self, op: OpOverload, arguments: Arguments) -> Any:
         operands = operators.tensors(arguments)
-        if operators.is_view(op) or operators.is_factory(op) or not all(map(operators.is_plain, operands)):
+        if operators.is_view(op) or operators.is_factory(op):
             return op(**arguments)
+        if not all(map(operators.is_plain, operands)):  # such as the nested tensors of a padded batch
+            return op(**(self._rounding.jostled(op, arguments) if self._rounding else arguments))
         with _same_draws(op, arguments):
             wide = self._run_wide(op, arguments, operands)
         result = op(**arguments)
@@ -73,19 +75,18 @@ class Oracle(Mode):
         return self._run_narrow(op, arguments, targets)
 
     def _run_promoted(self, op: OpOverload, arguments: Arguments, dtype: torch.dtype) -> Any:
-        wide = tree_map_only(torch.dtype, _wide, tree_map_only(Tensor, self.truth, arguments))
+        wide = operators.mapped(torch.dtype, _wide, operators.mapped(Tensor, self.truth, arguments))
         if "half_to_float" in wide:
             wide["half_to_float"] = False
         if operators.name(op) in ("_to_copy", "copy"):
             return _cast(op, arguments, wide)
-        if operators.name(op).startswith("_scaled_dot_product"):
-            op, wide = _plain_attention(wide)
-        return self._rounding.run(op, wide, dtype) if self._rounding else op(**wide)
+        op, wide = widened.plain_attention(op, wide)
+        return self._rounding.run(op, wide, dtype) if self._rounding else widened.kernel(op)(**wide)
 
     def _run_narrow(self, op: OpOverload, arguments: Arguments, targets: list[Tensor]) -> Any:
         """In its own dtype, on the truth so far."""
         copies = {id(tensor): self._narrowed(tensor) for tensor in operators.tensors(arguments)}
-        result = op(**tree_map_only(Tensor, lambda tensor: copies[id(tensor)], arguments))
+        result = op(**operators.mapped(Tensor, lambda tensor: copies[id(tensor)], arguments))
         for target in targets:
             if target.shape == copies[id(target)].shape:
                 self.truth(target).copy_(copies[id(target)])
@@ -134,21 +135,6 @@ def _cast(op: OpOverload, arguments: Arguments, wide: Arguments) -> Tensor:
     if target.is_floating_point and source != target and not widens:
         result.copy_(result.to(target))
     return result
-
-
-def _plain_attention(wide: Arguments) -> tuple[OpOverload, Arguments]:
-    """The fused kernels of a GPU have no float64."""
-    query, key = wide["query"], wide["key"]
-    return torch.ops.aten.scaled_dot_product_attention.default, {
-        "query": query,
-        "key": key,
-        "value": wide["value"],
-        "attn_mask": wide.get("attn_mask", wide.get("attn_bias")),
-        "dropout_p": 0.0,
-        "is_causal": wide.get("is_causal", False),
-        "scale": wide.get("scale"),
-        "enable_gqa": query.shape[:-2] != key.shape[:-2],
-    }
 
 
 @contextmanager

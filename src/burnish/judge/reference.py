@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from burnish.core.precision import Precision
 from burnish.judge import memory, operators, outcome
-from burnish.judge.expectation import Subject
+from burnish.judge.subject import Subject
 
 Function = Callable[..., Any]
 
@@ -62,17 +62,23 @@ class Reference:
         self.redrawn = {name: weight for name, weight in held.items() if name in redrawn and _is_redrawable(weight)}
         self.examples = [*examples, *(weight.detach().clone() for weight in self.redrawn.values())]
         self.cards = sorted({tensor.device.index for tensor in (*examples, *held.values()) if tensor.is_cuda})
-        self.subject = Subject(
-            call=lambda: self.call(model),
-            inputs=[*self.arguments, *self.redrawn.values()],
-            weights=frozenset(range(len(examples), len(self.examples))),
-            precision=Precision.current() if self.cards else Precision(),
-            isolated=self._isolated,
-            block=memory.block_size(torch.device("cuda", self.cards[0]) if self.cards else torch.device("cpu")),
-            names=[*(f"input {index}" for index in range(len(examples))), *self.redrawn],
-        )
+        self._precision = Precision.current() if self.cards else Precision()
+        self._block = memory.block_size(torch.device("cuda", self.cards[0]) if self.cards else torch.device("cpu"))
         self.seed: int | None = None  # of the generators at each call; without it they are as the user left them
         self.restore()
+
+    @property
+    def subject(self) -> Subject:
+        """Not kept: it refers to this object, and a cycle would leave gigabytes to the garbage collector."""
+        return Subject(
+            call=lambda: self.call(self.model),
+            inputs=[*self.arguments, *self.redrawn.values()],
+            weights=frozenset(range(len(self.arguments), len(self.examples))),
+            precision=self._precision,
+            isolated=self._isolated,
+            block=self._block,
+            names=[*(f"input {index}" for index in range(len(self.arguments))), *self.redrawn],
+        )
 
     def call(self, function: Function) -> Any:
         args, kwargs = self.signature.filled(self.arguments)

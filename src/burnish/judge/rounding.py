@@ -9,14 +9,16 @@ saturation, thresholds and ties. All errors below are standard deviations, in un
 from __future__ import annotations
 
 import math
+import random
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from burnish.core.precision import Precision
-from burnish.judge import internals, operators
+from burnish.judge import internals, operators, specials, widened
 from burnish.judge.internals import Mode, OpOverload
+from burnish.judge.noise import Noise
 from burnish.judge.operators import Arguments
 
 # The noise is this much larger than the error that it models, so that it flips any choice that a kernel might.
@@ -31,7 +33,7 @@ _ALWAYS_SEQUENTIAL, _LONGEST_CHAIN, _FEWEST_LANES = 8192, 65536, 8  # how many t
 # Approximated after a change of argument, as exp(x) is by exp2(x * log2(e)), which costs a rounding of the argument.
 _FUNCTIONS = {
     *("exp", "exp2", "expm1", "sigmoid", "tanh", "sinh", "cosh", "erf", "erfc", "pow", "sin", "cos"),
-    *("softplus", "elu", "log_sigmoid_forward", "scaled_dot_product_attention"),
+    *("softplus", "elu", "log_sigmoid_forward"),
     *("cumsum", "avg_pool2d", "avg_pool3d", "_adaptive_avg_pool2d", "upsample_bilinear2d"),
 }
 
@@ -43,6 +45,8 @@ _COMPOSITES = {
     "_native_batch_norm_legit_functional",
     *("mse_loss", "huber_loss", "smooth_l1_loss", "nll_loss_forward", "nll_loss2d_forward", "binary_cross_entropy"),
 }
+
+_LAYERS = operators.RECURRENT | operators.ATTENDING
 
 
 def roundoff(dtype: torch.dtype) -> float:
@@ -59,19 +63,31 @@ def to_tf32(tensor: Tensor) -> Tensor:
     return torch.where(tensor.isfinite(), rounded, tensor)
 
 
+def permits_tf32(precision: Precision, op: OpOverload) -> bool:
+    """For float32 operands. cuDNN has one flag for its convolutions and its recurrent layers."""
+    if operators.name(op) in ("convolution", "_cudnn_rnn"):
+        return precision.tf32_convolution
+    return precision.tf32_matmul and operators.has_products(op)
+
+
 class Rounding(Mode):
     """Runs 0 and 1 have opposite noise, as have 2 and 3, and so on, so a near tie falls both ways within a pair.
 
     With no `run` there is no noise, and all that is left is the rounding of operands that `precision` permits.
     """
 
-    def __init__(self, precision: Precision, run: int | None = None) -> None:
+    def __init__(self, precision: Precision, run: int | None, noise: Noise, has_nan: bool) -> None:
         super().__init__()
-        self._precision = precision
+        self._precision, self._noise = precision, noise
         self._gain = 0.0 if run is None else GAIN * (-1) ** run
         self._pair = (run or 0) // 2
-        self._generators: dict[torch.device, torch.Generator] = {}
+        self._minds_nan, self._skips = has_nan and run is not None, self._pair % 2 == 0
         self._dtype = torch.float32
+        self.rewind()
+
+    def rewind(self) -> None:
+        """Before each slice, so that the two runs of a pair stay opposite."""
+        self._dice = random.Random(self._pair)
 
     def run(self, op: OpOverload, arguments: Arguments, dtype: torch.dtype) -> Any:
         """An operator on float64 arguments that stand for ones of `dtype`."""
@@ -82,16 +98,35 @@ class Rounding(Mode):
                 self._round(tensor, dtype, _STORED)
         return result
 
+    def jostled(self, op: OpOverload, arguments: Arguments) -> Arguments:
+        """For a whole layer: operands that are off by what its products may be, which moves it as their errors do."""
+        if not self._gain or operators.name(op) not in _LAYERS:
+            return arguments
+        operands = {key: item for key, item in arguments.items() if key not in specials.MASKS}
+        terms = max(tensor.size(-1) for tensor in operators.tensors(operands) if _is_real(tensor) and tensor.ndim > 1)
+        share = _product_error(terms) * self._unit + _TF32 * self._is_tf32(op)
+
+        def moved(tensor: Tensor) -> Tensor:
+            return self._disturb(tensor.clone(), tensor * share) if _is_real(tensor) else tensor
+
+        return arguments | operators.mapped(Tensor, moved, operands)
+
     def handle(self, op: OpOverload, arguments: Arguments) -> Any:
         name = operators.name(op)
         operands = operators.tensors(arguments)
-        if any(operand.is_complex() for operand in operands):
+        if operators.is_view(op) or not _floats(operands) or any(operand.is_complex() for operand in operands):
             return op(**arguments)
-        if name in operators.PRODUCTS and _floats(arguments) and "out" not in arguments:
+        if name in operators.PRODUCTS and "out" not in arguments:
             return self._product(op, arguments)
-        if not self._gain or not _floats(arguments) or operators.is_view(op) or name in operators.EXACT:
+        if name in _LAYERS:
+            return self._layer(op, arguments)
+        if self._minds_nan:
+            masked = specials.masking(name, arguments, self._skips)
+            is_in_place = masked is not arguments and "self" in operators.written(op, arguments)
+            arguments = masked | {"self": arguments["self"].copy_(masked["self"])} if is_in_place else masked
+        if not self._gain or name in operators.EXACT:
             return op(**arguments)
-        if not operators.written(op, arguments):
+        if "out" not in arguments:
             if name in ("sum", "mean"):
                 return self._sum(op, arguments)
             if name in ("var", "std", "var_mean", "std_mean"):
@@ -114,7 +149,7 @@ class Rounding(Mode):
         key, operand = next(iter(arguments.items()))
         if _floats(operand):
             operand = operand if key in operators.written(op, arguments) else operand.clone()
-            arguments = arguments | {key: self._disturb(operand, operand.abs().mul_(_ARITHMETIC * self._unit))}
+            arguments = arguments | {key: self._disturb(operand, operand * (_ARITHMETIC * self._unit))}
         result = op(**arguments)
         for tensor in _floats(result):
             flushed = tensor.abs().clamp_(max=torch.finfo(working(self._dtype)).tiny)
@@ -163,48 +198,52 @@ class Rounding(Mode):
         return (chance + bias.nan_to_num_(0.0, 0.0)) * self._unit
 
     def _product(self, op: OpOverload, arguments: Arguments) -> Tensor:
-        name = operators.name(op)
+        name, kernel, is_tf32 = operators.name(op), widened.kernel(op), self._is_tf32(op)
         left, right = operators.PRODUCTS[name]
-        permitted = self._precision.tf32_convolution if name == "convolution" else self._precision.tf32_matmul
-        is_tf32 = permitted and self._dtype == torch.float32
         if is_tf32:
             arguments = arguments | {key: to_tf32(arguments[key]) for key in (left, right)}
         if not self._gain:
-            return op(**arguments)
-        spread = op(**_squared(arguments)).sqrt_()  # the size of a sum of these terms with random signs
+            return kernel(**arguments)
+        spread = kernel(**_squared(arguments)).sqrt_()  # the size of a sum of these terms with random signs
         terms = math.prod(arguments[right].shape[1:]) if name == "convolution" else arguments[left].shape[-1]
-        result = op(**arguments) if self._pair % 2 else _skipping_zeros(op, arguments, left, right)
-        error = torch.hypot(spread, result).mul_((2 + math.sqrt(terms) / 3) * self._unit)
-        return self._disturb(result, error.add_(spread, alpha=_TF32 * is_tf32))
+        skips = self._skips and not operators.written(op, arguments)
+        result = specials.product(kernel, arguments, left, right) if skips else kernel(**arguments)
+        error = torch.hypot(spread, result).mul_(_product_error(terms) * self._unit)
+        return self._disturb(result, error.add_(spread, alpha=_TF32) if is_tf32 else error)
+
+    def _layer(self, op: OpOverload, arguments: Arguments) -> Any:
+        kernel, arguments = widened.kernel(op), self.jostled(op, arguments)
+        result = specials.attention(kernel, arguments, self._skips) if self._minds_nan else kernel(**arguments)
+        terms = arguments["key"].size(-2) if "key" in arguments else 1
+        for tensor in _floats(result) if self._gain else ():
+            self._disturb(tensor, tensor * ((_FUNCTION + _product_error(terms)) * self._unit))
+        return result
+
+    def _is_tf32(self, op: OpOverload) -> bool:
+        return self._dtype == torch.float32 and permits_tf32(self._precision, op)
 
     def _round(self, tensor: Tensor, dtype: torch.dtype, size: float) -> None:
         """A value that `dtype` holds exactly was computed exactly, by any kernel."""
-        error = tensor.abs().clamp_(min=torch.finfo(dtype).tiny).mul_(size * roundoff(dtype))
-        self._disturb(tensor, error.mul_(tensor != (0 if dtype == torch.float64 else tensor.to(dtype))))
+        is_rounded = tensor != (0 if dtype == torch.float64 else tensor.to(dtype))
+        error = tensor.to(working(dtype), copy=True).abs_()
+        error.clamp_(torch.finfo(dtype).tiny, torch.finfo(error.dtype).max).mul_(is_rounded)
+        tensor.addcmul_(error, self._noise.like(tensor, self._dice), value=self._gain * size * roundoff(dtype))
 
     def _disturb(self, tensor: Tensor, error: Tensor) -> Tensor:
-        """In place, by a half to one and a half times the error: noise that is never near zero is never lucky."""
-        if tensor.device not in self._generators:
-            self._generators[tensor.device] = torch.Generator(tensor.device).manual_seed(self._pair)
-        noise = torch.empty_like(tensor, dtype=torch.float32).uniform_(-1, 1, generator=self._generators[tensor.device])
-        return tensor.addcmul_(error.nan_to_num_(0.0, 0.0, 0.0), noise.add_(noise.sign(), alpha=0.5), value=self._gain)
+        """In place."""
+        return tensor.addcmul_(error.nan_to_num_(0.0, 0.0, 0.0), self._noise.like(tensor, self._dice), value=self._gain)
 
 
-def _skipping_zeros(op: OpOverload, arguments: Arguments, left: str, right: str) -> Tensor:
-    """As a kernel that never visits a term with a zero factor, and so loses a NaN or an infinity in the other."""
-    a, b = arguments[left], arguments[right]
-    if operators.written(op, arguments) or bool((a.sum() + b.sum()).isfinite()):
-        return op(**arguments)
-    biases = [key for key, value in arguments.items() if isinstance(value, Tensor) and key not in (left, right)]
-    zeros = {key: torch.zeros_like(arguments[key]) for key in biases}
-    meetings = [(~a.isfinite(), b != 0), (a != 0, ~b.isfinite())]
-    reached = sum(op(**arguments | zeros | {left: one.double(), right: other.double()}) for one, other in meetings)
-    finite = {left: a.nan_to_num(0.0, 0.0, 0.0), right: b.nan_to_num(0.0, 0.0, 0.0)}
-    return op(**arguments).where(reached != 0, op(**arguments | finite))
+def _product_error(terms: int) -> float:
+    return 2 + math.sqrt(terms) / 3
+
+
+def _is_real(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() and operators.is_plain(tensor)
 
 
 def _floats(tree: Any) -> list[Tensor]:
-    return [tensor for tensor in operators.tensors(tree) if tensor.dtype == torch.float64]
+    return [tensor for tensor in operators.tensors(tree) if tensor.dtype == torch.float64 and not tensor.is_nested]
 
 
 def _squared(arguments: Arguments) -> Arguments:

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from typing import Any
-from weakref import WeakSet
+from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 from torch import Tensor, UntypedStorage
 from torch.utils.weak import WeakIdKeyDictionary
 
 from burnish.judge import operators
-from burnish.judge.internals import Mode, OpOverload, tree_map_only
+from burnish.judge.internals import Mode, OpOverload
 from burnish.judge.operators import Arguments
 
 
@@ -36,6 +36,14 @@ class Step:
     def name(self) -> str:
         return operators.name(self.op)
 
+    @property
+    def operands(self) -> list[Value]:
+        return operators.found(Value, self.arguments)
+
+    def run(self, arguments: Arguments) -> Any:
+        """What it does in place, it does to a copy."""
+        return self.op(**arguments | {key: arguments[key].clone() for key in operators.written(self.op, arguments)})
+
 
 class Trace(Mode):
     """Records the steps, keeping no intermediate alive, and saves whatever older memory is about to be written."""
@@ -46,6 +54,7 @@ class Trace(Mode):
         self.is_pure = True  # whether the steps can run again in any order and any number of times
         self._values = WeakIdKeyDictionary()
         self._fresh: WeakSet[UntypedStorage] = WeakSet()
+        self._versions: WeakKeyDictionary[UntypedStorage, int] = WeakKeyDictionary()  # of what the steps computed
         self._saved: dict[UntypedStorage, tuple[Tensor, UntypedStorage]] = {}
         self._generators: list[tuple[torch.Generator, Tensor]] = []
 
@@ -64,26 +73,44 @@ class Trace(Mode):
 
     def value(self, tensor: Tensor) -> Value:
         if tensor not in self._values:
-            self._values[tensor] = Value(_shape(tensor), tensor.dtype, given=tensor)
-        return self._values[tensor]
+            self._values[tensor] = Value(_shape(tensor), tensor.dtype, given=tensor), self._version(tensor)
+        value, version = self._values[tensor]
+        if version != self._version(tensor):  # it was written through an alias
+            self.is_pure = False
+        return value
 
     def handle(self, op: OpOverload, arguments: Arguments) -> Any:
+        recorded = operators.mapped(Tensor, self.value, arguments)
         self._save(op, arguments)
-        recorded = tree_map_only(Tensor, self.value, arguments)
         result = op(**arguments)
         results = operators.tensors(result)
         step = Step(op, recorded, tuple(map(_shape, results)))
         self.steps.append(step)
+        if step.name == "lift_fresh":
+            self._fresh.update(_storages(results))
+        elif not op.is_view:
+            new = _storages(results) - _storages(operators.tensors(arguments))
+            self._fresh.update(new)
+            self._versions.update(dict.fromkeys(new, 0))
         for position, tensor in enumerate(results):
-            self._values[tensor] = Value(_shape(tensor), tensor.dtype, step=step, position=position)
-        older = set() if step.name == "lift_fresh" else _storages(operators.tensors(arguments))
-        self._fresh.update(_storages(results) - older)
+            value = Value(_shape(tensor), tensor.dtype, step=step, position=position)
+            self._values[tensor] = value, self._version(tensor)
         return result
 
+    def _version(self, tensor: Tensor) -> int | None:
+        return self._versions.get(tensor.untyped_storage()) if operators.is_plain(tensor) else None
+
     def _save(self, op: OpOverload, arguments: Arguments) -> None:
-        targets = operators.tensors([arguments[key] for key in operators.written(op, arguments)])
-        if targets or operators.is_random(op, arguments) or torch.Tag.inplace_view in op.tags:
+        keys = operators.written(op, arguments)
+        targets = operators.tensors([arguments[key] for key in keys])
+        if operators.is_random(op, arguments) or torch.Tag.inplace_view in op.tags:
             self.is_pure = False
+        for tensor in targets:  # such as `y += x`, for which a new y would have done as well
+            is_replaced = keys == ["self"] and operators.is_pointwise(op) and self._version(tensor) is not None
+            if is_replaced and tensor.nbytes == tensor.untyped_storage().nbytes():
+                self._versions[tensor.untyped_storage()] += 1
+            else:
+                self.is_pure = False
         for tensor in filter(operators.is_plain, targets):
             storage = tensor.untyped_storage()
             if storage not in self._fresh and storage not in self._saved:

@@ -1,0 +1,75 @@
+"""Where a NaN may or may not get to. Behind a masked or zero term, right kernels differ.
+
+Some `skip` such a term, and lose a NaN in it. Others add minus infinity or multiply by zero, and keep it.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from burnish.judge import operators
+from burnish.judge.operators import Arguments
+
+MASKS = ("attn_mask", "mask")
+
+_HIDING = -1e30  # a score that is no more than this is a masked one
+
+
+def product(kernel: Callable[..., Tensor], arguments: Arguments, left: str, right: str) -> Tensor:
+    """As a kernel that never visits a term with a zero factor, nor a sum that its bias hides."""
+    a, b = arguments[left], arguments[right]
+    if bool((a.sum() + b.sum()).isfinite()):
+        return kernel(**arguments)
+    biases = [key for key, value in arguments.items() if isinstance(value, Tensor) and key not in (left, right)]
+    zeros = {key: torch.zeros_like(arguments[key]) for key in biases}
+    meetings = [(~a.isfinite(), b != 0), (a != 0, ~b.isfinite())]
+    reached = sum(kernel(**arguments | zeros | {left: one.double(), right: other.double()}) for one, other in meetings)
+    finite = kernel(**arguments | {left: a.nan_to_num(0.0, 0.0, 0.0), right: b.nan_to_num(0.0, 0.0, 0.0)})
+    return kernel(**arguments).where((reached != 0) & ~(finite <= _HIDING), finite)
+
+
+def masking(name: str, arguments: Arguments, skips: bool) -> Arguments:
+    """The arguments with which an elementwise operator loses the NaN behind a mask, or keeps it."""
+    one, other = arguments.get("self"), arguments.get("other")
+    if not (isinstance(one, Tensor) and one.is_floating_point()):
+        return arguments
+    if name == "masked_fill" and not skips:
+        return arguments | {"mask": arguments["mask"] & ~one.isnan()}
+    if not isinstance(other, Tensor):
+        return arguments
+    if name == "where" and not skips:
+        chosen = arguments["condition"] | (one.isnan() & (other <= _HIDING))
+        return arguments | {"condition": chosen & ~(other.isnan() & (one <= _HIDING))}
+    if name in ("add", "mul") and skips and one.shape == torch.broadcast_shapes(one.shape, other.shape):
+        hides = other == 0 if name == "mul" else other <= _HIDING
+        return arguments | {"self": one.masked_fill(hides & one.isnan(), 0.0)}
+    return arguments
+
+
+def attention(kernel: Callable[..., Any], arguments: Arguments, skips: bool) -> Any:
+    """What two stand-ins for a NaN leave the same, it does not reach; what it reaches without the mask, it may."""
+    result = kernel(**arguments)
+    if not arguments.get("is_causal") and all(arguments.get(key) is None for key in MASKS):
+        return result
+    if skips:
+        one, other = (operators.tensors(kernel(**_without_nan(arguments, value))) for value in (1.0, -2.0))
+        for tensor, first, second in zip(operators.tensors(result), one, other, strict=True):
+            tensor.copy_(first.where(first == second, tensor))
+    else:
+        unmasked = {key: None for key in (*MASKS, "mask_type") if key in arguments}
+        reached = kernel(**arguments | unmasked | ({"is_causal": False} if "is_causal" in arguments else {}))
+        for tensor, spread in zip(operators.tensors(result), operators.tensors(reached), strict=True):
+            tensor.masked_fill_(spread.isnan(), math.nan)
+    return result
+
+
+def _without_nan(arguments: Arguments, value: float) -> Arguments:
+    def replaced(tensor: Tensor) -> Tensor:
+        return tensor.masked_fill(tensor.isnan(), value) if tensor.is_floating_point() else tensor
+
+    return operators.mapped(Tensor, replaced, arguments)

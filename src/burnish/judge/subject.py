@@ -1,0 +1,40 @@
+"""The function that candidates are held against."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from burnish.core.precision import Precision
+from burnish.judge.trace import Trace
+
+
+@dataclass(frozen=True)
+class Subject:
+    """The reference. Its inputs are private tensors, which the draws fill and the candidates read."""
+
+    call: Callable[[], Any]
+    inputs: Sequence[Tensor]
+    weights: frozenset[int] = frozenset()  # positions among the inputs
+    precision: Precision = field(default_factory=Precision)
+    isolated: Callable[[], AbstractContextManager[Any]] = nullcontext  # around each call: puts Python's state back
+    block: int = 1 << 25  # the most elements in a tensor whose truth is computed in one piece
+    names: Sequence[str] = ()  # of the inputs, for messages
+
+    def name(self, index: int) -> str:
+        return self.names[index] if self.names else f"input {index}"
+
+    @contextmanager
+    def traced(self) -> Iterator[Trace]:
+        """For one call, which leaves nothing changed."""
+        trace = Trace()
+        try:
+            with torch.no_grad(), self.isolated():
+                yield trace
+        finally:
+            trace.undo()

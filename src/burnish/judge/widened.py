@@ -1,0 +1,66 @@
+"""Float64 forms of the operators whose own kernels have none, or a slow one."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from burnish.judge import internals, operators
+from burnish.judge.internals import OpOverload
+from burnish.judge.operators import Arguments
+
+_MOST_UNFOLDED = 1 << 29  # elements of one sample's patches
+
+
+def kernel(op: OpOverload) -> Callable[..., Any]:
+    return op if "out" in internals.parameters(op) else _KERNELS.get(operators.name(op), op)
+
+
+def plain_attention(op: OpOverload, wide: Arguments) -> tuple[OpOverload, Arguments]:
+    """One form for all the fused kernels of attention. Other operators are left as they are."""
+    if not operators.name(op).startswith("_scaled_dot_product"):
+        return op, wide
+    query, key = wide["query"], wide["key"]
+    return torch.ops.aten.scaled_dot_product_attention.default, {
+        "query": query,
+        "key": key,
+        "value": wide["value"],
+        "attn_mask": wide.get("attn_mask", wide.get("attn_bias")),
+        "dropout_p": 0.0,
+        "is_causal": wide.get("is_causal", False),
+        "scale": wide.get("scale"),
+        "enable_gqa": query.shape[:-2] != key.shape[:-2],
+    }
+
+
+def _convolution(**arguments: Any) -> Tensor:
+    """Patches and a matmul reach a GPU's float64 tensor cores, and cuDNN's kernels do not."""
+    source, weight = arguments["input"], arguments["weight"]
+    unfolded = source.shape[2:].numel() * weight.shape[1:].numel()
+    if source.is_cuda and arguments["groups"] == 1 and unfolded <= _MOST_UNFOLDED:
+        return internals.convolution_without_cudnn(**arguments)
+    return torch.convolution(**arguments)
+
+
+def _lstm_layer(**arguments: Any) -> tuple[Tensor, ...]:
+    """oneDNN's: one layer in one direction, with time first."""
+    weights = [arguments[f"weight{index}"] for index in range(4 if arguments["has_biases"] else 2)]
+    steps, states = arguments["input"], [arguments["hx_"], arguments["cx_"]]
+    output, *last = torch.lstm(
+        steps.flip(0) if arguments["reverse"] else steps,
+        [state.reshape(1, *state.shape[-2:]) for state in states],
+        weights,
+        has_biases=arguments["has_biases"],
+        num_layers=1,
+        dropout=0.0,
+        train=False,
+        bidirectional=False,
+        batch_first=False,
+    )
+    return output.flip(0) if arguments["reverse"] else output, *map(Tensor.view_as, last, states)
+
+
+_KERNELS: dict[str, Callable[..., Any]] = {"convolution": _convolution, "mkldnn_rnn_layer": _lstm_layer}
