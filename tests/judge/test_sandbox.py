@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 import torch
 from served import Served, serving
+from torch.utils.cpp_extension import is_ninja_available
 
 from burnish.core.assessment import Limits
 from burnish.judge import bubblewrap, folders
@@ -126,3 +127,21 @@ time.sleep(600)
         worker.ask(Served.run, "import time; kept = args[0], args[0].remapped(); time.sleep(0.3)", inputs, seconds=60)
         with pytest.raises(Fault, match="limit of 400 MiB"):
             worker.ask(Served.run, hog, seconds=60)
+
+
+@pytest.mark.skipif(not is_ninja_available(), reason="needs ninja")
+def test_ninja_does_not_build_twice(isolation, solution):
+    write(solution.parent, {"k.cpp": 'extern "C" int answer() { return 42; }'})
+    build = """
+import ctypes, os
+from torch.utils.cpp_extension import load
+os.environ.update(args[1])
+library = load("k", [os.path.dirname(args[0]) + "/k.cpp"], is_python_module=False)
+answer = [ctypes.CDLL(library).answer(), os.stat(library).st_mtime_ns]
+"""
+    answers = []
+    for _ in range(2):
+        with serving() as (worker, sandbox):
+            admitted = sandbox.admit(solution, "a")
+            answers.append(worker.ask(Served.run, build, admitted.path, admitted.environment, seconds=300))
+    assert answers[0] == answers[1] and answers[0][0] == 42

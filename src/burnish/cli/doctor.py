@@ -20,6 +20,7 @@ from burnish.core.codec import encode
 from burnish.core.device import Device
 from burnish.core.errors import BurnishError
 from burnish.core.home import home
+from burnish.judge import bubblewrap
 from burnish.report import text
 from burnish.runtime import cpp
 
@@ -65,6 +66,7 @@ def _machine(device: Device) -> Iterator[Finding]:
         yield Finding("GPU", "note", f"There is an NVIDIA driver, but PyTorch sees no card. {remedy}")
     yield _probe("compiler", lambda: cpp.compiler().command[0] if device.kind == "cpu" else runtime.toolchain(device))
     yield _probe("store", _store)
+    yield _isolation()
 
 
 def _probe(subject: str, test: Callable[[], str]) -> Finding:
@@ -72,6 +74,16 @@ def _probe(subject: str, test: Callable[[], str]) -> Finding:
         return Finding(subject, "ok", test())
     except Exception as error:
         return Finding(subject, "fault", explain(error))
+
+
+def _isolation() -> Finding:
+    try:
+        obstacle = bubblewrap.obstacle()
+    except BurnishError as error:
+        obstacle = str(error)
+    if obstacle:
+        return Finding("isolation", "note", f"A checked solution can reach your files and the network. {obstacle}")
+    return Finding("isolation", "ok", "bubblewrap: a checked solution has no network, and writes only to scratch")
 
 
 def _store() -> str:
