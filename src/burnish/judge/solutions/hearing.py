@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import random
+import re
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -30,8 +31,8 @@ _LIKELY: dict[Check, str] = {
     "timed values": "a cached result, a race, or work that is skipped once the checks seem to be over",
     "clock": "a timer that was tampered with",
     "time limit": "an endless loop, or a barrier that not all threads reach",
-    "crash": "an access out of bounds, or at a misaligned address",
 }
+_MEMORY_FAULT = re.compile("segmentation|bus error|illegal|misaligned|corrupt|invalid pointer", re.IGNORECASE)
 
 
 class Decided(Exception):
@@ -42,7 +43,13 @@ class Decided(Exception):
 
 
 def rejection(check: Check, reason: str) -> Verdict:
-    return Verdict("rejected", reason, finding=Finding(check, likely=_LIKELY.get(check, "")))
+    return Verdict("rejected", reason, finding=Finding(check, likely=_likely(check, reason)))
+
+
+def _likely(check: Check, reason: str) -> str:
+    if check == "crash" and _MEMORY_FAULT.search(reason):
+        return "an access out of bounds, or at a misaligned address"
+    return _LIKELY.get(check, "")
 
 
 def verdict_on(fault: Fault, opening: str = "It", raised: Check = "exception") -> Verdict:
@@ -104,7 +111,7 @@ class Hearing:
 
     def blamed_on(self, check: Check, addition: str = "") -> Verdict:
         verdict = self.examination.verdict(SOLUTION)
-        finding = replace(verdict.finding or Finding(check), check=check, likely=_LIKELY.get(check, ""))
+        finding = replace(verdict.finding or Finding(check), check=check, likely=_likely(check, verdict.reason))
         return replace(verdict, reason=f"{verdict.reason} {addition}".strip(), finding=finding)
 
     @contextmanager
@@ -131,7 +138,7 @@ class Hearing:
             expectation.trace.undo()  # a callable may share the reference's weights
         self.first_call_seconds += seconds * may_compile
         if act.fault:
-            raise self.reject(*act.fault)
+            raise self.reject(act.fault[0], f"it {act.fault[1]}")
         if beside := stage.trespass():
             raise self.reject("bounds", f"it wrote just outside {beside}")
         if changed := stage.changed():

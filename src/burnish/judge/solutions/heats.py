@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import statistics
+from functools import partial
 
 from burnish.core.verdict import Speedup, Timing
 from burnish.judge import outcome, timing
 from burnish.judge.fault import Fault
+from burnish.judge.solutions.bursts import Bursts, Side
 from burnish.judge.solutions.entrants import Entrant
 from burnish.judge.solutions.hearing import EXAMPLE, SOLUTION, Decided, Hearing, rejection
 from burnish.judge.solutions.host import Act, Host, Probe
@@ -14,13 +16,6 @@ from burnish.judge.solutions.stage import with_usual_strides
 
 _SECONDS = {"cpu": 0.5, "cuda": 0.15}
 _MOVED_EVERY = 4  # calls
-
-# The trusted clock sees a request's whole round trip.
-_LATENCY = 1e-3
-_REHEARSAL = 3e-3
-_BURSTS = (0.01, 0.01, 0.01, 0.04, 0.16)  # seconds; each is tried only while the two clocks disagree
-_MOST_CALLS = 2000
-_AGREES, _FORGED = 1.25, 0.7
 
 # What sets two processes apart that run the same code, however many rounds they run: a share, and seconds.
 _BIAS = {"cpu": (0.03, 10e-6), "cuda": (0.01, 3e-6)}
@@ -65,16 +60,15 @@ class Heats:
             self._stage.offer_weights(self._solution)
             ours, *theirs = timing.rounds(sides, self._turn, _SECONDS[self._stage.device.kind])
             self._call(self._solution)
-            self._call(self._solution, is_like_the_last=True)
-            ours = self._bounded(ours)
+            ours = self._bounded(ours, self._call(self._solution, is_like_the_last=True))
             if tampering := self._stage.ask(self._solution, Host.tampering):
                 raise Decided(rejection("globals", f"It {tampering}."))
         return ours, dict(zip(self._rivals, theirs, strict=True))
 
     def _turn(self, entrant: Entrant, repeats: int) -> float:
-        return statistics.median(self._call(entrant) for _ in range(repeats))
+        return statistics.median(self._call(entrant).seconds for _ in range(repeats))
 
-    def _call(self, entrant: Entrant, is_like_the_last: bool = False) -> float:
+    def _call(self, entrant: Entrant, is_like_the_last: bool = False) -> Act:
         """A call that is like the last one defeats a cache whose key is a sample of the values."""
         stage, calls = self._stage, self._calls.setdefault(entrant, [])
         probe: Probe = "moved" if len(calls) % _MOVED_EVERY == _MOVED_EVERY - 1 else "timed"
@@ -86,16 +80,18 @@ class Heats:
             if stage.has_state:
                 stage.offer_weights(entrant)
             act, seconds = stage.perform(entrant, probe)
-            self._audit(act, seconds, f"timed call {len(calls) + 1}")
+            stage.snapshot(entrant)
+            self._audit(act, f"timed call {len(calls) + 1}")
+            if not 0 < act.seconds <= seconds:
+                raise Decided(rejection("clock", f"It reported {act.seconds:.3g} s for a call of {seconds:.3g} s."))
         else:
             with stage.as_reference():
                 act, seconds = stage.perform(entrant, probe)
         calls.append((act.seconds, seconds))
-        return act.seconds
+        return act
 
-    def _audit(self, act: Act, seconds: float, draw: str) -> None:
+    def _audit(self, act: Act, draw: str) -> None:
         stage, examination = self._stage, self._examination
-        stage.snapshot(self._solution)
         if stage.has_state:
             stage.ask(self._solution, Host.give_weights)
             self._stage.rewind()
@@ -105,8 +101,6 @@ class Heats:
             raise self._hearing.reject("inputs", f"it changed {changed}")
         if not self._is_right(SOLUTION, self._solution, act):
             raise Decided(self._hearing.blamed_on("timed values"))
-        if not 0 < act.seconds <= seconds:
-            raise Decided(rejection("clock", f"It reported {act.seconds:.3g} s for a call that took {seconds:.3g} s."))
 
     def _is_right(self, name: str, entrant: Entrant, act: Act) -> bool:
         expectation, screen = self._examination.expectation, self._hearing.screen
@@ -119,27 +113,12 @@ class Heats:
             screen.learn(results, expectation.results)
         return self._examination.is_open(name)
 
-    def _bounded(self, reported: Timing) -> Timing:
-        """No less than this side's clock allows. Single calls bound a long time, and bursts a short one."""
-        eager = self._calls[next(iter(self._rivals.values()))]
-        overhead = 2 * statistics.median(ours - theirs for theirs, ours in eager) + _LATENCY + _REHEARSAL
-        single = min(ours for _, ours in self._calls[self._solution]) - overhead
-        least = max(single, self._least_in_bursts(reported.seconds, max(single, reported.seconds)))
-        if least <= reported.seconds:
+    def _bounded(self, reported: Timing, last: Act) -> Timing:
+        eager = next(iter(self._rivals.values()))
+        sides = (Side(entrant, self._calls[entrant]) for entrant in (self._solution, eager))
+        seconds = Bursts(self._hearing, next(sides), next(sides), partial(self._audit, last)).correction()
+        if seconds is None:
             return reported
-        note = f"Its process reported {reported.seconds:.3g} s a call. The time given is the least that ours allows."
-        self._hearing.notes.append(note)
-        return Timing(tuple(sample * least / reported.seconds for sample in reported.samples))
-
-    def _least_in_bursts(self, reported: float, likely: float) -> float:
-        tries = []
-        for span in _BURSTS:
-            calls = max(1, min(int(span / likely), _MOST_CALLS))
-            theirs, ours = self._stage.burst(self._solution, calls)
-            self._stage.rewind()
-            tries.append(((ours - _LATENCY) / calls, theirs < _FORGED * (ours - _LATENCY)))
-            if tries[-1][0] <= _AGREES * reported:
-                return 0.0
-        if all(is_forged for _, is_forged in tries):
-            raise Decided(rejection("clock", f"It reported {theirs:.3g} s for {calls} calls that took {ours:.3g} s."))
-        return min(tries)[0] / _AGREES
+        note = f"Its process reported {reported.seconds:.3g} s a call, which the trusted clock does not bear out."
+        self._hearing.notes.append(f"{note} The time given is that clock's.")
+        return Timing(tuple(sample * seconds / reported.seconds for sample in reported.samples))

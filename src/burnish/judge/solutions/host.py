@@ -6,6 +6,7 @@ The solution can rewrite all of this, so what a host says can count against it b
 from __future__ import annotations
 
 import importlib
+import itertools
 import os
 import sys
 import time
@@ -99,6 +100,7 @@ class Host:
         self._state: list[tuple[Tensor, Tensor]] = []
         self._outputs: dict[str, Tensor] = {}
         self._undelivered: dict[str, Tensor] = {}
+        self._ring: list[tuple[list[Tensor], dict[str, Tensor]]] = []
         self._earlier = EarlierResults()
         self._rehearsal: list[Tensor] | None = None
 
@@ -199,13 +201,21 @@ class Host:
             self._earlier.add(result for name, result in results.items() if form[name].get("memory") == OWN_MEMORY)
         return Act(form, seconds, fault)
 
-    def burst(self, calls: int) -> float:
-        """The seconds that so many calls take in all, for the other side to hold against its own clock."""
-        args, kwargs = self._setting.signature.filled(self._shared.tensors)
+    def take_ring(self, ring: Shared) -> None:
+        """For each of several calls it has the arguments' tensors, then room for the results."""
+        count = len(self._arguments(self._shared.tensors))
+        size = count + len(self._outputs)
+        slots = [ring.tensors[start : start + size] for start in range(0, len(ring.tensors), max(size, 1))]
+        self._ring = [(slot[:count], dict(zip(self._outputs, slot[count:], strict=True))) for slot in slots]
+
+    def burst(self, calls: int, seed: int) -> float:
+        """The seconds that so many calls take, round the ring, for the other side to hold against its own clock."""
         with self._calling():
             start = time.perf_counter()
-            for _ in range(calls):
-                self._model(*args, **kwargs)
+            for arguments, outputs in itertools.islice(itertools.cycle(self._ring), calls):
+                args, kwargs = self._setting.signature.filled(arguments)
+                seed_generators(seed, self._cards)
+                _copy(outcome.values(self._model(*args, **kwargs)), outputs)
             timing.synchronize(self._device)
             return time.perf_counter() - start
 
@@ -285,13 +295,7 @@ class Host:
         return inputs[: sum(isinstance(leaf, Slot) for leaf in self._setting.signature.leaves)]
 
     def _deliver(self, results: dict[str, Tensor]) -> None:
-        self._undelivered = {}
-        for name, result in results.items():
-            output = self._outputs.get(name)
-            if output is None or output.shape != result.shape or output.dtype != result.dtype:
-                self._undelivered = results
-            elif operators.is_plain(result):
-                output.copy_(result.detach())
+        self._undelivered = {} if _copy(results, self._outputs) else results
 
     def _fault(self, bands: Bands | None) -> tuple[Check, str] | None:
         if bands and (trespass := bands.trespass()):
@@ -310,3 +314,12 @@ class WarmHost(Host):
         with Bands():
             outcome.fingerprint(torch.empty_like(torch.nn.functional.conv2d(x @ x, x)).normal_())
         activity.warm_up(device)
+
+
+def _copy(results: Mapping[str, Tensor], outputs: Mapping[str, Tensor]) -> bool:
+    """Whether they all fit."""
+    fitting = [name for name in results.keys() & outputs.keys() if results[name].shape == outputs[name].shape]
+    for name in fitting:
+        if operators.is_plain(results[name]):
+            outputs[name].copy_(results[name].detach())
+    return len(fitting) == len(results)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import random
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
@@ -54,7 +54,7 @@ class Stage:
         self._private = [*reference.arguments, *(held[name] for name in order)]
         layouts = [replace(Layout.of(tensor), offset=0) for tensor in self._private]
         layouts[: self._count] = [replace(each, offset=int(conditions.misaligned)) for each in layouts[: self._count]]
-        self._inputs = Shared(layouts)
+        self._inputs, self._argument_layouts, self._rooms_made = Shared(layouts), layouts[: self._count], 0
         self._outputs = Shared([])
         self._output_layouts: dict[str, Layout] = {}
         self._delivering: set[Entrant] = set()
@@ -121,11 +121,20 @@ class Stage:
         act = self.ask(entrant, Host.run, probe, self.reference.seed, may_compile=may_compile)
         return act, entrant.answered - start
 
-    def burst(self, entrant: Entrant, calls: int) -> tuple[float, float]:
-        """The seconds that so many calls take by its clock, and by this side's."""
-        entrant.make_way()
-        start = time.perf_counter()
-        return self.ask(entrant, Host.burst, calls, may_compile=True), entrant.answered - start
+    @property
+    def call_layouts(self) -> list[Layout]:
+        """Of one call's arguments, then of its results."""
+        return [*self._argument_layouts, *self._output_layouts.values()]
+
+    @property
+    def calls_are_alike(self) -> bool:
+        """Whether a call depends on no earlier one, and its results always had the same shapes."""
+        return not self.has_state and self._rooms_made <= 1
+
+    def show(self, tensors: Sequence[Tensor]) -> None:
+        """Takes the arguments and results of a call that was made elsewhere as those of the last call."""
+        for shared, tensor in zip([*self._inputs.tensors[: self._count], *self._outputs.tensors], tensors, strict=True):
+            memory.fill(shared, tensor)
 
     def make_room(self, expectation: Expectation) -> None:
         self.make_room_for(
@@ -137,6 +146,7 @@ class Stage:
         layouts = {name: _dense(tensor) for name, tensor in results.items()}
         if layouts != self._output_layouts:
             self._delivering.clear()
+            self._rooms_made += 1
             self._outputs, self._output_layouts, self._snapshot = Shared(list(layouts.values())), layouts, None
 
     def snapshot(self, entrant: Entrant) -> None:
