@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 import sysconfig
+from contextlib import suppress
 
 import pytest
 import torch
@@ -93,6 +94,14 @@ def test_a_triton_kernel_comes_with_its_config(device, tmp_path, monkeypatch):
     else:
         assert {kernel.name for kernel in activity.kernels} == {"double", "aten::relu", "aten::empty_like"}
 
+    def launches_nothing():
+        double[(0,)](x, x, 1000)
+        with suppress(Exception):
+            double[(4,)](x, None, 1000)
+        x.relu()
+
+    assert watch(launches_nothing, Device.of(device)).own_share == 0
+
 
 def test_native_calls_on_a_cpu(tmp_path):
     path = tmp_path / "native.so"
@@ -120,6 +129,14 @@ def test_native_calls_on_a_cpu(tmp_path):
     assert x.tolist() == [4] * 8
     assert sys.getprofile() is None
     assert "__call__" not in vars(type(library.twice))
+
+    def fails():
+        with suppress(ctypes.ArgumentError):
+            library.twice(1.5)
+        with suppress(ZeroDivisionError):
+            extension.apply(lambda: (x.neg(), 1 / 0))
+
+    assert [kernel.name for kernel in watch(fails, Device.of("cpu")).kernels] == ["aten::neg"]
 
     as_inductor = eval("lambda: apply(int)", {"__name__": "torch._inductor.compiled", "apply": extension.apply})
     (kernel,) = watch(as_inductor, Device.of("cpu")).kernels

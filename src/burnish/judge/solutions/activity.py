@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import gc
 import json
 import tempfile
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -63,7 +64,7 @@ def _record(call: Callable[[], object], device: Device, marks: AbstractContextMa
     with cupti.variable("KINETO_LOG_LEVEL", "6"):  # or it announces each session
         profiler.__enter__()
     try:
-        with marks:
+        with _old_garbage_kept(), marks:
             call()
         synchronize(device)
     finally:
@@ -73,3 +74,15 @@ def _record(call: Callable[[], object], device: Device, marks: AbstractContextMa
         path = Path(folder, "trace.json")
         profiler.export_chrome_trace(str(path))
         return json.loads(path.read_text(errors="replace"), strict=False)["traceEvents"]
+
+
+@contextmanager
+def _old_garbage_kept() -> Iterator[None]:
+    """The profiler prints a warning when a tensor from before its time is freed."""
+    was_frozen = gc.get_freeze_count()
+    gc.freeze()
+    try:
+        yield
+    finally:
+        if not was_frozen:
+            gc.unfreeze()

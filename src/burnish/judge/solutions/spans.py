@@ -6,13 +6,13 @@ import ctypes
 import re
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from types import FrameType
 from typing import Any
 
 from torch.profiler import record_function
 
-from burnish.judge.solutions.timeline import GENERATED, INTERPRETED, OWN
+from burnish.judge.solutions.timeline import FAILED, GENERATED, INTERPRETED, OWN
 
 _LIBRARIES = sys.stdlib_module_names | {"torch", "numpy", "triton"}
 
@@ -20,15 +20,19 @@ _LIBRARIES = sys.stdlib_module_names | {"torch", "numpy", "triton"}
 @contextmanager
 def native_calls() -> Iterator[None]:
     """Puts a span around each call of an extension's function, a ctypes function or an interpreted Triton kernel."""
-    entered: list[record_function] = []
+    entered: list[AbstractContextManager[None]] = []
+    interpreter: Any = sys.modules.get("triton.runtime.interpreter")
 
     def listen(caller: FrameType, event: str, function: Any) -> None:
         module = getattr(function, "__module__", None) if event.startswith("c_") else None
         if not isinstance(module, str) or module.partition(".")[0] in _LIBRARIES:
             return
         if event == "c_call":
-            entered.append(_span(_whose(caller), f"{module}.{function.__name__}").__enter__())
+            entered.append(_span(_whose(caller), f"{module}.{function.__name__}"))
+            entered[-1].__enter__()
         elif entered:
+            if event == "c_exception":
+                _fail()
             entered.pop().__exit__(None, None, None)
 
     def foreign(call: Callable[..., Any], function: Any, *args: Any, **kwargs: Any) -> Any:
@@ -37,12 +41,15 @@ def native_calls() -> Iterator[None]:
 
     def interpreted(run: Callable[..., Any], kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
         with _span(INTERPRETED, kernel.fn.__name__), _listener(None):  # it makes millions of calls
-            return run(kernel, *args, **kwargs)
+            result = run(kernel, *args, **kwargs)
+            if kwargs.get("warmup") or 0 in interpreter.interpreter_builder.grid_dim:
+                _fail()
+            return result
 
     with ExitStack() as stack:
         for kind in ctypes._CFuncPtr.__subclasses__():  # type: ignore[attr-defined]  # each library has its own
             stack.enter_context(_wrapped(kind, "__call__", foreign))
-        if interpreter := sys.modules.get("triton.runtime.interpreter"):
+        if interpreter:
             stack.enter_context(_wrapped(interpreter.InterpretedFunction, "run", interpreted))
         with _listener(listen):
             yield
@@ -70,8 +77,20 @@ def _whose(caller: FrameType) -> str:
     return GENERATED if str(caller.f_globals.get("__name__")).startswith("torch.") else OWN
 
 
-def _span(prefix: str, name: str) -> record_function:
-    return record_function(prefix + re.sub(r'["\\]', "", name))  # the profiler writes names into JSON as they are
+@contextmanager
+def _span(prefix: str, name: str) -> Iterator[None]:
+    with record_function(prefix + re.sub(r'["\\]', "", name)):  # the profiler writes names into JSON as they are
+        try:
+            yield
+        except BaseException:
+            _fail()
+            raise
+
+
+def _fail() -> None:
+    """Says that the span around it launched nothing, as when a solution falls back on PyTorch after an error."""
+    with record_function(FAILED):
+        pass
 
 
 @contextmanager

@@ -15,6 +15,7 @@ Event = Mapping[str, Any]
 
 # Prefixes for the names of spans around what the profiler cannot see for itself.
 OWN, GENERATED, INTERPRETED = "burnish own ", "burnish generated ", "burnish interpreted "
+FAILED = "burnish failed"  # a span that cancels the one around it
 
 # Parts of kernels' names, mangled or not. They decide where no operator stands behind a launch, as in a CUDA graph.
 LIBRARY_MARKS = (
@@ -50,7 +51,7 @@ def calls(events: Sequence[Event]) -> list[Launched]:
     """Each outermost operator and each native call on a CPU. An own call's time leaves out what it handed on."""
     threads = defaultdict(list)
     for event in _of(events, "cpu_op", "user_annotation"):
-        if "::" in event["name"] or event["name"].startswith((OWN, GENERATED, INTERPRETED)):
+        if "::" in event["name"] or event["name"].startswith((OWN, GENERATED, INTERPRETED, FAILED)):
             threads[event["tid"]].append(event)
     return [call for spans in threads.values() for call in _unnested(spans)]
 
@@ -78,9 +79,13 @@ def own_share(launches: Sequence[Launched]) -> float | None:
 def _unnested(spans: Sequence[Event]) -> Iterator[Launched]:
     around: list[Event] = []
     found: dict[int, tuple[str, float]] = {}
+    failed: set[int] = set()
     for span in sorted(spans, key=lambda span: (span["ts"], -span["dur"])):
         while around and span["ts"] >= around[-1]["ts"] + around[-1]["dur"]:
             around.pop()
+        if span["name"] == FAILED:
+            failed |= {id(each) for each in around[-1:] if not _is_pytorchs(each["name"])}
+            continue
         if around:
             name, microseconds = found[id(around[-1])]
             if _is_pytorchs(name) or name.startswith((GENERATED, INTERPRETED)):
@@ -88,7 +93,7 @@ def _unnested(spans: Sequence[Event]) -> Iterator[Launched]:
             found[id(around[-1])] = name, microseconds - span["dur"]
         found[id(span)] = span["name"], span["dur"]
         around.append(span)
-    for name, microseconds in found.values():
+    for name, microseconds in (found[key] for key in found if key not in failed):
         bare = name.removeprefix(OWN).removeprefix(GENERATED).removeprefix(INTERPRETED)
         yield Launched(bare, not (_is_pytorchs(name) or name.startswith(GENERATED)), 1, max(microseconds, 0.0) / 1e6)
 
