@@ -13,7 +13,7 @@ def exp(x):
 @triton.jit
 def softmax(x, y, rows, columns, ROWS: tl.constexpr, STEP: tl.constexpr):
     row = tl.minimum(tl.program_id(0) * ROWS + tl.arange(0, ROWS), rows - 1)[:, None]
-    top = tl.full((ROWS, 1), float("-inf"), tl.float32)
+    top = tl.full((ROWS, 1), -3.4028234e38, tl.float32)  # finite, since a whole tile may be masked
     total = tl.zeros((ROWS, 1), tl.float32)
     for start in range(0, columns, STEP):
         column = start + tl.arange(0, STEP)[None, :]
