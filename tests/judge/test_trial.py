@@ -134,6 +134,14 @@ def test_a_kernel_is_run_again_and_checked_as_it_was_timed(trial, target):
     assert trial.check(cached).finding.check == "timed values"
 
 
+def test_an_accumulator_that_is_never_set_is_not_zero_by_luck(trial, target):
+    if target.language != "cpp":
+        pytest.skip("a Triton kernel has no stack")
+    body = "volatile float sums[4096]; for (int i = 0; i < 32; ++i) c[i] = sums[i] + a[i] + b[i]"
+    verdict = trial.check(target.plan("ab", [Launch(cpp("unset", body), ("a", "b"), ("c",))], "c", "b"))
+    assert verdict.status == "rejected" and "32 of 32" in verdict.reason and "nan" in verdict.reason.lower()
+
+
 def test_a_right_kernel_passes_after_it_was_timed(trial, plans):
     for _ in range(2):
         assert all(isinstance(result, Timing) for result in trial.time([plans["right"], plans["reference"]], 0.01))

@@ -22,3 +22,17 @@ extern "C" int drive(const int64_t* table, const int64_t* registers, int threads
   }
   return 0;
 }
+
+[[gnu::noinline]] static void poison_stack() {
+  char area[1 << 19];  // as much as a kernel's tiles may take
+  __builtin_memset(area, 0xff, sizeof area);
+  asm volatile("" : : "r"(area) : "memory");
+}
+
+// A kernel that leaves NaN where the next one will have its local arrays, so that reading one before writing it shows.
+extern "C" int poison(void* const*, const int64_t*, int threads) {
+#pragma omp parallel num_threads(threads)
+  poison_stack();
+  poison_stack();
+  return 0;
+}

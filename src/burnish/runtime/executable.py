@@ -26,7 +26,7 @@ class Executable:
 
     Live, it takes all of the plan's inputs. Given `frozen_weights`, in the order of `plan.weights`, it does the work
     on those once and takes only the other inputs. With `cuda_graph` the first call records, and may raise BuildError.
-    With an `allocator` there is no arena, and every tensor that a kernel writes comes from that.
+    An `allocator` is for checks: all that kernels write comes from it, and C++ kernels find NaN on the stack.
     """
 
     run: Function  # what a call does, for those who count the cost of one more frame; `refresh` replaces it

@@ -125,6 +125,9 @@ class Program:
         """One native call for them all. The table's layout is described in driver.cpp."""
         registers: dict[str, int] = {}
         table: list[int] = []
+        if self._allocator:
+            poison = Launch(replace(cpp.driver(), name="poison"), (), ())
+            launches = [each for launch in launches for each in (poison, launch)]
         for launch in launches:
             table += [self._kernel_address(launch.kernel), len(launch.reads + launch.writes), len(launch.sizes)]
             for base, offset in self._operands(launch):
