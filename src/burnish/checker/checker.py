@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import os
 import secrets
 import time
@@ -92,9 +93,11 @@ class Checker:
         options = replace(options, seed=secrets.randbits(31) if options.seed is None else options.seed)
         path = Path(candidate) if isinstance(candidate, str | os.PathLike) else None
         self._refuse_the_impossible(path, options)
-        with closing(self._solution(candidate, options)) as solution, self._borrowed():
-            instance = given if isinstance(given, Instance) else self._instance(given, options.mode != "train")
-            assessment = Inquiry(source, solution, options, self._spares.paused).run(instance)
+        with closing(self._solution(candidate, options)) as solution:
+            importlib.import_module("torch._dynamo")  # takes seconds: while the guest starts, and the card is free
+            with self._borrowed():
+                instance = given if isinstance(given, Instance) else self._instance(given, options.mode != "train")
+                assessment = Inquiry(source, solution, options, self._spares.paused).run(instance)
         seconds = time.perf_counter() - start
         if source and options.allclose:
             with closing(self._solution(candidate, options)) as unspoilt, self._borrowed():

@@ -105,7 +105,7 @@ class Instance:
     def work(self) -> Work:
         """Of a model that cannot be traced whole, only the bytes that go in and come out are known."""
         example = self.example
-        with suppress(capture.Inexpressible):
+        with suppress(capture.Inexpressible), released(example.device):
             return roofline.work(capture.export(example.model, example.args, example.kwargs, example.results).plan)
         given = [*Flat((example.args, example.kwargs)).tensors, *weights_of(example.model).values()]
         return Work(sum(tensor.nbytes for tensor in given) + self.result_bytes, 0)

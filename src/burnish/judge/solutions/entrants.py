@@ -65,7 +65,7 @@ class Guest:
         interpreted = {"TRITON_INTERPRET": "1"} if device.kind == "cpu" else {}
         self._sandbox = Sandbox(limits, interpreted | dict(environment or {}), prefix)
         self.isolation = self._sandbox.isolation
-        self.worker = Worker(WarmHost, device, self._sandbox)
+        self.worker = Worker(Host if prefix else WarmHost, device, self._sandbox)  # a sanitizer allows no profiler
         self.answered, self._has_loaded = 0.0, False
 
     @property

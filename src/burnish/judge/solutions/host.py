@@ -12,7 +12,7 @@ import sys
 import time
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -314,6 +314,9 @@ class WarmHost(Host):
         with Bands():
             outcome.fingerprint(torch.empty_like(torch.nn.functional.conv2d(x @ x, x)).normal_())
         activity.warm_up(device)
+        if self._cards:
+            with suppress(ImportError, AttributeError):
+                importlib.import_module("triton.runtime.cache").triton_key()  # hashes all of Triton
 
 
 def _copy(results: Mapping[str, Tensor], outputs: Mapping[str, Tensor]) -> bool:
