@@ -11,6 +11,7 @@ import torch
 
 from burnish.core.device import Device
 from burnish.judge.solutions.activity import peak_bytes, warm_up, watch
+from burnish.judge.solutions.cupti import Spills
 
 NATIVE = """
 #include <Python.h>
@@ -34,8 +35,8 @@ def double(x, out, n, BLOCK: tl.constexpr):
 SPILLING = """
 extern "C" __global__ void spill(float* x) {
     __shared__ float tile[32];
-    float local[64];
-    for (int i = 0; i < 64; i++) local[i] = x[i];
+    float local[64] = {};
+    for (int i = 0; i < (int)x[0]; i++) local[(int)x[i] & 63] += x[i];
     tile[threadIdx.x] = local[(int)x[threadIdx.x] & 63];
     __syncthreads();
     x[64 + threadIdx.x] = tile[31 - threadIdx.x];
@@ -160,12 +161,28 @@ def test_a_failing_call_leaves_no_profiler_running(device):
     assert watch(lambda: torch.ones(4, device=device), Device.of(device)).kernels
 
 
+def test_spills_are_unknown_where_builds_cannot_be_told_apart():
+    spills = Spills()
+    for build in [("small", 10, 0), ("tiled", 64, 0), ("tiled", 255, 8), ("tiled", 255, 40)]:
+        spills.add(*build)
+    asked = [("small", 16), ("tiled", 64), ("tiled", 255), ("other", 16)]
+    assert [spills.of(*kernel) for kernel in asked] == [0, 0, None, None]
+
+
 def test_the_users_own_profiler_goes_on():
     with torch.autograd.profiler.profile() as theirs:
         activity = watch(lambda: torch.ones(4), Device.of("cpu"))
         torch.zeros(4)
     assert (activity.kernels, activity.peak_bytes) == ((), None)
     assert "aten::zeros" in [event.name for event in theirs.function_events]
+
+
+@pytest.mark.gpu
+def test_the_spills_of_a_kernel_with_few_registers_and_a_plain_name():
+    x = torch.zeros(1, device="cuda")
+    kernel = torch.cuda._compile_kernel('extern "C" __global__ void kernel(float* x) { *x = 1; }', "kernel")
+    kernel(args=[x])
+    assert own(watch(lambda: kernel(args=[x]), Device.of("cuda")))["kernel"].spill_bytes == 0
 
 
 @pytest.mark.gpu

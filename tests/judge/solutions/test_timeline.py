@@ -37,6 +37,10 @@ def test_whose_a_kernel_is(events, is_own):
     assert [kernel.is_own for kernel in timeline.kernels([{"ph": "M", "name": "process_name"}, *events])] == [is_own]
 
 
+def test_a_kernel_called_kernel_gets_its_name_back():
+    assert timeline.kernels(launch("Kernel"))[0].name == "kernel"
+
+
 def test_launches_are_grouped_with_the_costliest_first():
     events = launch("mine", number=1) + launch("mine", number=2) + launch("gemm", "aten::mm", number=3, length=12.0)
     kernels = timeline.grouped(timeline.kernels(events))

@@ -27,7 +27,7 @@ def watch(call: Callable[[], object], device: Device) -> Activity:
             with cupti.spills(device) as spills:
                 peak = peak_bytes(call, device)
             launches = timeline.kernels(_record(call, device, nullcontext()))
-            launches = [replace(each, spill_bytes=spills.get((each.name, each.registers))) for each in launches]
+            launches = [replace(each, spill_bytes=spills.of(each.name, each.registers)) for each in launches]
         else:
             events = _record(call, device, spans.native_calls())
             launches, peak = timeline.calls(events), timeline.peak_bytes(events) if events else None

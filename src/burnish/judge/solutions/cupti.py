@@ -37,19 +37,35 @@ class _Call(ctypes.Structure):
 _Callback = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int, ctypes.c_uint32, ctypes.POINTER(_Call))
 
 
+class Spills:
+    """Bytes a thread. One name can stand for several builds of a kernel, which their registers may tell apart."""
+
+    def __init__(self) -> None:
+        self._builds: dict[str, set[tuple[int | None, int | None]]] = {}
+
+    def add(self, name: str, registers: int | None, size: int | None) -> None:
+        self._builds.setdefault(name, set()).add((registers, size))
+
+    def of(self, name: str, registers: int | None) -> int | None:
+        """The profiler's count of registers is not always the driver's."""
+        builds = self._builds.get(name, set())
+        sizes = {size for count, size in builds if count == registers} or {size for _, size in builds}
+        return sizes.pop() if len(sizes) == 1 else None
+
+
 @contextmanager
-def spills(device: Device) -> Iterator[dict[tuple[str, int | None], int | None]]:
-    """The local memory of a thread of each kernel that is launched, by its name and its registers.
+def spills(device: Device) -> Iterator[Spills]:
+    """Learns the local memory of each kernel that is launched.
 
     CUPTI takes one subscriber, so this cannot run beside the profiler, and learns nothing once the user's own has run.
     """
-    found: dict[tuple[str, int | None], int | None] = {}
+    found = Spills()
 
     def launched(_user: int, _domain: int, number: int, data: ctypes._Pointer[_Call]) -> None:
         call = data.contents
         if call.site == _ON_EXIT and call.kernel and (function := call.parameters[_LAUNCHES[number]]):
             name = torch._C._demangle(call.kernel.decode(errors="replace"))
-            found[name, _attribute(function, _REGISTERS, device)] = _attribute(function, _LOCAL_BYTES, device)
+            found.add(name, _attribute(function, _REGISTERS, device), _attribute(function, _LOCAL_BYTES, device))
 
     callback, subscriber = _Callback(launched), ctypes.c_void_p()
     library = _cupti()

@@ -37,6 +37,7 @@ def kernels(events: Sequence[Event]) -> list[Launched]:
     launches = []
     for event in _of(events, "kernel", "gpu_memcpy", "gpu_memset"):
         name, args = event["name"], event["args"]
+        name = "kernel" if name == "Kernel" else name  # the profiler writes it so, for TensorBoard's sake
         operator = operators.get(args.get("External id"), "")
         # Inductor puts a span of the same name around its launches. Code that was copied from its output has none.
         is_inductors = _INDUCTOR.match(name) and (operator == name or args.get("correlation") in graphs)
