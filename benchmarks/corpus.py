@@ -157,7 +157,8 @@ def main() -> int:
     rows, start = {}, time.perf_counter()
     with ProcessPoolExecutor(flags.jobs, multiprocessing.get_context("spawn")) as pool:
         options = {"seed": flags.seed, "allclose": not flags.no_allclose}
-        names = {pool.submit(_run, entry, flags.device, spares, **options): entry.name for entry in chosen}
+        queue = sorted(chosen, key=lambda entry: not entry.device)  # those that only this device has are the slowest
+        names = {pool.submit(_run, entry, flags.device, spares, **options): entry.name for entry in queue}
         for future in as_completed(names):
             row, details = future.result()
             rows[names[future]] = row
