@@ -1,6 +1,6 @@
 """Mutation testing of the judge: small faults are put into the compiler's kernels, and `Trial.check` must find them.
 
-    python benchmarks/mutants.py [--device cuda] [--count 225] [--seed 0] [--out FILE]
+    python benchmarks/mutants.py [--device cuda] [--count 225] [--seed 0] [--seconds S] [--out FILE]
 
 A CPU runs C++ kernels, and Triton kernels in the interpreter; a GPU runs the Triton ones. Whether a mutant changes the
 function is decided apart from the judge, in mutating/referee.py. Mutants that do not compile are not counted.
@@ -10,6 +10,7 @@ The exit status is 1 if fewer than 99% of those that change the function are rej
 import argparse
 import itertools
 import json
+import math
 import random
 import sys
 import time
@@ -118,14 +119,14 @@ class Court:
             return fault.account
 
 
-def hear_all(device: Device, count: int, seed: int, jobs: int) -> list[dict]:
+def hear_all(device: Device, count: int, seed: int, jobs: int, deadline: float) -> list[dict]:
     courts: SimpleQueue[Court] = SimpleQueue()
 
     def hear(case: Subject | Mutant) -> dict:
         court = courts.get()
         try:
             if isinstance(case, Mutant):
-                return court.hear(case)
+                return court.hear(case) if time.perf_counter() < deadline else {}
             if not (verdict := court.trial(case).check(case.plan)).passed:
                 raise SystemExit(f"The unmutated {case.language} kernel of {case.name} fails. {verdict.reason}")
             return {}
@@ -156,12 +157,13 @@ def main() -> int:
     parser.add_argument("--count", type=int, default=225, help="mutants in each language")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--jobs", type=int, default=max(1, runtime.cores() // 4), help="judges side by side")
+    parser.add_argument("--seconds", type=float, default=math.inf, help="after which the rest are left out")
     parser.add_argument("--out", type=Path)
     flags, start = parser.parse_args(), time.perf_counter()
     torch.set_num_threads(1)
     device = Device.of(flags.device)
 
-    cases = hear_all(device, flags.count, flags.seed, flags.jobs)
+    cases = hear_all(device, flags.count, flags.seed, flags.jobs, start + flags.seconds)
     total = summary(cases)
     lists = {
         "survivors that change the function": [one for one in cases if one["change"] and one["status"] != "rejected"],

@@ -57,11 +57,12 @@ class Family:
 
     def signal(self, number: int) -> list[psutil.Process]:
         """Also those that are born meanwhile."""
-        reached: dict[int, psutil.Process] = {}
+        reached = dict(self._members)
+        send(number, list(reached.values()))
         while fresh := {process.pid: process for process in self.members() if process.pid not in reached}:
             send(number, list(fresh.values()))
             reached |= fresh
-        return list(reached.values())
+        return list(self._members.values())
 
     def exceeds(self, limit: int) -> bool:
         """The resident size is cheap to read, but counts libraries, the parent's memory, and shared pages twice."""

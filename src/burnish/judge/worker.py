@@ -120,6 +120,9 @@ class Worker:
         process.stdin.close()
         process.terminate()
         process.send_signal(signal.SIGCONT)
+        hangup = select.poll()  # it tells at once, where `wait` would look only now and then
+        hangup.register(self._pipe, select.POLLHUP)
+        hangup.poll(1000)
         try:
             process.wait(_STOP_SECONDS)
         except subprocess.TimeoutExpired:
