@@ -118,6 +118,8 @@ RIGHT = {
     "welford": (layer_norm, normed(welford), ROWS),
     "two passes": (layer_norm, normed(two_pass), ROWS),
     "welford's variance": (lambda x: x.var(-1, correction=0, keepdim=True), lambda x: welford(x)[1], ROWS),
+    "mean by a plain sum": (lambda x: torch.var_mean(x, -1)[1].tanh(), lambda x: two_pass(x)[0][:, 0].tanh(), ROWS),
+    "welford's mean": (lambda x: x.mean(-1, keepdim=True), lambda x: welford(x)[0], ROWS),
     "online softmax": (lambda x: x.softmax(-1), online_softmax, ROWS),
     "softmax by lanes": (
         lambda x: x.softmax(-1),
@@ -178,6 +180,12 @@ WRONG = {
     "n for n - 1": (lambda x: x.var(-1), lambda x: x.var(-1, correction=0), LONG),
     "nan dropped by max": (lambda x: x.amax(-1), lambda x: x.nan_to_num(-math.inf).amax(-1), ROWS),
     "nan dropped by relu": (torch.relu, lambda x: torch.where(x > 0, x, 0), ROWS),
+    "nan dropped by the last stage": (
+        lambda a, b: (a @ b).amax(1),
+        lambda a, b: torch.fmax(*(half.amax(1) for half in (a @ b).chunk(2, 1))),
+        MATMUL,
+    ),
+    "row of zeros": (lambda x: F.normalize(x, eps=1e-30), lambda x: x / x.norm(dim=1, keepdim=True), ROWS),
     "truncating division": (lambda a, b: a // b, lambda a, b: a.div(b, rounding_mode="trunc"), INTEGERS),
     "last of tied maxima": (lambda x: x.argmax(1), lambda x: x.shape[1] - 1 - x.flip(1).argmax(1), ROWS),
     "one wrong element": (lambda x: x * 1e-5, lambda x: with_last(x * 1e-5, 0), ROWS),

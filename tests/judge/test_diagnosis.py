@@ -40,7 +40,9 @@ def test_the_place_is_named(words, device):
     assert location.pattern(wrong, int(wrong.sum())).words == words
 
 
-@pytest.mark.parametrize(("share", "words"), [(0.001, "here and there"), (0.03, "here and there"), (0.5, "everywhere")])
+@pytest.mark.parametrize(
+    ("share", "words"), [(0.001, "here and there"), (0.03, "here and there"), (0.5, "all over, among right ones")]
+)
 def test_chance_makes_no_pattern(share, words):
     masks = torch.rand(30, 4, 40, 70) < share
     assert {location.pattern(wrong, int(wrong.sum())).words for wrong in masks} == {words}
@@ -106,6 +108,12 @@ BUGS = {
     "epsilon, barely": (layer_norm, lambda x: norm(x, 1.001e-5), ROWS, "epsilon"),
     "n - 1": (layer_norm, lambda x: norm(x, correction=1), ROWS, "n - 1"),
     "store for atomic": (lambda x: x.sum(0), lambda x: x[-8:].sum(0), ROWS, "atomic"),
+    "split sum stored": (
+        lambda a, b: (a - 0.5) @ (b - 0.5),
+        lambda a, b: (a[:, 80:] - 0.5) @ (b[80:] - 0.5),
+        MATMUL,
+        "atomic",
+    ),
     "not reset": (lambda x: x.sum(-1), lambda x: x.sum(-1).cumsum(0), ROWS, "not reset"),
     "nan dropped": (torch.relu, lambda x: torch.where(x > 0, x, 0), ROWS, "NaN dropped"),
     "truncation": (lambda a: a // 7, lambda a: a.div(7, rounding_mode="trunc"), [torch.int64, *ROWS], "truncates"),

@@ -5,9 +5,10 @@ import torch.nn.functional as F
 from burnish.core.precision import Precision
 from burnish.judge import operators
 from burnish.judge.expectation import Expectation, Subject
+from burnish.judge.noise import Noise
 from burnish.judge.oracle import Oracle
 from burnish.judge.outcome import values
-from burnish.judge.rounding import to_tf32
+from burnish.judge.rounding import Rounding, to_tf32
 
 
 def truth(function, *args):
@@ -107,3 +108,21 @@ def test_the_yardstick_is_at_the_permitted_precision(is_permitted):
 def test_batch_norm_writes_only_when_it_trains_in_place(name, training, expected):
     arguments = {"running_mean": torch.ones(1), "running_var": torch.ones(1), "training": training}
     assert operators.written(getattr(torch.ops.aten, name).default, arguments) == expected
+
+
+@pytest.mark.parametrize("norm_first", [False, True])
+@pytest.mark.parametrize("mask", ["none", "padding", "causal"])
+def test_a_noisy_run_of_fused_attention_is_near_its_truth(mask, norm_first, device):
+    layer = torch.nn.TransformerEncoderLayer(16, 2, 32, activation="gelu", batch_first=True, norm_first=norm_first)
+    layer, x = layer.to(device).eval(), torch.randn(3, 6, 16, device=device)
+    hidden = torch.ones(6, 6, dtype=torch.bool, device=device).triu(1)
+    causal, padding = hidden if mask == "causal" else None, hidden[2:5] if mask == "padding" else None
+
+    def function():
+        weights = layer.self_attn(x, x, x, padding, attn_mask=causal)[1]
+        grouped = F.scaled_dot_product_attention(x[None], x[None, :1], x[None, :1], causal, enable_gqa=True)
+        return torch.cat([layer(x, causal, padding), weights, grouped[0]], -1)
+
+    with torch.no_grad(), Oracle(Rounding(Precision(), 0, Noise(), has_nan=False)) as oracle:
+        noisy = oracle.truth(function())
+    assert 1e-6 < (noisy - truth(function)).abs().max() < 1e-4

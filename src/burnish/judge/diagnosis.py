@@ -17,6 +17,7 @@ from burnish.judge.symptoms import Symptoms
 from burnish.judge.trace import Trace
 
 _GRID_LIMIT = 65535
+_WIDEST_EDGE = 2
 _EXPONENTIALS = ("softmax", "exp", "attention", "sigmoid", "tanh", "softplus", "mish", "silu", "elu", "encoder")
 _VARIANCES = ("_norm", "var", "std", "encoder")
 _EPSILONS = (*_VARIANCES, "sqrt")
@@ -157,16 +158,42 @@ def _is_float(case: Case, size: int) -> bool:
     return case.symptoms.part.is_floating_point() and case.symptoms.part.itemsize == size
 
 
+def _is_half_sum(case: Case) -> bool:
+    return _is_float(case, 2) and case.uses(_SUMS) and case.error < 0.3 and not case.is_special
+
+
+def _is_at_a_windows_edge(case: Case) -> bool:
+    is_thin = case.lies("tail", "head") and 0 < case.symptoms.pattern.width <= _WIDEST_EDGE
+    return case.lies("border") or (is_thin and case.uses(["pool", "convolution"]))
+
+
+def _is_scaled(case: Case) -> bool:
+    """Whether all wrong elements are too large, or all too small."""
+    is_larger = case.symptoms.got.abs() > case.symptoms.true.abs()
+    return not 0.1 <= float(is_larger.double().mean()) <= 0.9
+
+
+def _miscounts_terms(case: Case) -> bool:
+    """Terms of one sign shift every sum. Of others, those that are missing have nothing in common with the rest."""
+    got, missing = case.symptoms.got, case.symptoms.true - case.symptoms.got
+    is_part = case.error > 0.1 and len(got) > 100 and bool((got @ missing).abs() < 0.15 * got.norm() * missing.norm())
+    is_shifted = case.mostly(torch.gt) or case.mostly(torch.lt) or _is_scaled(case)
+    return is_part or (len(got) > 2 and is_shifted and not _is_float(case, 2))
+
+
 _HOSTILE = (hazards.huge, hazards.above, hazards.below, hazards.heavy, hazards.rows)
 
 # The first that holds is the guess.
 _RULES: list[tuple[Callable[[Case], object], str]] = [
     (lambda c: c.is_repeat, "a result that was cached, or left over from an earlier call"),
     (
-        lambda c: c.came_with(hazards.nans) and math.isnan(c.symptoms.mismatch.true),
+        lambda c: c.came_with(*hazards.WITH_NAN) and math.isnan(c.symptoms.mismatch.true),
         "NaN dropped by a maximum, a minimum or a comparison",
     ),
-    (lambda c: c.came_with(hazards.nans), "NaN let in from elements that do not count, as by multiplying them by zero"),
+    (
+        lambda c: c.came_with(*hazards.WITH_NAN),
+        "NaN let in from elements that do not count, as by multiplying them by zero",
+    ),
     (lambda c: c.came_with(hazards.infinities), "infinity mishandled, as in inf - inf when a running maximum is -inf"),
     (lambda c: c.has_mixed_columns, "a matmul of split or quantised operands, with no exact path for a wide range"),
     (_is_past_the_grid, "a grid with more than 65,535 blocks along y or z"),
@@ -186,14 +213,15 @@ _RULES: list[tuple[Callable[[Case], object], str]] = [
     (lambda c: c.came_with(hazards.ties) and c.is_special, "0/0, as in a row that is all masked or all alike"),
     (lambda c: c.came_with(hazards.ties), "ties broken the other way, or < for <="),
     (lambda c: c.came_with(hazards.tiny) and c.uses(_EPSILONS), "a wrong or missing epsilon"),
+    (lambda c: c.hazard and _is_half_sum(c), "a half-precision accumulator"),
     (lambda c: c.came_with(hazards.tiny), "cancellation or underflow near zero, as in exp(x) - 1"),
     (lambda c: c.came_with(hazards.below) and c.uses(_EXPONENTIALS), "a running maximum that starts at 0"),
     (
         lambda c: c.came_with(*_HOSTILE),
         "a narrow type, a clamp or an approximation that holds for ordinary values only",
     ),
+    (_is_at_a_windows_edge, "the edges of a window: padding, or the count at a pool's edge"),
     (lambda c: c.lies("tail"), "a missing or wrong tail mask, or a grid that is rounded down"),
-    (lambda c: c.lies("border"), "the edges of a window: padding, or the count at a pool's edge"),
     (lambda c: c.lies("triangle"), "a triangular or causal mask that is missing or wrong"),
     (lambda c: c.is_special and c.symptoms.is_poison, "memory that is never written, in the output or behind it"),
     (_is_transposed, "swapped axes"),
@@ -210,17 +238,17 @@ _RULES: list[tuple[Callable[[Case], object], str]] = [
     (lambda c: c.lies("one", "line", "head"), "an index or a mask that is off by one, or a race"),
     (_miscounts, "n against n - 1 in a variance"),
     (
-        lambda c: c.uses(_EPSILONS) and c.error < 0.02 and _is_scaled_by_row(c),
+        lambda c: c.uses(_EPSILONS) and c.error < 0.02 and _is_scaled(c),
         "a wrong epsilon, or a wrong count in a variance",
     ),
     (_is_offset, "a constant offset: padding lanes in a reduction, or a term that is missing"),
     (lambda c: c.factor, "a constant factor of {factor:.6g}: a missing scale, or a wrong count"),
     (_is_tanh_gelu, "the wrong GELU: the tanh form against the exact one"),
     (
-        lambda c: c.uses(_SUMS) and not c.uses(["var"]) and _is_one_sided(c),
+        lambda c: c.uses(_SUMS) and _miscounts_terms(c),
         "terms that are missing or extra: a tail mask or padding lanes in a reduction, or a store for an atomic",
     ),
-    (lambda c: _is_float(c, 2) and c.uses(_SUMS) and c.error < 0.3, "a half-precision accumulator"),
+    (_is_half_sum, "a half-precision accumulator"),
     (
         lambda c: _is_float(c, 4) and c.uses(operators.PRODUCTS) and 1e-5 < c.error < 1e-3,
         "TF32 or float16 operands in a product, as `tl.dot` takes by default",
@@ -229,17 +257,6 @@ _RULES: list[tuple[Callable[[Case], object], str]] = [
     (lambda c: c.error <= 1e-5, "a little too much rounding: a fast approximation, or a long chain of additions"),
     (lambda c: c.came_with(hazards.signed), "a formula that holds only for inputs and weights like the example's"),
     (lambda c: c.lies("scattered", "some"), "a race, or a branch that few elements take"),
+    (lambda c: c.uses(["convolution"]), "wrong indexing of the filter or the window, or a wrong formula"),
     (lambda c: True, "a wrong formula or wrong indexing"),
 ]
-
-
-def _is_scaled_by_row(case: Case) -> bool:
-    """Whether all wrong elements are a little too large, or all a little too small."""
-    return case.mostly(lambda got, true: got.abs() > true.abs()) or case.mostly(
-        lambda got, true: got.abs() < true.abs()
-    )
-
-
-def _is_one_sided(case: Case) -> bool:
-    is_shifted = case.mostly(torch.gt) or case.mostly(torch.lt)
-    return len(case.symptoms.got) > 2 and (is_shifted or _is_scaled_by_row(case)) and not _is_float(case, 2)

@@ -25,7 +25,8 @@ class Recipe:
 
 
 SIGNED = Recipe("signed inputs")
-NANS = Recipe("inputs with NaN", hazards.nans, masks="padded")
+_LONE_NAN = Recipe("inputs with one NaN", hazards.lone_nan)
+_NANS = Recipe("inputs with NaN", hazards.nans, masks="padded")
 _INFINITIES = Recipe("inputs with infinities", hazards.infinities)
 _TINY = Recipe("tiny inputs", hazards.tiny)
 _HIDDEN = Recipe("masks that hide a whole row", masks="whole rows")
@@ -68,7 +69,7 @@ class Draws:
         if not self._reals():
             return [SIGNED, _HIDDEN, _PADDED]
         columns = _COLUMNS if len({sign for _, sign in self._contracted.values()}) == 2 else ()
-        specials = [NANS] if self._has_products else [NANS, _INFINITIES]  # after a product the two are one class
+        specials = [_NANS, _LONE_NAN if self._has_products else _INFINITIES]  # after a product, infinity is as NaN
         return [BANDED, _TINY, *columns[:1], *specials] if few else [*_SEPARATE, *columns, *specials]
 
     def find_bounds(self, damage: Callable[[], float]) -> None:

@@ -14,7 +14,7 @@ from burnish.core.errors import is_out_of_memory
 from burnish.core.verdict import Check, Finding, Mismatch, Verdict
 from burnish.judge import controls, diagnosis, hazards, location, operators, outcome
 from burnish.judge.controls import Evidence
-from burnish.judge.draws import BANDED, NANS, Draws, Recipe
+from burnish.judge.draws import BANDED, Draws, Recipe
 from burnish.judge.expectation import Expectation
 from burnish.judge.internals import Mode
 from burnish.judge.outcome import Form
@@ -81,7 +81,7 @@ class Examination:
             except Exception as error:
                 _raise_if_fatal(error)
                 continue
-            if recipe is NANS or _nan_share(self.expectation.results) <= _MOSTLY:
+            if recipe.hazard in hazards.WITH_NAN or _nan_share(self.expectation.results) <= _MOSTLY:
                 self._in_full = [*self._in_full, self._draw][:2]
                 yield
             del self.expectation

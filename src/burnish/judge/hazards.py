@@ -53,13 +53,23 @@ def rows(tensor: Tensor, generator: Generator) -> None:
 
 
 def ties(tensor: Tensor, generator: Generator) -> None:
+    """With a line of zeros along each dimension, as padding and ReLUs leave."""
     tensor.clamp_(-2, 2).round_().add_(0.0)  # the sum turns -0.0 into 0.0
+    for dim, size in enumerate(tensor.shape):
+        if size > 2:
+            tensor.select(dim, 1).zero_()
 
 
 def nans(tensor: Tensor, generator: Generator) -> None:
     """One at the very end, where a tail is handled, and one anywhere."""
     if tensor.numel():
         tensor[_anywhere(tensor, generator)] = tensor[(-1,) * tensor.ndim] = math.nan
+
+
+def lone_nan(tensor: Tensor, generator: Generator) -> None:
+    """After a product, two may reach every partial result, and hide a last stage that drops them."""
+    if tensor.numel():
+        tensor[(0,) * tensor.ndim] = math.nan
 
 
 def infinities(tensor: Tensor, generator: Generator) -> None:
@@ -69,6 +79,7 @@ def infinities(tensor: Tensor, generator: Generator) -> None:
         tensor[(0,) * tensor.ndim] = -math.inf
 
 
+WITH_NAN = (nans, lone_nan)
 BANDS: tuple[Hazard, ...] = (signed, tiny, huge, above, below, heavy, rows, ties)
 
 
@@ -79,7 +90,11 @@ def banded(tensor: Tensor, generator: Generator) -> None:
 
 
 def _anywhere(tensor: Tensor, generator: Generator) -> tuple[int, ...]:
-    return tuple(int(torch.randint(size, (), generator=generator, device=tensor.device)) for size in tensor.shape)
+    """But not in line with the first element."""
+    picks = (
+        torch.randint(min(1, size - 1), size, (), generator=generator, device=tensor.device) for size in tensor.shape
+    )
+    return tuple(map(int, picks))
 
 
 def _offset(tensor: Tensor) -> float:

@@ -14,6 +14,7 @@ class Mode(TorchDispatchMode):
     """Sees every operator that runs inside it. Arguments come by their names in the schema."""
 
     supports_higher_order_operators = True
+    is_below_autograd = False  # which otherwise has taken composite operators, such as matmul, apart
 
     def handle(self, op: OpOverload, arguments: dict[str, Any]) -> Any:
         raise NotImplementedError
@@ -22,7 +23,7 @@ class Mode(TorchDispatchMode):
         kwargs = kwargs or {}
         if not isinstance(op, OpOverload):
             return op(*args, **kwargs)
-        if torch.is_inference_mode_enabled() and op._can_decompose():  # elsewhere autograd has done this already
+        if (self.is_below_autograd or torch.is_inference_mode_enabled()) and op._can_decompose():
             with self:
                 return op.decompose(*args, **kwargs)
         return self.handle(op, dict(zip(parameters(op), args, strict=False)) | kwargs)
@@ -56,3 +57,8 @@ def parameters(op: OpOverload) -> tuple[str, ...]:
 
 def convolution_without_cudnn(**arguments: Any) -> torch.Tensor:
     return torch._convolution(**arguments, benchmark=False, deterministic=False, cudnn_enabled=False, allow_tf32=False)
+
+
+def softmax_or_zeros(scores: torch.Tensor) -> torch.Tensor:
+    """Along the last dimension, with zeros for a row that is all hidden."""
+    return torch.ops.aten._safe_softmax(scores, -1)

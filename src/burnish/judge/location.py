@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import torch
@@ -14,6 +14,7 @@ Kind = Literal["one", "line", "tail", "head", "later", "border", "periodic", "tr
 
 _CHANCE = 1e-3  # a pattern counts when scattered elements would show it less often than this
 _MOSTLY = 0.3  # a ReLU or a clamp leaves many elements right by luck
+_NEARLY_ALL = 0.9
 _LONGEST_PERIOD = 1024
 
 
@@ -22,6 +23,7 @@ class Pattern:
     kind: Kind
     words: str  # completes "They lie ..."
     start: int = 0  # for a tail, or for all but a head: the first index or offset that is wrong
+    width: int = 0  # of a tail or a head, in indices along its dimension
 
 
 def unravelled(offset: int, shape: Sequence[int]) -> tuple[int, ...]:
@@ -47,10 +49,12 @@ def pattern(wrong: Tensor, count: int) -> Pattern:
         return flat
     if along:
         first = min(along, key=lambda each: each.kind in ("line", "some"))
-        return Pattern(first.kind, ", ".join(each.words for each in along), first.start)
+        return replace(first, words=", ".join(each.words for each in along))
     if plane:
         return plane
-    return Pattern("all", "everywhere") if count > _MOSTLY * wrong.numel() else Pattern("scattered", "here and there")
+    if count <= _MOSTLY * wrong.numel():
+        return Pattern("scattered", "here and there")
+    return Pattern("all", "everywhere" if count > _NEARLY_ALL * wrong.numel() else "all over, among right ones")
 
 
 def _along(wrong: Tensor, dim: int, count: int) -> Pattern | None:
@@ -70,9 +74,9 @@ def _along(wrong: Tensor, dim: int, count: int) -> Pattern | None:
         if last == size - 1 and width > size / 2:
             return Pattern("later", f"in all but the first {one if first == 1 else f'{first} {several}'}{of}", first)
         if last == size - 1:
-            return Pattern("tail", f"in the last {extent}{of}", first)
+            return Pattern("tail", f"in the last {extent}{of}", first, width)
         if first == 0:
-            return Pattern("head", f"in the first {extent}{of}")
+            return Pattern("head", f"in the first {extent}{of}", 0, width)
         return Pattern("line", f"in {one} {first}{of}" if width == 1 else f"in {several} {first} to {last}{of}")
     if not _is_telling(many / size, count, size):
         return None

@@ -27,9 +27,7 @@ PRODUCTS = {
     "convolution": ("input", "weight"),
 }
 
-# Whole layers, with products inside.
 RECURRENT = {"_cudnn_rnn", "mkldnn_rnn_layer"}
-ATTENDING = {"scaled_dot_product_attention", "_native_multi_head_attention", "_transformer_encoder_layer_fwd"}
 
 # They take `dim` and `keepdim`.
 REDUCTIONS = {
@@ -68,7 +66,7 @@ def is_pointwise(op: OpOverload) -> bool:
 
 
 def has_products(op: OpOverload) -> bool:
-    return name(op) in PRODUCTS or name(op) in RECURRENT or name(op) in ATTENDING or "attention" in name(op)
+    return name(op) in PRODUCTS or name(op) in RECURRENT or "attention" in name(op) or "encoder_layer" in name(op)
 
 
 def is_factory(op: OpOverload) -> bool:

@@ -10,13 +10,14 @@ from __future__ import annotations
 
 import math
 import random
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from burnish.core.precision import Precision
-from burnish.judge import internals, operators, specials, widened
+from burnish.judge import attention, internals, operators, specials, widened
 from burnish.judge.internals import Mode, OpOverload
 from burnish.judge.noise import Noise
 from burnish.judge.operators import Arguments
@@ -46,8 +47,6 @@ _COMPOSITES = {
     *("mse_loss", "huber_loss", "smooth_l1_loss", "nll_loss_forward", "nll_loss2d_forward", "binary_cross_entropy"),
 }
 
-_LAYERS = operators.RECURRENT | operators.ATTENDING
-
 
 def roundoff(dtype: torch.dtype) -> float:
     return torch.finfo(dtype).eps / 2
@@ -76,6 +75,8 @@ class Rounding(Mode):
     With no `run` there is no noise, and all that is left is the rounding of operands that `precision` permits.
     """
 
+    is_below_autograd = True
+
     def __init__(self, precision: Precision, run: int | None, noise: Noise, has_nan: bool) -> None:
         super().__init__()
         self._precision, self._noise = precision, noise
@@ -100,10 +101,10 @@ class Rounding(Mode):
 
     def jostled(self, op: OpOverload, arguments: Arguments) -> Arguments:
         """For a whole layer: operands that are off by what its products may be, which moves it as their errors do."""
-        if not self._gain or operators.name(op) not in _LAYERS:
+        if not self._gain or not operators.has_products(op):
             return arguments
-        operands = {key: item for key, item in arguments.items() if key not in specials.MASKS}
-        terms = max(tensor.size(-1) for tensor in operators.tensors(operands) if _is_real(tensor) and tensor.ndim > 1)
+        operands = {key: item for key, item in arguments.items() if key != "mask"}
+        terms = max([1, *(item.size(-1) for item in operators.tensors(operands) if _is_real(item) and item.ndim > 1)])
         share = _product_error(terms) * self._unit + _TF32 * self._is_tf32(op)
 
         def moved(tensor: Tensor) -> Tensor:
@@ -118,8 +119,11 @@ class Rounding(Mode):
             return op(**arguments)
         if name in operators.PRODUCTS and "out" not in arguments:
             return self._product(op, arguments)
-        if name in _LAYERS:
-            return self._layer(op, arguments)
+        if name in attention.DEFINITIONS:
+            with self:
+                return attention.DEFINITIONS[name](SimpleNamespace(**arguments))
+        if name in operators.RECURRENT:
+            return self._recurrence(op, arguments)
         if self._minds_nan:
             masked = specials.masking(name, arguments, self._skips)
             is_in_place = masked is not arguments and "self" in operators.written(op, arguments)
@@ -165,6 +169,7 @@ class Rounding(Mode):
         if not terms.numel() or not _floats(result):
             return result
         error = self._summation_error(_as_rows(terms, arguments)).view(result.shape)
+        self._set_unbounded(result, result)
         return self._disturb(result, error * (result.numel() / terms.numel() if operators.name(op) == "mean" else 1))
 
     def _variance(self, op: OpOverload, arguments: Arguments) -> Any:
@@ -181,8 +186,12 @@ class Rounding(Mode):
         error = self._summation_error(squares) / count + 2 * self._unit * mean.abs() * variance.sqrt() + mean_error**2
         self._disturb(spread, spread * (error / variance).view(spread.shape))
         for tensor in means:
-            self._disturb(tensor, mean_error.view(tensor.shape))
+            self._disturb(self._set_unbounded(tensor, mean.view(tensor.shape)), mean_error.view(tensor.shape))
         return result
+
+    def _set_unbounded(self, total: Tensor, plain: Tensor) -> Tensor:
+        """Where a `plain` sum is infinite, Welford's and Kahan's are NaN."""
+        return total.copy_(total.where(plain.isfinite(), plain if self._skips else math.nan))
 
     def _summation_error(self, rows: Tensor) -> Tensor:
         """Of each row's sum, when long chains of terms go into one accumulator each."""
@@ -211,12 +220,11 @@ class Rounding(Mode):
         error = torch.hypot(spread, result).mul_(_product_error(terms) * self._unit)
         return self._disturb(result, error.add_(spread, alpha=_TF32) if is_tf32 else error)
 
-    def _layer(self, op: OpOverload, arguments: Arguments) -> Any:
-        kernel, arguments = widened.kernel(op), self.jostled(op, arguments)
-        result = specials.attention(kernel, arguments, self._skips) if self._minds_nan else kernel(**arguments)
-        terms = arguments["key"].size(-2) if "key" in arguments else 1
+    def _recurrence(self, op: OpOverload, arguments: Arguments) -> Any:
+        """Noise for each of its thousands of steps would take too long."""
+        result = widened.kernel(op)(**self.jostled(op, arguments))
         for tensor in _floats(result) if self._gain else ():
-            self._disturb(tensor, tensor * ((_FUNCTION + _product_error(terms)) * self._unit))
+            self._disturb(tensor, tensor * (2 * _FUNCTION * self._unit))
         return result
 
     def _is_tf32(self, op: OpOverload) -> bool:

@@ -5,17 +5,12 @@ Some `skip` such a term, and lose a NaN in it. Others add minus infinity or mult
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from burnish.judge import operators
 from burnish.judge.operators import Arguments
-
-MASKS = ("attn_mask", "mask")
 
 _HIDING = -1e30  # a score that is no more than this is a masked one
 
@@ -49,27 +44,3 @@ def masking(name: str, arguments: Arguments, skips: bool) -> Arguments:
         hides = other == 0 if name == "mul" else other <= _HIDING
         return arguments | {"self": one.masked_fill(hides & one.isnan(), 0.0)}
     return arguments
-
-
-def attention(kernel: Callable[..., Any], arguments: Arguments, skips: bool) -> Any:
-    """What two stand-ins for a NaN leave the same, it does not reach; what it reaches without the mask, it may."""
-    result = kernel(**arguments)
-    if not arguments.get("is_causal") and all(arguments.get(key) is None for key in MASKS):
-        return result
-    if skips:
-        one, other = (operators.tensors(kernel(**_without_nan(arguments, value))) for value in (1.0, -2.0))
-        for tensor, first, second in zip(operators.tensors(result), one, other, strict=True):
-            tensor.copy_(first.where(first == second, tensor))
-    else:
-        unmasked = {key: None for key in (*MASKS, "mask_type") if key in arguments}
-        reached = kernel(**arguments | unmasked | ({"is_causal": False} if "is_causal" in arguments else {}))
-        for tensor, spread in zip(operators.tensors(result), operators.tensors(reached), strict=True):
-            tensor.masked_fill_(spread.isnan(), math.nan)
-    return result
-
-
-def _without_nan(arguments: Arguments, value: float) -> Arguments:
-    def replaced(tensor: Tensor) -> Tensor:
-        return tensor.masked_fill(tensor.isnan(), value) if tensor.is_floating_point() else tensor
-
-    return operators.mapped(Tensor, replaced, arguments)

@@ -37,7 +37,7 @@ def plain_attention(op: OpOverload, wide: Arguments) -> tuple[OpOverload, Argume
 
 
 def _convolution(**arguments: Any) -> Tensor:
-    """Patches and a matmul reach a GPU's float64 tensor cores, and cuDNN's kernels do not."""
+    """As patches and a matmul: cuDNN's float64 kernels are slow for some shapes, transposed ones above all."""
     source, weight = arguments["input"], arguments["weight"]
     unfolded = source.shape[2:].numel() * weight.shape[1:].numel()
     if source.is_cuda and arguments["groups"] == 1 and unfolded <= _MOST_UNFOLDED:

@@ -1,0 +1,67 @@
+"""PyTorch's fused attention in simple operators, so that noise gets inside. Arguments are named as in the schemas."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from burnish.judge import internals
+
+
+def _scaled_dot_product(given: SimpleNamespace) -> Tensor:
+    query, key, value, mask = given.query, given.key, given.value, given.attn_mask
+    if given.enable_gqa:
+        key, value = (tensor.repeat_interleave(query.size(-3) // tensor.size(-3), -3) for tensor in (key, value))
+    scores = query @ key.mT * (query.size(-1) ** -0.5 if given.scale is None else given.scale)
+    if given.is_causal:
+        scores = scores.masked_fill(scores.new_ones(scores.shape[-2:], dtype=torch.bool).triu(1), -math.inf)
+    if mask is not None:
+        scores = scores.masked_fill(~mask, -math.inf) if mask.dtype == torch.bool else scores + mask
+    return internals.softmax_or_zeros(scores) @ value
+
+
+def _multi_head(given: SimpleNamespace) -> tuple[Tensor, Tensor | None]:
+    result, weights = _attended(given, (given.query, given.key, given.value), given.num_head)
+    if not getattr(given, "need_weights", True):
+        return result, None
+    return result, weights.mean(1) if getattr(given, "average_attn_weights", True) else weights
+
+
+def _encoder_layer(given: SimpleNamespace) -> Tensor:
+    def attend(x: Tensor) -> Tensor:
+        return _attended(given, (x, x, x), given.num_heads)[0]
+
+    def feed(x: Tensor) -> Tensor:
+        hidden = F.linear(x, given.ffn_weight_1, given.ffn_bias_1)
+        return F.linear(F.gelu(hidden) if given.use_gelu else hidden.relu(), given.ffn_weight_2, given.ffn_bias_2)
+
+    x = given.src
+    norms = (given.norm_weight_1, given.norm_bias_1), (given.norm_weight_2, given.norm_bias_2)
+    for block, (weight, bias) in zip((attend, feed), norms, strict=True):
+        norm = x.shape[-1:], weight, bias, given.eps
+        x = x + block(F.layer_norm(x, *norm)) if given.norm_first else F.layer_norm(x + block(x), *norm)
+    return x
+
+
+def _attended(given: SimpleNamespace, sources: tuple[Tensor, ...], heads: int) -> tuple[Tensor, Tensor]:
+    projections = zip(sources, given.qkv_weight.chunk(3), given.qkv_bias.chunk(3), strict=True)
+    query, key, value = (F.linear(*operands).unflatten(-1, (heads, -1)).transpose(1, 2) for operands in projections)
+    scores = query @ key.mT * query.size(-1) ** -0.5
+    if (mask := getattr(given, "mask", None)) is not None:
+        is_padding = getattr(given, "mask_type", None) == 1 and mask.ndim == 2
+        scores = scores.masked_fill((mask[:, None, None] if is_padding else mask) != 0, -math.inf)
+    weights = scores.softmax(-1)
+    return F.linear((weights @ value).transpose(1, 2).flatten(2), given.proj_weight, given.proj_bias), weights
+
+
+DEFINITIONS: dict[str, Callable[[SimpleNamespace], Any]] = {
+    "scaled_dot_product_attention": _scaled_dot_product,
+    "_native_multi_head_attention": _multi_head,
+    "_transformer_encoder_layer_fwd": _encoder_layer,
+}
