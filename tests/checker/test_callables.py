@@ -205,3 +205,13 @@ def test_an_optimised_model_passes():
 def test_bad_arguments(arguments, options, words):
     with pytest.raises(burnish.BurnishError, match=words):
         burnish.check(*arguments, **options)
+
+
+def test_a_reference_that_fails_on_timed_values_condemns_nobody():
+    def reference(x):
+        if x.min() > 0 and x.max() < 2:
+            raise ValueError("too near to one")
+        return x.exp()
+
+    found = check(reference, torch.exp, torch.linspace(1.9, 2.0, 64))
+    assert found.status == "inconclusive" and "PyTorch raised ValueError" in found.reason

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import statistics
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 
-from burnish.core.verdict import Speedup, Timing
+from burnish.core.errors import first_line
+from burnish.core.verdict import Speedup, Timing, Verdict
 from burnish.judge import outcome, timing
 from burnish.judge.fault import Fault
 from burnish.judge.solutions.bursts import Bursts, Side
@@ -85,7 +88,7 @@ class Heats:
             if not 0 < act.seconds <= seconds:
                 raise Decided(rejection("clock", f"It reported {act.seconds:.3g} s for a call of {seconds:.3g} s."))
         else:
-            with stage.as_reference():
+            with _not_its_fault(), stage.as_reference():
                 act, seconds = stage.perform(entrant, probe)
         calls.append((act.seconds, seconds))
         return act
@@ -95,7 +98,8 @@ class Heats:
         if stage.has_state:
             stage.ask(self._solution, Host.give_weights)
             self._stage.rewind()
-        examination.expect(draw, None)
+        with _not_its_fault():
+            examination.expect(draw, None)
         stage.make_room(examination.expectation)
         if changed := stage.changed(with_weights=False):
             raise self._hearing.reject("inputs", f"it changed {changed}")
@@ -122,3 +126,12 @@ class Heats:
         note = f"Its process reported {reported.seconds:.3g} s a call, which the trusted clock does not bear out."
         self._hearing.notes.append(f"{note} The time given is that clock's.")
         return Timing(tuple(sample * seconds / reported.seconds for sample in reported.samples))
+
+
+@contextmanager
+def _not_its_fault() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        account = error.account if isinstance(error, Fault) else f"raised {first_line(error)}"
+        raise Decided(Verdict("inconclusive", f"On values like the example's, PyTorch {account}.")) from None
