@@ -21,12 +21,13 @@ from burnish.judge.solutions.stage import Stage, with_usual_strides
 SOLUTION = "solution"
 EXAMPLE = "the example inputs"
 
+_LATE_DRAWS = 3
 _LIKELY: dict[Check, str] = {
     "inputs": "an operation in place, or a result written over an operand",
     "bounds": "a missing or wrong tail mask on a store",
     "lifetime": "one output buffer, reused by every call",
     "globals": "a setting that belongs inside a `with` block, or tampering",
-    "stream": "a launch on another stream than the current one, with no wait between the two",
+    "stream": "a launch on another stream than the current one, with no wait between the two; or a race",
     "weights": "weights that are ignored, or were folded once and have gone stale",
     "timed values": "a cached result, a race, or work that is skipped once the checks seem to be over",
     "clock": "a timer that was tampered with",
@@ -92,14 +93,14 @@ class Hearing:
             self.screen.learn(stage.results(self.entrant, expectation), expectation.results)
 
     def try_draws(self) -> Verdict:
-        is_first = True
+        """On a GPU the first draws arrive late, until one call was queued whole before they did."""
+        is_late = self.stage.device.kind == "cuda"
         with self.blaming():
-            for _ in self._draws:
-                if is_first and not self._passes("late" if self.stage.device.kind == "cuda" else "poisoned"):
-                    raise Decided(self._attributed())
-                if not is_first:
-                    self._require("poisoned")
-                is_first, self.stage.reference.seed = False, self.dice.getrandbits(31)
+            for number, _ in enumerate(self._draws):
+                if not self._passes("late" if is_late else "poisoned"):
+                    raise Decided(self._attributed(is_late, is_first=number == 0))
+                is_late = is_late and self._last.was_too_slow and number + 1 < _LATE_DRAWS
+                self.stage.reference.seed = self.dice.getrandbits(31)
         verdict = self.examination.verdict(SOLUTION)
         if not verdict.passed:
             raise Decided(verdict)
@@ -136,6 +137,7 @@ class Hearing:
             stage.ask(self.entrant, Host.give_weights)
         finally:
             expectation.trace.undo()  # a callable may share the reference's weights
+        self._last = act
         self.first_call_seconds += seconds * may_compile
         if act.fault:
             raise self.reject(act.fault[0], f"it {act.fault[1]}")
@@ -147,13 +149,13 @@ class Hearing:
         self.examination.grade(name, form, stage.results(self.entrant, expectation))
         return self.examination.is_open(name)
 
-    def _attributed(self) -> Verdict:
+    def _attributed(self, was_late: bool, is_first: bool) -> Verdict:
         """The first fresh draw changes the values, the weights and the stream's timing. Which of them did it?"""
         reference = self.stage.reference
-        if self.stage.device.kind == "cuda" and self._passes("poisoned", "in step"):
+        if was_late and self._passes("poisoned", "in step"):
             return self.blamed_on("stream", "It is right when the whole device is idle before and after the call.")
         verdict = self.examination.verdict(SOLUTION)
-        if not reference.redrawn:
+        if not (is_first and reference.redrawn):
             return verdict
         self.examination.with_example_weights(reference.examples)
         if not self._passes("poisoned", "with old weights"):

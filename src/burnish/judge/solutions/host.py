@@ -15,7 +15,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import torch
 from torch import Tensor, nn
@@ -32,7 +32,7 @@ from burnish.judge.outcome import OWN_MEMORY, Form
 from burnish.judge.reference import Function, Signature, Slot, attributes_kept, seed_generators, weights_of
 from burnish.judge.shared import Shared
 from burnish.judge.solutions import activity, surroundings, weights
-from burnish.judge.solutions.probes import EarlierResults, delay
+from burnish.judge.solutions.probes import EarlierResults, LateInputs
 from burnish.judge.solutions.surroundings import Surroundings
 from burnish.judge.solutions.weights import Holdings, all_tensors
 
@@ -75,9 +75,13 @@ class Act:
     form: Form
     seconds: float
     fault: tuple[Check, str] | None = None  # the words complete "it ..."
+    was_too_slow: bool = False  # the late inputs arrived before all was queued, so a missing wait may not show
 
 
 class Host:
+    # Streams that share one of the card's queues run in order, which would hide a missing wait.
+    environment: ClassVar = {"CUDA_DEVICE_MAX_CONNECTIONS": "32"}
+
     _model: Function
     _setting: Setting
     _shared: Shared
@@ -101,6 +105,7 @@ class Host:
         self._outputs: dict[str, Tensor] = {}
         self._undelivered: dict[str, Tensor] = {}
         self._ring: list[tuple[list[Tensor], dict[str, Tensor]]] = []
+        self._late_calls = itertools.count()
         self._earlier = EarlierResults()
         self._rehearsal: list[Tensor] | None = None
 
@@ -180,6 +185,7 @@ class Host:
         args, kwargs = self._setting.signature.filled(inputs)
         with self._calling(), ExitStack() as probing:
             bands = probing.enter_context(Bands()) if probe == "banded" else None
+            late = self._late_inputs(inputs) if probe == "late" else None
             self._prepare(probe, inputs, probing)
             seed_generators(seed, self._cards)
             start = time.perf_counter()
@@ -190,6 +196,7 @@ class Host:
             probing.close()
             results = outcome.values(returned)
             self._deliver(results)
+            was_too_slow = bool(late and late.have_arrived())
             timing.synchronize(self._device)
         form = outcome.form(returned, inputs[: self._setting.named])
         if probe in ("timed", "moved"):
@@ -199,7 +206,7 @@ class Host:
         fault = self._fault(bands)
         if not self._setting.rewinds:  # a reference with state may overwrite its own results
             self._earlier.add(result for name, result in results.items() if form[name].get("memory") == OWN_MEMORY)
-        return Act(form, seconds, fault)
+        return Act(form, seconds, fault, was_too_slow)
 
     def take_ring(self, ring: Shared) -> None:
         """For each of several calls it has the arguments' tensors, then room for the results."""
@@ -269,8 +276,6 @@ class Host:
         arguments = self._arguments(inputs)
         if probe == "banded":  # under which an optimised model runs its original, through no fault of the user's
             probing.enter_context(warnings.catch_warnings(action="ignore", category=FallbackWarning))
-        if probe == "late" and self._evict:
-            delay(arguments, self._evict)
         if probe in ("poisoned", "late"):
             probing.enter_context(memory.poisoned(map(Layout.of, self._outputs.values())))
         if probe in ("timed", "moved"):
@@ -282,6 +287,10 @@ class Host:
                     outcome.fingerprint(argument)
         if probe != "late":
             timing.synchronize(self._device)
+
+    def _late_inputs(self, inputs: Sequence[Tensor]) -> LateInputs:
+        """Each time they come later."""
+        return LateInputs(self._arguments(inputs), timing.evictor(self._device), next(self._late_calls))
 
     def _rehearse(self) -> None:
         """A process that has just woken up is slow for a while. So short calls are run in, on values seen before."""

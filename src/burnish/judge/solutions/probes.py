@@ -32,17 +32,26 @@ class EarlierResults:
         return any(storage is not None and _fingerprint(storage) != before for storage, before in alive)
 
 
-def delay(arguments: Sequence[Tensor], busy: timing.Work) -> None:
-    """The arguments get their values only after other work on the stream. Until then the floats among them are NaN."""
-    floats = [operators.distinct(tensor) for tensor in arguments if tensor.is_cuda and tensor.is_floating_point()]
-    values = [tensor.clone() for tensor in floats]
-    for tensor in floats:
-        tensor.fill_(torch.nan)
-    torch.cuda.synchronize()
-    for _ in range(_DELAYS):
-        busy()
-    for tensor, value in zip(floats, values, strict=True):
-        tensor.copy_(value)
+class LateInputs:
+    """The arguments get their values only after other work on the stream. Until then the floats among them are NaN.
+
+    It holds those values, so it must live until the device is idle.
+    """
+
+    def __init__(self, arguments: Sequence[Tensor], busy: timing.Work, attempt: int) -> None:
+        floats = [operators.distinct(tensor) for tensor in arguments if tensor.is_cuda and tensor.is_floating_point()]
+        self._values = [tensor.clone() for tensor in floats]
+        for tensor in floats:
+            tensor.fill_(torch.nan)
+        torch.cuda.synchronize()
+        for _ in range(_DELAYS << 2 * attempt):
+            busy()
+        self._arrival = torch.cuda.current_stream().record_event()
+        for tensor, value in zip(floats, self._values, strict=True):
+            tensor.copy_(value)
+
+    def have_arrived(self) -> bool:
+        return self._arrival.query()
 
 
 def _fingerprint(storage: UntypedStorage) -> int:
