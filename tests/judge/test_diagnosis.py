@@ -57,6 +57,10 @@ def unwritten(x):
     return torch.full_like(x, -1, dtype=torch.int32).view(torch.float32)
 
 
+def truncated(x):
+    return (x.view(torch.int32) & ~0x1FFF).view(torch.float32)
+
+
 def norm(x, eps=1e-5, correction=0):
     return (x - x.mean(-1, keepdim=True)) * torch.rsqrt(x.var(-1, keepdim=True, correction=correction) + eps)
 
@@ -103,6 +107,7 @@ BUGS = {
     "half accumulator": (lambda x: x.sum(-1), half_sum, [torch.bfloat16, *ROWS], "half-precision accumulator"),
     "half inside": (torch.sigmoid, lambda x: x.half().sigmoid().float(), ROWS, "half precision"),
     "silent tf32": (torch.mm, lambda a, b: to_tf32(a) @ to_tf32(b), MATMUL, "TF32"),
+    "truncated tf32": (torch.mm, lambda a, b: truncated(a) @ truncated(b), MATMUL, "cut down to TF32"),
     "tanh gelu": (F.gelu, lambda x: F.gelu(x, approximate="tanh"), ROWS, "GELU"),
     "epsilon": (layer_norm, lambda x: norm(x, 1e-6), ROWS, "epsilon"),
     "epsilon, barely": (layer_norm, lambda x: norm(x, 1.001e-5), ROWS, "epsilon"),

@@ -158,6 +158,11 @@ def _is_float(case: Case, size: int) -> bool:
     return case.symptoms.part.is_floating_point() and case.symptoms.part.itemsize == size
 
 
+def _is_truncated(case: Case) -> bool:
+    is_small = _is_float(case, 4) and 1e-4 < case.error < 2e-3 and case.mostly(lambda got, true: got.abs() < true.abs())
+    return is_small and case.uses(operators.PRODUCTS) and not case.uses(_EPSILONS)
+
+
 def _is_half_sum(case: Case) -> bool:
     return _is_float(case, 2) and case.uses(_SUMS) and case.error < 0.3 and not case.is_special
 
@@ -235,6 +240,7 @@ _RULES: list[tuple[Callable[[Case], object], str]] = [
         "division of negatives that truncates where it should floor",
     ),
     (lambda c: c.mostly(lambda got, _: got == 0), "elements that are left at zero"),
+    (_is_truncated, "operands of a product cut down to TF32 without rounding, as `tl.dot` does by default"),
     (lambda c: c.lies("one", "line", "head"), "an index or a mask that is off by one, or a race"),
     (_miscounts, "n against n - 1 in a variance"),
     (

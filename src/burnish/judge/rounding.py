@@ -224,7 +224,9 @@ class Rounding(Mode):
         """Noise for each of its thousands of steps would take too long."""
         result = widened.kernel(op)(**self.jostled(op, arguments))
         for tensor in _floats(result) if self._gain else ():
-            self._disturb(tensor, tensor * (2 * _FUNCTION * self._unit))
+            # A state that is small now may have been as large as its neighbours, and have cancelled.
+            earlier = tensor.square().mean(-1, keepdim=True).sqrt_().clamp_(max=1.0)
+            self._disturb(tensor, earlier.add(tensor.abs(), alpha=2 * _FUNCTION).mul_(self._unit))
         return result
 
     def _is_tf32(self, op: OpOverload) -> bool:
