@@ -166,6 +166,11 @@ RIGHT = {
 WRONG = {
     "missing tail mask": (lambda x: x.sum(-1), lambda x: x[:, :-1].sum(-1), LONG),
     "max from 0": (lambda x: x.amax(-1), lambda x: x.amax(-1).clamp(min=0), ROWS),
+    "max of products from 0": (
+        lambda a, b: (a @ b).amax(1),
+        lambda a, b: (a @ b).amax(1).clamp(min=0),
+        [(4, 160), (160, 720)],
+    ),
     "no max subtraction": (lambda x: x.softmax(-1), lambda x: x.exp() / x.exp().sum(-1, keepdim=True), ROWS),
     "online softmax of -inf": (lambda x: x.softmax(-1), lambda x: online_softmax(x, -math.inf), ROWS),
     "variance from two sums": (layer_norm, normed(two_sums), ROWS),

@@ -22,12 +22,14 @@ class Recipe:
     hazard: Hazard = hazards.signed
     masks: Masks = "random"
     columns: int = 0  # columns are scaled by up to so many binades either way, and the other factor makes up for it
+    opposes: bool = False  # weights and right factors are positive, and all else is negative
 
 
 SIGNED = Recipe("signed inputs")
 _LONE_NAN = Recipe("inputs with one NaN", hazards.lone_nan)
 _NANS = Recipe("inputs with NaN", hazards.nans, masks="padded")
 _INFINITIES = Recipe("inputs with infinities", hazards.infinities)
+_OPPOSED = Recipe("factors of opposite signs", opposes=True)
 _TINY = Recipe("tiny inputs", hazards.tiny)
 _HIDDEN = Recipe("masks that hide a whole row", masks="whole rows")
 _PADDED = Recipe("padded masks", masks="padded")
@@ -59,6 +61,7 @@ class Draws:
         self._contracted = dict(uses.contracted(plain, trace))
         self._roles = uses.roles(plain, trace)
         self._has_products = any(operators.has_products(step.op) for step in trace.steps)
+        self._has_maxima = any(word in step.name for step in trace.steps for word in ("max", "logsumexp"))
         self._layers = [index for index in weights & self._reals().keys() if self._is_factor(index)]
         self._is_deep = len(self._layers) >= _DEEP
         for index, domain in self._reals().items():
@@ -70,6 +73,8 @@ class Draws:
             return [SIGNED, _HIDDEN, _PADDED]
         columns = _COLUMNS if len({sign for _, sign in self._contracted.values()}) == 2 else ()
         specials = [_NANS, _LONE_NAN if self._has_products else _INFINITIES]  # after a product, infinity is as NaN
+        if self._has_products and self._has_maxima and not self._is_deep:  # no other draw makes all products negative
+            specials.insert(0, _OPPOSED)
         return [BANDED, _TINY, *columns[:1], *specials] if few else [*_SEPARATE, *columns, *specials]
 
     def find_bounds(self, damage: Callable[[], float]) -> None:
@@ -146,6 +151,9 @@ class Draws:
         # A bias of ordinary size would drown tiny inputs.
         if not is_weight or self._only_weights or (recipe.hazard is hazards.tiny and view.ndim < 2):
             recipe.hazard(view, generator)
+        if recipe.opposes:
+            is_right = any(key in operators.PRODUCTS.get(name, ())[1:] for name, key in self._roles[index])
+            view.abs_().mul_(1 if is_right or (is_weight and not self._only_weights) else -1)
         domain.confine(view, generator, keeps_scale=is_weight and not self._only_weights)
 
     def _try(self, damage: Callable[[], float]) -> float:
