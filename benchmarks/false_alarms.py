@@ -11,7 +11,6 @@ import gc
 import json
 import multiprocessing
 import os
-import sys
 import threading
 import time
 from collections import Counter, deque
@@ -212,6 +211,7 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=Path("false_alarms.json"))
     parser.add_argument("--seconds", type=float, default=7 * 24 * 3600, help="stop after so long")
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--keep-code", action="store_true", help="what Inductor wrote, where that is rejected")
     options = parser.parse_args()
     end = time.monotonic() + options.seconds
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")  # the jobs have the cores
@@ -220,12 +220,16 @@ def main() -> None:
         parser.error("there are no problem files there")
     rows = json.loads(options.out.read_text())["problems"] if options.out.exists() else {}
     waiting = deque(path for path in paths if "error" in rows.get(name_of(path), ["error"]))
-    about = {"device": Device.of(options.device).name, "torch": torch.__version__, "command": " ".join(sys.argv)}
+    folders = " ".join(item.name for item in options.folders)
+    command = f"benchmarks/false_alarms.py {folders} --device {options.device} --seed {options.seed}"
+    about = {"device": Device.of(options.device).name, "torch": torch.__version__, "command": command}
     lock, draft = threading.Lock(), options.out.with_suffix(".part")
 
     def keep(path: Path, row: Row) -> None:
         with lock:
             rows[name_of(path)] = row
+            for kept in () if options.keep_code else rows.values():
+                kept.pop("code", None)
             draft.write_text(json.dumps(about | {"problems": dict(sorted(rows.items()))}, indent=1) + "\n")
             draft.replace(options.out)
 

@@ -1,5 +1,6 @@
 """Kernels that are right must pass, and honest bugs must not. Each rounds in PyTorch as a kernel would."""
 
+import itertools
 import math
 
 import pytest
@@ -90,6 +91,15 @@ def split_matmul(a, b, exact_beyond=2.0**14):
     return (a_high @ b_high + (a_high @ b_low + a_low @ b_high)) / a_scale / b_scale
 
 
+def chain(combine, x):
+    return torch.stack(list(itertools.accumulate(x.unbind(1), combine)), 1)
+
+
+def blocked_cumprod(x):
+    parts = x.unflatten(1, (-1, 32)).cumprod(2)
+    return (parts * F.pad(chain(torch.mul, parts[:, :-1, -1]), (1, 0), value=1.0)[..., None]).flatten(1)
+
+
 def layer_norm(x):
     return F.layer_norm(x, x.shape[-1:])
 
@@ -113,6 +123,9 @@ RIGHT = {
     "sum in one chain": (lambda x: x.sum(-1), lambda x: lanes(x, 1), ROWS),
     "sum with cancellation": (lambda x: (x - 0.5).sum(1), lambda x: (x - 0.5).view(3, 64, -1).sum(1).sum(1), LONG),
     "sum of terms alike": (lambda x: x.clamp(max=0.3).sum(-1), lambda x: lanes(x.clamp(max=0.3), 8), LONG),
+    "cumsum in one chain": (lambda x: x.cumsum(1), lambda x: chain(torch.add, x), [(4, 2048)]),
+    "cumprod in one chain": (lambda x: x.cumprod(1), lambda x: chain(torch.mul, x), ROWS),
+    "cumprod by blocks": (lambda x: x.cumprod(1), blocked_cumprod, ROWS),
     "scalar loss": (F.mse_loss, lambda a, b: lanes(((a - b) ** 2).flatten(), 16) / a.numel(), ROWS * 2),
     "scalar near zero": (lambda x: layer_norm(x).sum() + x[0, 0], lambda x: normed(two_pass)(x).sum() + x[0, 0], ROWS),
     "welford": (layer_norm, normed(welford), ROWS),
@@ -174,6 +187,8 @@ WRONG = {
     "no max subtraction": (lambda x: x.softmax(-1), lambda x: x.exp() / x.exp().sum(-1, keepdim=True), ROWS),
     "online softmax of -inf": (lambda x: x.softmax(-1), lambda x: online_softmax(x, -math.inf), ROWS),
     "variance from two sums": (layer_norm, normed(two_sums), ROWS),
+    "cumsum in halves": (lambda x: x.cumsum(1), lambda x: x.half().float().cumsum(1), ROWS),
+    "cumprod with no carry": (lambda x: x.cumprod(1), lambda x: x.view(24, 2, -1).cumprod(2).flatten(1), ROWS),
     "half accumulator": (lambda x: x.sum(-1), lambda x: lanes(x, 8, torch.float16), ROWS),
     "half accumulator for halves": (lambda x: x.sum(-1), lambda x: lanes(x, 2, x.dtype).to(x.dtype), BRAIN),
     "silent tf32": (torch.mm, lambda a, b: to_tf32(a) @ to_tf32(b), MATMUL),

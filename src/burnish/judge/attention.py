@@ -38,6 +38,7 @@ def _encoder_layer(given: SimpleNamespace) -> Tensor:
         return _attended(given, (x, x, x), given.num_heads)[0]
 
     def feed(x: Tensor) -> Tensor:
+        # On a GPU the fused kernel has GELU's tanh form and PyTorch's other path the exact one, so either is right.
         hidden = F.linear(x, given.ffn_weight_1, given.ffn_bias_1)
         return F.linear(F.gelu(hidden) if given.use_gelu else hidden.relu(), given.ffn_weight_2, given.ffn_bias_2)
 

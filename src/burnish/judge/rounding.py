@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from burnish.core.precision import Precision
-from burnish.judge import attention, internals, operators, specials, widened
+from burnish.judge import accumulation, attention, internals, operators, specials, widened
 from burnish.judge.internals import Mode, OpOverload
 from burnish.judge.noise import Noise
 from burnish.judge.operators import Arguments
@@ -29,7 +29,6 @@ _ARITHMETIC = 1.5  # a division to 2 ulp, or a product with a rounded constant
 _FUNCTION = 3.0  # a polynomial to 3 ulp
 _STORED = 0.5  # a result written out in a 16-bit type
 _TF32 = 0.6 * 2.0**-11  # a product of two rounded operands; a share of the product
-_ALWAYS_SEQUENTIAL, _LONGEST_CHAIN, _FEWEST_LANES = 8192, 65536, 8  # how many terms one accumulator may take
 
 # Approximated after a change of argument, as exp(x) is by exp2(x * log2(e)), which costs a rounding of the argument.
 _FUNCTIONS = {
@@ -135,6 +134,8 @@ class Rounding(Mode):
                 return self._sum(op, arguments)
             if name in ("var", "std", "var_mean", "std_mean"):
                 return self._variance(op, arguments)
+            if name in ("cumsum", "cumprod") and not operators.written(op, arguments):
+                return self._scan(op, arguments)
             if name in _COMPOSITES and internals.can_decompose(op):
                 return self._composite(op, arguments)
         return self._function(op, arguments) if name in _FUNCTIONS else self._arithmetic(op, arguments)
@@ -194,17 +195,16 @@ class Rounding(Mode):
         return total.copy_(total.where(plain.isfinite(), plain if self._skips else math.nan))
 
     def _summation_error(self, rows: Tensor) -> Tensor:
-        """Of each row's sum, when long chains of terms go into one accumulator each."""
-        count = rows.shape[1]
-        longest = min(count, max(_ALWAYS_SEQUENTIAL, min(count // _FEWEST_LANES, _LONGEST_CHAIN)))
-        length = max(1, longest >> self._pair % 4)
-        chains = torch.nn.functional.pad(rows, (0, -count % length)).reshape(len(rows), -1, length)
-        partial = chains.cumsum(-1)
-        chance = 0.6 * torch.linalg.vector_norm(partial, dim=(1, 2)) + 2 * torch.linalg.vector_norm(rows, dim=1)
-        # Terms that are alike are rounded alike, and then their errors add up where others' would cancel.
-        exact = partial.sub_(chains).float() + chains
-        bias = exact.sub_(exact.float()).sum((1, 2)).abs_() / roundoff(torch.float32)
-        return (chance + bias.nan_to_num_(0.0, 0.0)) * self._unit
+        return accumulation.sum_error(rows, self._pair % 4) * self._unit
+
+    def _scan(self, op: OpOverload, arguments: Arguments) -> Tensor:
+        terms, dim, result = arguments["self"], arguments["dim"], op(**arguments)
+        if operators.name(op) == "cumsum":
+            error = accumulation.running_sum_error(terms, result, dim).add_(result.abs(), alpha=_FUNCTION)
+        else:
+            result = accumulation.out_of_range(terms, result, dim, working(self._dtype)) if self._pair % 2 else result
+            error = accumulation.running_product_error(result, dim)
+        return self._disturb(result, error.mul_(self._unit))
 
     def _product(self, op: OpOverload, arguments: Arguments) -> Tensor:
         name, kernel, is_tf32 = operators.name(op), widened.kernel(op), self._is_tf32(op)
