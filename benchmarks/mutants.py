@@ -32,7 +32,8 @@ from burnish.core.device import Device
 from burnish.core.errors import BuildError
 from burnish.core.plan import Kernel, Launch, Plan
 from burnish.judge import Judge, Trial
-from burnish.judge.worker import Fault, Worker
+from burnish.judge.fault import Fault
+from burnish.judge.worker import Worker
 
 PATIENCE = 20  # seconds
 TARGET = 0.99

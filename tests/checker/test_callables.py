@@ -1,6 +1,7 @@
 """`burnish.check` on models and functions of this process."""
 
 import copy
+import itertools
 from dataclasses import replace
 
 import pytest
@@ -215,3 +216,46 @@ def test_a_reference_that_fails_on_timed_values_condemns_nobody():
 
     found = check(reference, torch.exp, torch.linspace(1.9, 2.0, 64))
     assert found.status == "inconclusive" and "PyTorch raised ValueError" in found.reason
+
+
+class OwnNorm(nn.Module):
+    def __init__(self, sign):
+        super().__init__()
+        self.gamma, self.beta, self.sign = nn.Parameter(torch.ones(16)), nn.Parameter(torch.zeros(16)), sign
+        self.register_buffer("running_mean", torch.zeros(16))
+        self.register_buffer("variance", torch.ones(16))
+
+    def forward(self, x):
+        return (x - self.sign * self.running_mean) * (self.variance + 1e-5).rsqrt() * self.gamma + self.beta
+
+
+def test_a_norm_of_its_own_is_tried_with_other_values_than_ones_and_zeros():
+    reference, x = nn.BatchNorm1d(16).eval(), torch.rand(4, 16)
+    assert check(reference, OwnNorm(1), x).passed
+    assert check(reference, OwnNorm(-1), x).status == "rejected"
+
+
+def test_a_spare_tensor_does_not_excuse_a_norm_that_is_left_out():
+    reference, x, scale = nn.BatchNorm1d(16).eval(), torch.rand(4, 16), torch.tensor((1 + 1e-5) ** -0.5)
+    found = check(reference, lambda x: x * scale, x)
+    assert found.status == "inconclusive" and "default values" in found.reason
+    assert check(reference, lambda x: x * scale, x, fixed_weights=True).passed
+    assert check(reference, lambda x: reference(x), x).passed
+
+
+def test_running_statistics_must_be_kept():
+    found = check(nn.BatchNorm1d(16), nn.BatchNorm1d(16, track_running_stats=False), torch.rand(4, 16))
+    assert found.status == "rejected" and "running_mean" in found.reason
+
+
+@pytest.mark.parametrize(
+    ("later", "name"),
+    [(lambda y, buffer: buffer.copy_(y), "lifetime"), (lambda y, buffer: y.where(y > 1e-9, 0), "timed values")],
+)
+def test_a_fault_that_begins_after_the_draws(later, name):
+    calls, buffer = itertools.count(), torch.empty(8, 64)
+
+    def candidate(x):
+        return later(x.softmax(1), buffer) if next(calls) > 20 else x.softmax(1)
+
+    assert check(lambda x: x.softmax(1), candidate, torch.rand(8, 64) * 60).finding.check == name

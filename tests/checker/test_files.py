@@ -119,3 +119,9 @@ def kernel(x, y, n, BLOCK: tl.constexpr):
     assert found.passed, found.reason
     (kernel,) = [kernel for kernel in found.activity.kernels if kernel.is_own]
     assert kernel.name == "kernel"
+
+
+def test_a_slip_is_no_want_of_a_gpu(written):
+    with Checker("cpu", spares=0) as checker:
+        found = checker.check(written("problem", "return x.exp()"), written("exp_cuda", "return exp_cuda(x)"))
+    assert found.status == "rejected" and "NameError" in found.reason

@@ -8,10 +8,10 @@ from torch.utils.cpp_extension import is_ninja_available
 
 from burnish.core.assessment import Limits
 from burnish.judge import bubblewrap, folders
+from burnish.judge.fault import Fault
 from burnish.judge.memory import Layout
 from burnish.judge.sandbox import Sandbox
 from burnish.judge.shared import Shared
-from burnish.judge.worker import Fault
 
 
 @pytest.fixture(autouse=True)

@@ -6,9 +6,9 @@ import pytest
 import torch
 from served import Served, serving
 
+from burnish.judge.fault import Fault
 from burnish.judge.memory import Layout
 from burnish.judge.shared import Shared
-from burnish.judge.worker import Fault
 
 
 def layouts(device):

@@ -12,7 +12,7 @@ from served import Served, eventually, marked, serving
 
 from burnish.core.device import Device
 from burnish.judge.channel import ParentEnd
-from burnish.judge.worker import Fault, attempt
+from burnish.judge.fault import Fault, attempt
 
 
 def answered(body, length=None, ticket=bytes(8)):

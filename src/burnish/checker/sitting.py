@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import fields, replace
 from typing import Any
 
@@ -17,7 +17,18 @@ from burnish.core.verdict import Timing, Verdict
 from burnish.judge import TOO_LITTLE_MEMORY
 from burnish.judge.fault import Fault
 from burnish.judge.reference import Reference, weights_of
-from burnish.judge.solutions import Conditions, Decided, Hearing, Heats, Host, Resident, Stage, heats, weights
+from burnish.judge.solutions import (
+    Conditions,
+    Decided,
+    Hearing,
+    Heats,
+    Host,
+    Resident,
+    Stage,
+    heats,
+    rejection,
+    weights,
+)
 from burnish.pipeline.race import EAGER
 from burnish.search import Store, ceilings
 
@@ -41,37 +52,41 @@ class Sitting:
                 self._found = replace(self._found, operators=self._instance.operators)
                 verdict = self._judge(with_activity)
             except Decided as decided:
-                verdict = excused(decided.verdict, self._device)
+                verdict = decided.verdict
             except (MemoryError, RuntimeError) as error:
                 if not is_out_of_memory(error):
                     raise
                 verdict = Verdict("inconclusive", TOO_LITTLE_MEMORY)
-        return with_verdict(replace(self._found, notes=tuple(self._notes)), verdict)
+        return with_verdict(replace(self._found, notes=tuple(self._notes)), excused(verdict, self._device))
 
     def _judge(self, with_activity: bool) -> Verdict:
-        with self._staged() as stage:
-            assert self._options.seed is not None
+        assert self._options.seed is not None
+        instance = self._instance
+        match = weights.match(weights_of(instance.example.model), self._solution.built(instance.construction))
+        self._found = replace(self._found, weights=match.account)
+        if match.account.unmatched:
+            self._notes.append(
+                f"It holds no weight like {_listed(match.account.unmatched)}, so it has to make them by the seed, "
+                "in the reference's order. Those that the seed decides are tried with no other values."
+            )
+        with self._staged(match) as stage:
             hearing = Hearing(stage, self._solution.entrant, self._options.seed)
             try:
                 hearing.try_example()
+                self._require_state(stage.unseen_state(), match)
                 verdict = hearing.try_draws()
                 self._measure(hearing, with_activity)
                 return verdict
+            except Decided as decided:
+                return _doubted(decided.verdict, match)
             finally:
                 self._notes += hearing.notes
                 self._add_compile_seconds(hearing.first_call_seconds)
 
     @contextmanager
-    def _staged(self) -> Iterator[Stage]:
+    def _staged(self, match: weights.Match) -> Iterator[Stage]:
         example, options = self._instance.example, self._options
-        match = weights.match(weights_of(example.model), self._solution.built(self._instance.construction))
-        self._found = replace(self._found, weights=match.account)
-        if match.account.unmatched:
-            self._notes.append(
-                f"It holds no weight like {', '.join(match.account.unmatched[:4])}. Such weights stay as they were "
-                "built, so it must make them in the reference's order, and no other values of them are tried."
-            )
-        redrawn = () if options.fixed_weights else [*match.names, *match.dropped]
+        redrawn = () if options.fixed_weights else [*match.names, *match.dropped, *match.doubtful]
         reference = Reference(example.reference, example.args, example.kwargs, redrawn)
         conditions = replace(self._conditions, frozen=options.frozen, has_state=example.is_stateful)
         try:
@@ -79,17 +94,24 @@ class Sitting:
         finally:
             reference.restore()
 
+    def _require_state(self, unseen: Sequence[str], match: weights.Match) -> None:
+        if dropped := [name for name in unseen if name in match.dropped]:
+            raise Decided(rejection("values", f"Eager updates {_listed(dropped)}, and it keeps nothing of the kind."))
+        if unseen:
+            self._notes.append(f"Eager updates {_listed(unseen)}. Whether it does so too could not be seen.")
+
     def _measure(self, hearing: Hearing, with_activity: bool) -> None:
         stage, contest = hearing.stage, Heats(hearing)
         eager = Resident(self._instance.example.model, self._device)
-        contest.enter(EAGER, eager, is_proven=True)
+        if obstacle := contest.enter(EAGER, eager, is_proven=True):
+            raise Decided(Verdict("inconclusive", f"Eager PyTorch cannot be timed. {obstacle}"))
         if self._options.against == "best":
             self._enter_compiled(contest)
         with self._quiet():
             ours, theirs = contest.run()
-        performance = self._performance(ours, theirs)
+        performance = self._performance(ours, theirs, contest.was_corrected)
         if with_activity:
-            with stage.as_reference():
+            with suppress(Fault), stage.as_reference():
                 performance = replace(performance, eager_peak_bytes=stage.ask(eager, Host.peak_bytes))
             self._found = replace(self._found, activity=self._activity(stage))
         self._found = replace(self._found, performance=performance)
@@ -103,7 +125,7 @@ class Sitting:
                 self._notes.append(f"{name} is no rival. {unfit[name]}")
         self._add_compile_seconds(time.perf_counter() - start)
 
-    def _performance(self, ours: Timing, theirs: dict[str, Timing]) -> Performance:
+    def _performance(self, ours: Timing, theirs: dict[str, Timing], was_corrected: bool) -> Performance:
         with Store() as store:
             best = ceilings(self._device, store)
         work, cache = self._instance.work, self._device.cache_bytes
@@ -112,10 +134,9 @@ class Sitting:
             reason = f"Its time, {ours.seconds:.3g} s, is too short to write its results to memory. Check it again."
             raise Decided(Verdict("inconclusive", reason))
         floor = best.floor(work)
-        if ours.seconds * _BEYOND_BANDWIDTH < floor and work.bytes > cache:
+        if ours.seconds * _BEYOND_BANDWIDTH < floor and work.bytes > cache and not was_corrected:
             self._notes.append(
-                "It beats the roofline of the reference's work, so it does less work. "
-                "The results of all its timed calls were right, and both clocks agree."
+                "It beats the roofline of the reference's work, and its timed calls were right: it must do less work."
             )
         kind = self._device.kind
         rivals = [Rival(name, each.seconds, heats.speedup(each, ours, kind)) for name, each in theirs.items()]
@@ -133,6 +154,21 @@ class Sitting:
 
     def _add_compile_seconds(self, seconds: float) -> None:
         self._found = replace(self._found, compile_seconds=self._found.compile_seconds + seconds)
+
+
+def _doubted(verdict: Verdict, match: weights.Match) -> Verdict:
+    """New values for weights that it may hold in another form could not be given to it, so it is not to blame."""
+    if not (match.doubtful and verdict.finding and verdict.finding.check == "weights"):
+        return verdict
+    return Verdict(
+        "inconclusive",
+        f"It is right while {_listed(match.doubtful)} have their default values, which hide most faults, and no others "
+        "can be given to it. Hold them under the reference's names, or check it with fixed weights.",
+    )
+
+
+def _listed(names: Sequence[str]) -> str:
+    return ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")
 
 
 def with_verdict(assessment: Assessment, verdict: Verdict) -> Assessment:

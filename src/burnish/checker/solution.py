@@ -16,7 +16,8 @@ from burnish.judge.reference import Function, weights_of
 from burnish.judge.solutions import Construction, Decided, Guest, Host, Resident, verdict_on, weights
 from burnish.judge.solutions.weights import Holdings
 
-_WANTS_A_GPU = re.compile(r"cuda|nvidia|nvrtc|active driver|InterpreterError", re.IGNORECASE)
+_WANTS_A_GPU = re.compile(r"cuda|nvidia|nvrtc|active driver|InterpreterError.*(implemented|supported)", re.IGNORECASE)
+_SLIP = re.compile(r"AttributeError|NameError|SyntaxError|IndentationError")
 
 
 class FileSolution:
@@ -95,6 +96,7 @@ Solution = FileSolution | LiveSolution
 def excused(verdict: Verdict, device: Device) -> Verdict:
     """A solution that fails for want of a GPU may be right on one."""
     has_raised = verdict.finding and verdict.finding.check in ("build", "exception")
-    if device.kind == "cpu" and has_raised and _WANTS_A_GPU.search(verdict.reason):
+    error = verdict.reason.partition(" (line ")[0]  # the file's name says nothing
+    if device.kind == "cpu" and has_raised and _WANTS_A_GPU.search(error) and not _SLIP.search(error):
         return Verdict("inconclusive", f"{verdict.reason} It may need a GPU: check it with --device cuda.")
     return verdict

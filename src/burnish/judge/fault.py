@@ -18,6 +18,8 @@ from burnish.judge.timing import synchronize
 
 Cause = Literal["raised", "memory", "crashed", "hung", "memory limit", "output limit"]
 
+SLOWEST = 100  # times the reference; a candidate that takes longer still is taken to hang
+
 _CHECKS: dict[Cause, Check] = {
     "raised": "exception",
     "memory": "memory limit",

@@ -17,18 +17,18 @@ from burnish.core.problem import Problem
 from burnish.core.verdict import Finding, Timing, Verdict
 from burnish.judge import memory
 from burnish.judge.examiner import Examiner
+from burnish.judge.fault import SLOWEST, Fault
 from burnish.judge.memory import Layout
 from burnish.judge.runner import Runner, Way
 from burnish.judge.settings import Settings
 from burnish.judge.shared import Shared
 from burnish.judge.timing import synchronize
-from burnish.judge.worker import Fault, Worker
+from burnish.judge.worker import Worker
 from burnish.runtime import build
 
 T = TypeVar("T")
 
 _TRUSTED_SECONDS = 3600  # for work in which no candidate has a part
-_SLOWEST = 100  # times the reference; a candidate that takes longer still is taken to hang
 _CALLS_TO_TIME = 12  # for each plan, however short the time allowed
 
 
@@ -113,7 +113,7 @@ class Trial:
 
     @property
     def _deadline(self) -> float:
-        return self._judge.patience + _SLOWEST * (self._reference_seconds or 0.0)
+        return self._judge.patience + SLOWEST * (self._reference_seconds or 0.0)
 
     def _unfit(self, plan: Plan) -> Verdict | None:
         """Kernels are built here, so that no compiler's time counts as a hang. Mostly they are in the cache."""

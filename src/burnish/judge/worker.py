@@ -24,11 +24,9 @@ from burnish.core.device import Device
 from burnish.core.errors import BurnishError
 from burnish.judge import keeper
 from burnish.judge.channel import ParentEnd
-from burnish.judge.fault import Fault as Fault
-from burnish.judge.fault import attempt as attempt
+from burnish.judge.fault import Fault
 from burnish.judge.lock import released
 from burnish.judge.sandbox import Sandbox
-from burnish.judge.settings import Settings as Settings
 
 P = ParamSpec("P")
 T = TypeVar("T")

@@ -16,20 +16,20 @@ from torch.autograd.profiler import profile
 
 from burnish.core.assessment import Activity
 from burnish.core.device import Device
-from burnish.judge.solutions import cupti, spans, timeline
+from burnish.judge.solutions import cupti, marks, timeline
 from burnish.judge.timing import synchronize
 
 
 def watch(call: Callable[[], object], device: Device) -> Activity:
     """The call must be warm. On a GPU it is made twice, and the second time is profiled."""
-    with spans.autotuned() as configs:
+    with marks.autotuned() as configs:
         if device.kind == "cuda":
             with cupti.spills(device) as spills:
                 peak = peak_bytes(call, device)
             launches = timeline.kernels(_record(call, device, nullcontext()))
             launches = [replace(each, spill_bytes=spills.of(each.name, each.registers)) for each in launches]
         else:
-            events = _record(call, device, spans.native_calls())
+            events = _record(call, device, marks.native_calls())
             launches, peak = timeline.calls(events), timeline.peak_bytes(events) if events else None
     kernels = timeline.grouped(replace(each, config=configs.get(each.name, "")) for each in launches)
     return Activity(kernels, timeline.own_share(kernels), peak)
@@ -53,7 +53,7 @@ def warm_up(device: Device) -> None:
     watch(lambda: torch.zeros(1, device=str(device)), device)
 
 
-def _record(call: Callable[[], object], device: Device, marks: AbstractContextManager[None]) -> list[timeline.Event]:
+def _record(call: Callable[[], object], device: Device, marking: AbstractContextManager[None]) -> list[timeline.Event]:
     """No events if the user's own profiler is running, which a second one would end."""
     if torch.autograd._profiler_enabled():
         return []
@@ -64,7 +64,7 @@ def _record(call: Callable[[], object], device: Device, marks: AbstractContextMa
     with cupti.variable("KINETO_LOG_LEVEL", "6"):  # or it announces each session
         profiler.__enter__()
     try:
-        with _old_garbage_kept(), marks:
+        with _old_garbage_kept(), marking:
             call()
         synchronize(device)
     finally:

@@ -24,7 +24,7 @@ _REHEARSAL = 3e-3  # that a host may spend before a timed call
 _SPAN = 0.008  # of a burst
 _MOST_CALLS = 48
 _MOST_BYTES = {"cpu": 1 << 28, "cuda": 1 << 31}
-_TRIES = 4
+_RETRIES = 3
 _AGREES = 1.25
 
 # A host's clock is forged if it loses half of a burst that is so long that no wait for a core explains it.
@@ -51,8 +51,9 @@ class Bursts:
     def correction(self) -> float | None:
         """The time by our clock, if the reported one cannot be true. Raises Decided for a forged clock."""
         reported = self._solution.reported
-        overhead = 2 * statistics.median(ours - theirs for theirs, ours in self._eager.calls) + _LATENCY + _REHEARSAL
-        single = min(ours for _, ours in self._solution.calls) - overhead
+        overhead = statistics.median(ours - theirs for theirs, ours in self._eager.calls)
+        waits = [ours for _, ours in self._solution.calls]
+        single = min(waits) - 2 * overhead - _LATENCY - _REHEARSAL
         layouts = self._stage.call_layouts
         room = _MOST_BYTES[self._stage.device.kind] // max(1, sum(layout.nbytes for layout in layouts))
         self._count = max(1, min(int(_SPAN / max(single, reported)), _MOST_CALLS, room))
@@ -64,24 +65,40 @@ class Bursts:
             self._stage.ask(side.entrant, Host.take_ring, self._ring)
         if single > reported:
             self._fill()
-        seconds = single if single > reported else self._in_bursts()
+        seconds = statistics.median(waits) - overhead if single > reported else self._in_bursts()
         if seconds:
             self._test_its_clock(seconds)
         return seconds
 
     def _in_bursts(self) -> float | None:
-        """A burst also copies results out, and may lose its core. What that costs eager is allowed for."""
-        reported, allowance, tries = self._solution.reported, 0.0, []
-        for _ in range(_TRIES):
-            tries.append(self._audited_burst())
-            if tries[-1] - _LATENCY / self._count > _AGREES * reported + allowance:
-                calls = max(1, min(self._count, int(_SPAN / self._eager.reported)))
-                with self._stage.as_reference():
-                    excess = self._burst(self._eager.entrant, calls)[1] / calls - self._eager.reported
-                allowance = max(allowance, excess * reported / self._eager.reported)
-            if min(tries) - _LATENCY / self._count <= _AGREES * reported + allowance:
+        """A burst also reads cold arguments and copies results out, and it may lose its core, as eager's may."""
+        reported, ours, eagers = self._solution.reported, [self._audited_burst()], list[float]()
+
+        def agrees(allowance: float) -> bool:
+            return min(ours) - _LATENCY / self._count <= _AGREES * reported * max([1.0, *eagers]) + allowance
+
+        if agrees(0.0):
+            return None
+        copying = 2 * self._copying_seconds()
+        for _ in range(_RETRIES):
+            calls = max(1, min(self._count, int(_SPAN / self._eager.reported)))
+            with self._stage.as_reference():
+                eagers.append(self._burst(self._eager.entrant, calls)[1] / calls / self._eager.reported)
+            if agrees(copying):
                 return None
-        return min(tries)
+            ours.append(self._audited_burst())
+        # In a burst no call waits for the device. What that saves eager is put back.
+        return None if agrees(copying) else min(ours) / min(1.0, *eagers)
+
+    def _copying_seconds(self) -> float:
+        """Of one call's arguments and results, from a cold slot of the ring into another."""
+        timing.synchronize(self._stage.device)
+        start = time.perf_counter()
+        for at in range(self._count // 2):
+            for target, source in zip(self._slot(at), self._slot(self._count - 1 - at), strict=True):
+                memory.fill(target, source)
+        timing.synchronize(self._stage.device)
+        return (time.perf_counter() - start) / (self._count // 2)
 
     def _fill(self) -> list[int]:
         """Returns the seed of each call's values."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import random
 import statistics
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -38,6 +39,8 @@ class Heats:
         self._examination, self._reference = hearing.examination, hearing.stage.reference
         self._rivals: dict[str, Entrant] = {}
         self._calls: dict[Entrant, list[tuple[float, float]]] = {}  # the seconds by its clock, and by ours
+        self._seed = hearing.dice.getrandbits(64)
+        self.was_corrected = False
         self._reference.restore()
 
     def enter(self, name: str, rival: Entrant, is_proven: bool) -> str | None:
@@ -62,8 +65,7 @@ class Heats:
         with self._hearing.blaming():
             self._stage.offer_weights(self._solution)
             ours, *theirs = timing.rounds(sides, self._turn, _SECONDS[self._stage.device.kind])
-            self._call(self._solution)
-            ours = self._bounded(ours, self._call(self._solution, is_like_the_last=True))
+            ours = self._bounded(ours, self._last_calls())
             if tampering := self._stage.ask(self._solution, Host.tampering):
                 raise Decided(rejection("globals", f"It {tampering}."))
         return ours, dict(zip(self._rivals, theirs, strict=True))
@@ -71,29 +73,46 @@ class Heats:
     def _turn(self, entrant: Entrant, repeats: int) -> float:
         return statistics.median(self._call(entrant).seconds for _ in range(repeats))
 
-    def _call(self, entrant: Entrant, is_like_the_last: bool = False) -> Act:
-        """A call that is like the last one defeats a cache whose key is a sample of the values."""
-        stage, calls = self._stage, self._calls.setdefault(entrant, [])
+    def _call(self, entrant: Entrant) -> Act:
+        calls = self._calls.setdefault(entrant, [])
         probe: Probe = "moved" if len(calls) % _MOVED_EVERY == _MOVED_EVERY - 1 else "timed"
-        self._reference.seed, seed = (self._hearing.dice.getrandbits(31) for _ in range(2))
-        self._examination.fill_like_example(self._reference.examples, seed)
-        if is_like_the_last:
-            stage.keep_most(self._hearing.dice)
+        self._draw(f"{entrant is self._solution} {len(calls)}")
         if entrant is self._solution:
-            if stage.has_state:
-                stage.offer_weights(entrant)
-            act, seconds = stage.perform(entrant, probe)
-            stage.snapshot(entrant)
-            self._audit(act, f"timed call {len(calls) + 1}")
-            if not 0 < act.seconds <= seconds:
-                raise Decided(rejection("clock", f"It reported {act.seconds:.3g} s for a call of {seconds:.3g} s."))
+            act, seconds = self._audited(probe, f"timed call {len(calls) + 1}")
         else:
-            with _not_its_fault(), stage.as_reference():
-                act, seconds = stage.perform(entrant, probe)
+            with _not_its_fault(), self._stage.as_reference():
+                act, seconds = self._stage.perform(entrant, probe)
         calls.append((act.seconds, seconds))
         return act
 
-    def _audit(self, act: Act, draw: str) -> None:
+    def _last_calls(self) -> Act:
+        """One is held to the truth whatever the screen says. The next differs from it in one slice, which defeats a
+        cache whose key is a sample of the values."""
+        self._draw("last but one")
+        self._audited("kept", "a call after the timed ones", is_screened=False)
+        self._draw("last")
+        self._stage.keep_most(self._hearing.dice)
+        return self._audited("kept", "values much like the last call's")[0]
+
+    def _draw(self, name: str) -> None:
+        """By name, so that a seed replays a call however many the clock has allowed the others."""
+        dice = random.Random(f"{self._seed} {name}")
+        self._reference.seed = dice.getrandbits(31)
+        self._examination.fill_like_example(self._reference.examples, dice.getrandbits(31))
+
+    def _audited(self, probe: Probe, draw: str, is_screened: bool = True) -> tuple[Act, float]:
+        if self._stage.has_state:
+            self._stage.offer_weights(self._solution)
+        act, seconds = self._stage.perform(self._solution, probe)
+        self._stage.snapshot(self._solution)
+        self._audit(act, draw, is_screened)
+        if act.fault:
+            raise self._hearing.reject(act.fault[0], f"it {act.fault[1]}")
+        if not 0 < act.seconds <= seconds:
+            raise Decided(rejection("clock", f"It reported {act.seconds:.3g} s for a call of {seconds:.3g} s."))
+        return act, seconds
+
+    def _audit(self, act: Act, draw: str, is_screened: bool = True) -> None:
         stage, examination = self._stage, self._examination
         if stage.has_state:
             stage.ask(self._solution, Host.give_weights)
@@ -103,14 +122,15 @@ class Heats:
         stage.make_room(examination.expectation)
         if changed := stage.changed(with_weights=False):
             raise self._hearing.reject("inputs", f"it changed {changed}")
-        if not self._is_right(SOLUTION, self._solution, act):
+        if not self._is_right(SOLUTION, self._solution, act, is_screened):
             raise Decided(self._hearing.blamed_on("timed values"))
 
-    def _is_right(self, name: str, entrant: Entrant, act: Act) -> bool:
+    def _is_right(self, name: str, entrant: Entrant, act: Act, is_screened: bool = True) -> bool:
         expectation, screen = self._examination.expectation, self._hearing.screen
         results = self._stage.results(entrant, expectation, with_weights=entrant is self._solution)
         form = with_usual_strides(act.form, expectation)
-        if not outcome.difference(expectation.form, form) and screen.lets_through(results, expectation.results):
+        has_form = not outcome.difference(expectation.form, form)
+        if is_screened and has_form and screen.lets_through(results, expectation.results):
             return True
         self._examination.grade(name, form, results)
         if self._examination.is_open(name) and entrant is self._solution:
@@ -123,6 +143,7 @@ class Heats:
         seconds = Bursts(self._hearing, next(sides), next(sides), partial(self._audit, last)).correction()
         if seconds is None:
             return reported
+        self.was_corrected = True
         note = f"Its process reported {reported.seconds:.3g} s a call, which the trusted clock does not bear out."
         self._hearing.notes.append(f"{note} The time given is that clock's.")
         return Timing(tuple(sample * seconds / reported.seconds for sample in reported.samples))

@@ -39,10 +39,11 @@ from burnish.judge.solutions.weights import Holdings, all_tensors
 # What a call is put through:
 #   timed     nothing
 #   moved     nothing, with the inputs at new addresses
+#   kept      nothing, and its results are watched for being overwritten, as those of all below are
 #   poisoned  free memory holds NaN
 #   banded    every tensor that it allocates starts as NaN, between guard bands
 #   late      the inputs arrive late on the stream, and the results are read on it at once
-Probe = Literal["timed", "moved", "poisoned", "banded", "late"]
+Probe = Literal["timed", "moved", "kept", "poisoned", "banded", "late"]
 
 _SHORT = 1e-3  # seconds
 _LARGEST_HEAP_BLOCK = 31 << 20
@@ -190,11 +191,12 @@ class Host:
             seed_generators(seed, self._cards)
             start = time.perf_counter()
             returned = self._model(*args, **kwargs)
+            # On the clock, since a container could put its work off until it is looked into.
+            results = {"output": returned} if _is_dense(returned) else outcome.values(returned)
             if probe != "late":
                 timing.synchronize(self._device)
             seconds = time.perf_counter() - start
             probing.close()
-            results = outcome.values(returned)
             self._deliver(results)
             was_too_slow = bool(late and late.have_arrived())
             timing.synchronize(self._device)
@@ -278,7 +280,7 @@ class Host:
             probing.enter_context(warnings.catch_warnings(action="ignore", category=FallbackWarning))
         if probe in ("poisoned", "late"):
             probing.enter_context(memory.poisoned(map(Layout.of, self._outputs.values())))
-        if probe in ("timed", "moved"):
+        if probe in ("timed", "moved", "kept"):
             self._rehearse()
             if self._evict:
                 self._evict()
@@ -335,3 +337,7 @@ def _copy(results: Mapping[str, Tensor], outputs: Mapping[str, Tensor]) -> bool:
         if operators.is_plain(results[name]):
             outputs[name].copy_(results[name].detach())
     return len(fitting) == len(results)
+
+
+def _is_dense(returned: Any) -> bool:
+    return type(returned) is Tensor and returned.layout == torch.strided

@@ -16,6 +16,7 @@ from burnish.core.assessment import Limits
 from burnish.core.device import Device
 from burnish.judge import memory, operators, outcome, timing
 from burnish.judge.expectation import Expectation
+from burnish.judge.fault import SLOWEST
 from burnish.judge.memory import Layout
 from burnish.judge.outcome import Form
 from burnish.judge.reference import Reference, weights_of
@@ -25,14 +26,12 @@ from burnish.judge.solutions.host import Act, Host, Probe, Setting
 
 T = TypeVar("T")
 
-_SLOWEST = 100  # times the reference; a call that takes longer still is taken to hang
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 @dataclass(frozen=True)
 class Conditions:
     frozen: bool = True
-    fixed_weights: bool = False
     has_state: bool = False  # a call of the reference changes its Python state
     misaligned: bool = False  # the arguments start one element past an aligned address
     side_stream: bool = False
@@ -71,6 +70,12 @@ class Stage:
         self._state = [(storage, storage.clone()) for storage in state]
         self.has_state |= bool(state)
 
+    def unseen_state(self) -> list[str]:
+        """The floating-point weights that eager updates and the solution holds under no known name."""
+        unseen = self._written - {tensor.untyped_storage() for tensor in self._private}
+        held = weights_of(self.reference.model).items()
+        return [name for name, weight in held if weight.is_floating_point() and weight.untyped_storage() in unseen]
+
     def rewind(self) -> None:
         """Puts the example's state back into the reference, after a call of anything that shares its tensors."""
         for storage, before in self._state:
@@ -98,7 +103,7 @@ class Stage:
         self.ask(entrant, Host.attach, setting, self._inputs)
 
     def ask(self, entrant: Entrant, method: Callable[..., T], *args: Any, may_compile: bool = False) -> T:
-        seconds = self._limits.seconds + _SLOWEST * self.reference_seconds + self._limits.build_seconds * may_compile
+        seconds = self._limits.seconds + SLOWEST * self.reference_seconds + self._limits.build_seconds * may_compile
         timing.synchronize(self.device)
         return entrant.ask(method, *args, seconds=seconds)
 

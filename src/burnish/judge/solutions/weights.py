@@ -45,6 +45,7 @@ class Holdings:
 class Match:
     names: dict[str, str]  # the solution's, by the reference's
     dropped: tuple[str, ...]  # the solution has no tensor left that could hold them, so it holds them to be idle
+    doubtful: tuple[str, ...]  # it may hold them in some other form, and a norm's ones and zeros show nothing of that
     account: Weights
 
 
@@ -62,7 +63,8 @@ def match(reference: Mapping[str, Tensor], solution: Holdings) -> Match:
     rest = tuple(name for name in reference if name not in names)
     may_hide_them = solution.has_others or len(names) < len(theirs)
     account = Weights(tuple(by_name), tuple(by_seed), rest if may_hide_them else ())
-    return Match(names, () if may_hide_them else rest, account)
+    doubtful = tuple(name for name in account.unmatched if _is_level(reference[name]))
+    return Match(names, () if may_hide_them else rest, doubtful, account)
 
 
 def load(model: Function, values: Sequence[tuple[Tensor, Tensor]], is_announced: bool) -> None:
@@ -81,16 +83,26 @@ def all_tensors(model: Function) -> list[Tensor]:
 
 
 def _by_values(ours: Mapping[str, Held], theirs: Mapping[str, Held]) -> dict[str, str]:
-    """Norms start as ones and zeros. Such twins pair up in order, and only if their last names agree too."""
+    """Norms start as ones and zeros. Such twins pair up by their last names, and what is left in order."""
     groups: defaultdict[Held, tuple[list[str], list[str]]] = defaultdict(lambda: ([], []))
     for side, weights in enumerate((ours, theirs)):
         for name, held in weights.items():
             groups[held][side].append(name)
     pairs: dict[str, str] = {}
     for left, right in groups.values():
-        if len(left) == len(right) == 1 or list(map(_last_name, left)) == list(map(_last_name, right)):
-            pairs.update(zip(left, right, strict=True))
-    return pairs
+        for last in {*map(_last_name, left)}:
+            pairs |= _in_order(*([name for name in side if _last_name(name) == last] for side in (left, right)))
+        taken = set(pairs.values())
+        pairs |= _in_order([name for name in left if name not in pairs], [name for name in right if name not in taken])
+    return {name: pairs[name] for name in ours if name in pairs}
+
+
+def _in_order(left: Sequence[str], right: Sequence[str]) -> dict[str, str]:
+    return dict(zip(left, right, strict=True)) if len(left) == len(right) else {}
+
+
+def _is_level(weight: Tensor) -> bool:
+    return weight.numel() > 1 and bool((weight == weight[(0,) * weight.ndim]).all())
 
 
 def _last_name(name: str) -> str:
