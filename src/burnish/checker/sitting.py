@@ -18,6 +18,7 @@ from burnish.judge import TOO_LITTLE_MEMORY
 from burnish.judge.fault import Fault
 from burnish.judge.reference import Reference, weights_of
 from burnish.judge.solutions import (
+    EXAMPLE,
     Conditions,
     Decided,
     Hearing,
@@ -65,10 +66,8 @@ class Sitting:
         match = weights.match(weights_of(instance.example.model), self._solution.built(instance.construction))
         self._found = replace(self._found, weights=match.account)
         if match.account.unmatched:
-            self._notes.append(
-                f"It holds no weight like {_listed(match.account.unmatched)}, so it has to make them by the seed, "
-                "in the reference's order. Those that the seed decides are tried with no other values."
-            )
+            names = _listed(match.account.unmatched)
+            self._notes.append(f"No weight of the solution matches {names}, so it was given no other values of them.")
         with self._staged(match) as stage:
             hearing = Hearing(stage, self._solution.entrant, self._options.seed)
             try:
@@ -78,7 +77,7 @@ class Sitting:
                 self._measure(hearing, with_activity)
                 return verdict
             except Decided as decided:
-                return _doubted(decided.verdict, match)
+                return _in_view_of_weights(decided.verdict, match)
             finally:
                 self._notes += hearing.notes
                 self._add_compile_seconds(hearing.first_call_seconds)
@@ -87,7 +86,7 @@ class Sitting:
     def _staged(self, match: weights.Match) -> Iterator[Stage]:
         example, options = self._instance.example, self._options
         redrawn = () if options.fixed_weights else [*match.names, *match.dropped, *match.doubtful]
-        reference = Reference(example.reference, example.args, example.kwargs, redrawn)
+        reference = Reference(example.reference, example.args, example.kwargs, redrawn, keeps_triangles=True)
         conditions = replace(self._conditions, frozen=options.frozen, has_state=example.is_stateful)
         try:
             yield Stage(reference, match.names, conditions, self._device, options.limits)
@@ -156,9 +155,13 @@ class Sitting:
         self._found = replace(self._found, compile_seconds=self._found.compile_seconds + seconds)
 
 
-def _doubted(verdict: Verdict, match: weights.Match) -> Verdict:
-    """New values for weights that it may hold in another form could not be given to it, so it is not to blame."""
-    if not (match.doubtful and verdict.finding and verdict.finding.check == "weights"):
+def _in_view_of_weights(verdict: Verdict, match: weights.Match) -> Verdict:
+    """A solution cannot be given new values for weights that it holds in some other form, and is not blamed for that."""
+    finding = verdict.finding
+    if finding and finding.draw == EXAMPLE and finding.check == "values" and match.account.unmatched:
+        likely = f"other weights than the reference's: hold {_listed(match.account.unmatched)} under those names"
+        return replace(verdict, finding=replace(finding, likely=likely))
+    if not (match.doubtful and finding and finding.check == "weights"):
         return verdict
     return Verdict(
         "inconclusive",

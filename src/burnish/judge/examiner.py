@@ -16,7 +16,7 @@ from burnish.core.problem import Problem
 from burnish.core.verdict import Check, Verdict
 from burnish.judge import memory, outcome
 from burnish.judge.examination import Examination
-from burnish.judge.expectation import Subject
+from burnish.judge.subject import Subject
 from burnish.judge.runner import Run, Way
 from burnish.judge.settings import Settings
 from burnish.judge.shared import Shared

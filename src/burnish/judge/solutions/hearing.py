@@ -13,9 +13,9 @@ from burnish.core.verdict import Check, Finding, Verdict
 from burnish.judge import memory, timing
 from burnish.judge.examination import Examination
 from burnish.judge.fault import Fault
+from burnish.judge.screen import Screen
 from burnish.judge.solutions.entrants import Entrant
 from burnish.judge.solutions.host import Host, Probe
-from burnish.judge.solutions.screen import Screen
 from burnish.judge.solutions.stage import Stage, with_usual_strides
 
 SOLUTION = "solution"
@@ -28,7 +28,7 @@ _LIKELY: dict[Check, str] = {
     "lifetime": "one output buffer, reused by every call",
     "globals": "a setting that belongs inside a `with` block, or tampering",
     "stream": "a launch on another stream than the current one, with no wait between the two; or a race",
-    "weights": "weights that are ignored, or were folded once and have gone stale",
+    "weights": "weights that were folded once and went stale, or are ignored or misused where their defaults hide it",
     "timed values": "a cached result, a race, or work that is skipped once the checks seem to be over",
     "clock": "a timer that was tampered with",
     "time limit": "an endless loop, or a barrier that not all threads reach",
