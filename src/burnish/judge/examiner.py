@@ -16,10 +16,10 @@ from burnish.core.problem import Problem
 from burnish.core.verdict import Check, Verdict
 from burnish.judge import memory, outcome
 from burnish.judge.examination import Examination
-from burnish.judge.subject import Subject
 from burnish.judge.runner import Run, Way
 from burnish.judge.settings import Settings
 from burnish.judge.shared import Shared
+from burnish.judge.subject import Subject
 from burnish.runtime import Executable
 
 _SEED = 1
