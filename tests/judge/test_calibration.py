@@ -186,6 +186,7 @@ WRONG = {
     ),
     "no max subtraction": (lambda x: x.softmax(-1), lambda x: x.exp() / x.exp().sum(-1, keepdim=True), ROWS),
     "online softmax of -inf": (lambda x: x.softmax(-1), lambda x: online_softmax(x, -math.inf), ROWS),
+    "logsumexp of inf": (lambda x: x.logsumexp(0), lambda x: (x - x.amax(0)).exp().sum(0).log() + x.amax(0), ROWS),
     "variance from two sums": (layer_norm, normed(two_sums), ROWS),
     "cumsum in halves": (lambda x: x.cumsum(1), lambda x: x.half().float().cumsum(1), ROWS),
     "cumprod with no carry": (lambda x: x.cumprod(1), lambda x: x.view(24, 2, -1).cumprod(2).flatten(1), ROWS),

@@ -8,9 +8,10 @@ import torch.nn.functional as F
 
 from burnish.judge import check_callables, hazards, location
 from burnish.judge.diagnosis import band
-from burnish.judge.expectation import Expectation, Subject
+from burnish.judge.expectation import Expectation
 from burnish.judge.outcome import values
 from burnish.judge.rounding import to_tf32
+from burnish.judge.subject import Subject
 
 ALL = slice(None)
 PLACES = {

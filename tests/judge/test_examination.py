@@ -1,8 +1,9 @@
+import pytest
 import torch
 
 from burnish.judge.examination import Examination
-from burnish.judge.expectation import Subject
 from burnish.judge.outcome import values
+from burnish.judge.subject import Subject
 
 
 def started(device, seed=0):
@@ -48,3 +49,15 @@ def test_the_seed_decides_the_draws(device):
 
     last = drawn(2**32 - 1)
     assert torch.equal(last, drawn(2**32 - 1)) and (last != drawn(2**31 - 1)).flatten(1).any(1).all()
+
+
+@pytest.mark.parametrize("is_kept", [False, True])
+@pytest.mark.parametrize("shaped", [torch.triu, torch.tril, lambda x: x.maximum(x.mT)])
+def test_triangles_and_symmetry_are_kept_on_request(shaped, is_kept, device):
+    example = shaped(torch.rand(2, 9, 9, device=device))
+    x, other = example.clone(), torch.rand(9, 9, device=device)
+    examination = Examination(Subject(lambda: x @ other, [x, other], keeps_triangles=is_kept), 0)
+    drawn = torch.stack([x.nan_to_num() for _ in examination.draws()])
+    assert torch.equal(shaped(drawn), drawn) == is_kept and drawn.min() < 0
+    examination.fill_like_example([example, other.clone()], 1)
+    assert torch.equal(shaped(x), x) or not is_kept

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from burnish.judge import check_callables, memory, runs
+from burnish.judge import check_callables, examination, memory, runs
 
 
 def in_float64(model):
@@ -148,3 +148,37 @@ def test_swapped_elements_count_as_a_changed_input(device):
 
     for rows in (4, 2048):
         assert verdict(lambda x: x * 2, swapping, torch.rand(rows, 1024, device=device)).finding.check == "inputs"
+
+
+@pytest.mark.parametrize("row", [13, 31])
+def test_small_values_that_are_wrong_in_one_slice_are_found_among_larger_differences(row, truths, device):
+    def kernel(x):
+        result = x.double().sigmoid().float()
+        result[row].masked_fill_(x[row] < -20, 0)
+        return result
+
+    found = verdict(torch.sigmoid, kernel, torch.rand(32, 1024, device=device))
+    assert (found.finding.draw, found.finding.mismatch.index[0]) == ("huge inputs", row)
+
+
+def test_hazards_share_a_draw_only_when_rows_keep_apart(monkeypatch, device):
+    def two_sums(x, dims):
+        mean = x.mean(dims, keepdim=True)
+        return (x - mean) * torch.rsqrt((x * x).mean(dims, keepdim=True) - mean * mean + 1e-5)
+
+    def failing_draw(dims):
+        x = torch.rand(64, 256, device=device)
+        return verdict(lambda x: F.layer_norm(x, x.shape[dims[0] :]), lambda x: two_sums(x, dims), x).finding.draw
+
+    monkeypatch.setitem(examination._DEAR, device, 0)
+    assert (failing_draw((1,)), failing_draw((0, 1))) == ("rows of many hostile kinds", "inputs far above zero")
+
+
+def test_garbage_in_one_result_does_not_excuse_the_next(device):
+    def reference(x):
+        return (x * 0.01 + 1e5 - 1e5) * (x.min() < 0), x.relu()
+
+    def kernel(x):
+        return reference(x)[0] + 100 * (x.min() < 0), x.clone()
+
+    assert "output[1]" in verdict(reference, kernel, torch.rand(16, 64, device=device)).reason

@@ -4,11 +4,12 @@ import torch.nn.functional as F
 
 from burnish.core.precision import Precision
 from burnish.judge import operators
-from burnish.judge.expectation import Expectation, Subject
+from burnish.judge.expectation import Expectation
 from burnish.judge.noise import Noise
 from burnish.judge.oracle import Oracle
 from burnish.judge.outcome import values
 from burnish.judge.rounding import Rounding, to_tf32
+from burnish.judge.subject import Subject
 
 
 def truth(function, *args):

@@ -3,9 +3,10 @@ import torch
 import torch.nn.functional as F
 
 from burnish.judge import slices
-from burnish.judge.expectation import Expectation, Subject
+from burnish.judge.expectation import Expectation
 from burnish.judge.oracle import Oracle
 from burnish.judge.outcome import values
+from burnish.judge.subject import Subject
 from burnish.judge.trace import Trace
 
 SHAPE, PIECES = (12, 8, 5, 6), 4

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
@@ -31,6 +32,7 @@ class Real:
     was_nonnegative: bool
     bound: Bound
     masked: Tensor | None = None  # the example, when it has infinities or the like; they stay where they are
+    structure: tuple[Callable[[Tensor], Tensor], ...] = ()  # each restores a property of the example, in place
 
     def confine(self, tensor: Tensor, generator: Generator, keeps_scale: bool = False) -> None:
         if self.bound == "fraction" and keeps_scale:
@@ -39,9 +41,11 @@ class Real:
             tensor.uniform_(0.01, 0.99, generator=generator)
         elif self.bound == "positive":
             tensor.abs_().masked_fill_(tensor == 0, 1.0)
-        self.keep_masked(tensor)
+        self.keep_structure(tensor)
 
-    def keep_masked(self, tensor: Tensor) -> None:
+    def keep_structure(self, tensor: Tensor) -> None:
+        for restore in self.structure:
+            restore(tensor)
         if self.masked is not None:
             tensor.copy_(torch.where(self.masked.abs() < _giant(tensor), tensor, self.masked))
 
@@ -112,6 +116,21 @@ def infer(examples: dict[int, Tensor], trace: Trace) -> dict[int, Domain]:
     """A float starts out bounded as it was. The draws find out whether it has to be."""
     is_fragile, only_computes = _is_fragile(trace.steps), all(map(_only_computes, trace.steps))
     return {index: _domain(example, is_fragile, only_computes) for index, example in examples.items()}
+
+
+def structure(example: Tensor) -> tuple[Callable[[Tensor], Tensor], ...]:
+    """What restores the example's triangles of zeros, or its symmetry. Zeros or a constant have them by accident."""
+    if example.ndim < 2 or min(example.shape[-2:]) < 3:
+        return ()
+    below, above = (example[(..., *corner)].flatten()[0].item() for corner in ((2, 0), (0, 2)))
+    is_square = example.size(-1) == example.size(-2)
+    hints = (Tensor.triu_, below == 0), (Tensor.tril_, above == 0), (_mirror, is_square and below == above)
+    found = tuple(restore for restore, may_be in hints if may_be and torch.equal(restore(example.clone()), example))
+    return found if found and example.amin() < example.amax() else ()
+
+
+def _mirror(tensor: Tensor) -> Tensor:
+    return tensor.copy_(tensor.triu() + tensor.triu(1).mT)
 
 
 def _domain(example: Tensor, is_fragile: bool, only_computes: bool) -> Domain:

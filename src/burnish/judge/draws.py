@@ -13,6 +13,7 @@ from burnish.judge import domains, hazards, operators, uses
 from burnish.judge.domains import Bound, Masks, Real
 from burnish.judge.hazards import Hazard
 from burnish.judge.internals import Mode
+from burnish.judge.subject import Subject
 from burnish.judge.trace import Trace
 
 
@@ -34,6 +35,7 @@ _TINY = Recipe("tiny inputs", hazards.tiny)
 _HIDDEN = Recipe("masks that hide a whole row", masks="whole rows")
 _PADDED = Recipe("padded masks", masks="padded")
 _COLUMNS = (Recipe("columns of very mixed scale", columns=20), Recipe("columns of mixed scale", columns=13))
+ONE_BAND = Recipe("one band of huge rows", hazards.one_band)
 BANDED = Recipe("rows of many hostile kinds", hazards.banded, masks="whole rows")
 _SEPARATE = (
     SIGNED,
@@ -50,10 +52,11 @@ _DEEP_BIAS = 0.25  # many biases of the signal's own size would drown it
 
 
 class Draws:
-    """Made while `inputs` hold the example, from the trace of a run on it."""
+    """Made while the subject's inputs hold the example, from the trace of a run on it."""
 
-    def __init__(self, inputs: Sequence[Tensor], weights: frozenset[int], trace: Trace) -> None:
-        plain = {index: tensor for index, tensor in enumerate(inputs) if operators.is_plain(tensor)}
+    def __init__(self, subject: Subject, trace: Trace) -> None:
+        weights = subject.weights
+        plain = {index: tensor for index, tensor in enumerate(subject.inputs) if operators.is_plain(tensor)}
         self._views = {index: domains.drawable(tensor) for index, tensor in plain.items()}
         self._domains = domains.infer(self._views, trace)
         # A region on weights alone has nothing else to test, so there they take the hazards.
@@ -65,7 +68,10 @@ class Draws:
         self._layers = [index for index in weights & self._reals().keys() if self._is_factor(index)]
         self._is_deep = len(self._layers) >= _DEEP
         for index, domain in self._reals().items():
-            self._domains[index] = replace(domain, scale=domain.scale or (_DEEP_BIAS if self._is_deep else 1.0))
+            is_kept = subject.keeps_triangles and index not in weights and not plain[index].is_complex()
+            scale = domain.scale or (_DEEP_BIAS if self._is_deep else 1.0)
+            structure = domains.structure(self._views[index]) if is_kept else ()
+            self._domains[index] = replace(domain, scale=scale, structure=structure)
 
     def recipes(self, few: bool) -> list[Recipe]:
         """With `few`, hazards share a draw. NaN never does: it may send a kernel down its careful path."""
@@ -123,6 +129,7 @@ class Draws:
                 self._fill_real(index, domain, recipe, generator)
                 if recipe.columns and index in self._contracted:
                     _scale_columns(view, *self._contracted[index], recipe.columns, seed * 1009)
+                    domain.keep_structure(view)
             else:
                 domain.fill(view, generator, recipe.masks)
 
@@ -134,7 +141,7 @@ class Draws:
             generator = _generator(view, seed, index)
             if isinstance(domain, Real):
                 view.uniform_(most / 2, most, generator=generator).mul_(_part(examples[index], view))
-                domain.keep_masked(view)
+                domain.keep_structure(view)
             else:
                 domain.fill(view, generator, "random")
         self.copy_weights(examples)

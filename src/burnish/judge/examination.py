@@ -12,14 +12,16 @@ from torch import Tensor
 
 from burnish.core.errors import is_out_of_memory
 from burnish.core.verdict import Check, Finding, Mismatch, Verdict
-from burnish.judge import controls, diagnosis, hazards, location, operators, outcome
+from burnish.judge import controls, diagnosis, hazards, location, operators, outcome, screen
 from burnish.judge.controls import Evidence
-from burnish.judge.draws import BANDED, Draws, Recipe
+from burnish.judge.draws import BANDED, ONE_BAND, SIGNED, Draws, Recipe
 from burnish.judge.expectation import Expectation
 from burnish.judge.internals import Mode
 from burnish.judge.outcome import Form
 from burnish.judge.subject import Subject
 from burnish.judge.symptoms import Symptoms
+
+EXAMPLE = "the example inputs"
 
 _MOSTLY = 0.5
 _DEAR = {"cpu": 1 << 25, "cuda": 1 << 29}  # elements computed, from which on a draw is too dear for one hazard
@@ -41,7 +43,7 @@ class _Draw:
     recipe: Recipe | None = None
 
 
-_EXAMPLE = _Draw("the example inputs")
+_EXAMPLE = _Draw(EXAMPLE)
 
 
 class Examination:
@@ -67,13 +69,13 @@ class Examination:
         """Leaves out the draws that lie outside the reference's domain."""
         subject = self._subject
         self.expectation = Expectation(subject)
-        self._draws = draws = Draws(subject.inputs, subject.weights, self.expectation.trace)
-        few = self._needs_bands()
+        self._draws = draws = Draws(subject, self.expectation.trace)
+        is_dear = self._is_dear()
         yield
         del self.expectation
         draws.find_bounds(self._damage)
         draws.balance(self._damage)
-        for seed, recipe in enumerate(draws.recipes(few), self._first_seed):
+        for seed, recipe in enumerate(draws.recipes(few=is_dear and self._keeps_bands_apart()), self._first_seed):
             self._draw = _Draw(recipe.name, seed, recipe)
             self.redraw()
             try:
@@ -113,18 +115,19 @@ class Examination:
         if (index := expectation.changed_input()) is not None:
             return self.reject(name, f"it changed {self._subject.name(index)}", "inputs", diagnosis.CHANGED_INPUT)
         for_controls = not record.has_power and (self.is_own_draw or self._draw.recipe is not None)
-        grade = expectation.grade(form, results, self._draw in self._in_full or not self._draw.recipe, for_controls)
+        thoroughly = self._draw in self._in_full or not self._draw.recipe
+        grade = expectation.grade(form, results, thoroughly, for_controls, forgives_garbage=not self.is_own_draw)
         if grade.truth and self.is_own_draw:
             error, eager_error = (math.sqrt(squares / grade.truth) for squares in (grade.error, grade.eager_error))
             record.verdict = replace(record.verdict, error=error, reference_error=eager_error)
         if not grade.fault:
             record.glimpses = [*record.glimpses[:1], *record.glimpses[1:][-1:], _glimpse(results)]
-            if for_controls:
+            if for_controls and not grade.has_forgiven:
                 record.evidence.append(grade.evidence)
                 record.has_power = controls.have_failed(record.evidence)
         elif grade.symptoms is None:
             self.reject(name, grade.fault, "form", diagnosis.likely_for_form(expectation.form, form))
-        elif self.is_own_draw or not grade.is_garbage:
+        else:
             likely = diagnosis.likely(self._case(record, grade.symptoms, results))
             self.reject(name, grade.fault, "values", likely, grade.symptoms.mismatch)
 
@@ -162,16 +165,31 @@ class Examination:
         vars(self).pop("expectation", None)  # first, for its memory
         self.expectation = Expectation(self._subject)
 
-    def _needs_bands(self) -> bool:
-        """Whether a draw's truth is dear and cannot be had for a few rows, though rows seem to keep to themselves."""
-        expectation, subject = self.expectation, self._subject
-        kind = "cuda" if any(tensor.is_cuda for tensor in subject.inputs) else "cpu"
-        steps = [step for step in expectation.trace.steps if not operators.is_view(step.op)]
+    def _is_dear(self) -> bool:
+        """Whether a draw's truth costs much, and cannot be had for a few rows."""
+        kind = "cuda" if any(tensor.is_cuda for tensor in self._subject.inputs) else "cpu"
+        steps = [step for step in self.expectation.trace.steps if not operators.is_view(step.op)]
         work = sum(max([_LEAST_STEP[kind], *map(math.prod, step.shapes)]) for step in steps)
-        arguments = [tensor for index, tensor in enumerate(subject.inputs) if index not in subject.weights]
-        batches = {tensor.shape[:1] for tensor in (*arguments[:1], *expectation.results.values())}
-        has_bands = len(batches) == 1 and math.prod(batches.pop()) >= len(hazards.BANDS)
-        return work > _DEAR[kind] and has_bands and not expectation.is_separable
+        return work > _DEAR[kind] and not self.expectation.is_separable
+
+    def _keeps_bands_apart(self) -> bool:
+        """Whether a hazard in one band of the arguments changes that band of eager's results, and no other."""
+        count, found = len(hazards.BANDS), []
+        for recipe in (SIGNED, ONE_BAND):
+            self._draws.fill(recipe, self._first_seed)
+            try:
+                found.append(Expectation(self._subject).results)
+            except Exception as error:
+                _raise_if_fatal(error)
+                return False
+        plain, disturbed = found
+        if plain.keys() != disturbed.keys() or any(not result.ndim or len(result) < count for result in plain.values()):
+            return False
+        bands = [
+            zip(plain[name].tensor_split(count), disturbed[name].tensor_split(count), strict=True) for name in plain
+        ]
+        changed = {at for pairs in bands for at, pair in enumerate(pairs) if not screen.is_same_as(*pair)}
+        return changed == {hazards.BANDS.index(hazards.huge)}
 
     def _case(self, record: _Record, symptoms: Symptoms, results: dict[str, Tensor]) -> diagnosis.Case:
         recipe, name = self._draw.recipe, symptoms.mismatch.result

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,7 +17,7 @@ from burnish.judge.rounding import GAIN, permits_tf32
 from burnish.judge.runs import PERMITTED, TRUTH, Runs
 from burnish.judge.seal import Seal
 from burnish.judge.spans import Span, cut
-from burnish.judge.subject import Subject as Subject
+from burnish.judge.subject import Subject
 from burnish.judge.symptoms import Symptoms
 
 _NOISY_RUNS = 20
@@ -31,7 +32,7 @@ _FAINTER = 100  # in slices that have had no noisy runs, a fault is looked for d
 class Grade:
     fault: str | None = None
     symptoms: Symptoms | None = None  # of a fault in the values
-    is_garbage: bool = False  # eager is as wrong as a guess where the fault lies
+    has_forgiven: bool = False  # a fault where eager is as wrong as a guess
     evidence: Evidence = field(default_factory=dict)
     error: float = 0.0  # these three are sums of squares
     eager_error: float = 0.0
@@ -76,38 +77,55 @@ class Expectation:
         return self._seal.broken()
 
     def grade(
-        self, form: Form, results: dict[str, Tensor], thoroughly: bool = True, for_controls: bool = True
+        self,
+        form: Form,
+        results: dict[str, Tensor],
+        thoroughly: bool = True,
+        for_controls: bool = True,
+        forgives_garbage: bool = False,
     ) -> Grade:
-        """What has eager's own values is right. Unless `thoroughly`, only the slices farthest from those are judged.
+        """What has eager's own values is right. Unless `thoroughly`, slices that pass vouch for others like them.
 
         The evidence and the errors are those of each result's first slice.
         """
         grade = Grade(outcome.difference(self.form, form))
         for index, (name, eager) in enumerate(() if grade.fault else self.results.items()):
-            result = results[name].detach()
-            for span, is_evidence in self._parts(name, result, thoroughly, for_controls) if eager.numel() else ():
+            if not eager.numel():
+                continue
+            result, forgiven = results[name].detach(), set[Span | None]()
+            first = self._runs.spans(name, finely=True)[:1] if for_controls else []  # the same slice in every draw
+            for span in self._to_judge(name, result, first, thoroughly or not self.is_separable, forgiven):
                 budget = self._budget(name, span)
                 excess = self._excess(budget, cut(result, span), name, span)
-                if is_evidence:
+                if span in first:
                     grade.measure(budget, cut(result, span))
-                if excess:
-                    eager_error, truth = budget.squares()
-                    grade.is_garbage = eager_error > _GARBAGE**2 * truth
+                if excess and forgives_garbage and _is_garbage(budget):
+                    grade.has_forgiven = True
+                    forgiven.add(span)
+                elif excess:
                     grade.symptoms = self._symptoms(name, result, span, budget, excess)
                     grade.fault = f"in {name} {excess.account or grade.symptoms.account}"
                     return grade
-                if is_evidence:
+                elif span in first:
                     grade.evidence[index] = budget.sample()
         return grade
 
-    def _parts(self, name: str, result: Tensor, thoroughly: bool, for_controls: bool) -> list[tuple[Span | None, bool]]:
-        """The slices to judge, and whether each is evidence. That must be the same slice in every draw."""
-        thoroughly = thoroughly or not self.is_separable
-        spans = self._runs.spans(name, finely=not thoroughly)
-        distances = screen.distances(result, self.results[name].detach(), spans)
-        first = self._runs.spans(name, finely=True)[:1] if for_controls else []
-        others = [spans[at] for at in screen.suspects(distances, thoroughly) if spans[at] not in first]
-        return [(span, True) for span in first] + [(span, False) for span in others]
+    def _to_judge(
+        self, name: str, result: Tensor, first: list[Span | None], thoroughly: bool, forgiven: set[Span | None]
+    ) -> Iterator[Span | None]:
+        """A slice that was handed out has passed when the next is asked for, unless it is `forgiven` by then."""
+        eager, spans = self.results[name].detach(), self._runs.spans(name, finely=not thoroughly)
+        if thoroughly:
+            yield from first
+            yield from (span for span in _differing(result, eager, spans) if span not in first)
+            return
+        waiting, envelope = dict(zip(spans, screen.gaps(result, eager, spans), strict=True)), screen.Envelope()
+        due = [*first, *([spans[-1]] if waiting[spans[-1]].any() else [])]  # tails have code of their own
+        while due or (due := _farthest(waiting, envelope)):
+            yield (span := due.pop(0))
+            gaps = waiting.pop(span)
+            if span not in forgiven:
+                envelope.learn(gaps, cut(eager, span))
 
     def _budget(self, name: str, span: Span | None) -> Budget:
         return Budget(self._runs.result(TRUTH, name, span), cut(self.results[name], span).detach(), self.has_products)
@@ -133,10 +151,9 @@ class Expectation:
         wrong = torch.zeros_like(result, dtype=torch.bool, memory_format=torch.contiguous_format)
         if span:
             least = max(bound, min(float(ratios[ratios > bound].median()), _GROSS) / _FAINTER)
-            spans = self._runs.spans(name, finely=True)
-            for at in screen.suspects(screen.distances(result, self.results[name].detach(), spans), True):
-                other = cut(result, spans[at])
-                cut(wrong, spans[at]).copy_(_shaped(self._budget(name, spans[at]).ratios(other), other) > least)
+            for other in _differing(result, self.results[name].detach(), self._runs.spans(name, finely=True)):
+                found = self._budget(name, other).ratios(cut(result, other))
+                cut(wrong, other).copy_(_shaped(found, cut(result, other)) > least)
         cut(wrong, span).copy_(ratios > bound)
         return Symptoms.of(name, result, wrong, span, self._runs.result(TRUTH, name, span), ratios)
 
@@ -152,6 +169,21 @@ class Expectation:
             inputs.get(tensor.untyped_storage(), (f"the model's state {index}", operators.whole_storage(tensor)))
             for index, tensor in enumerate(self.trace.written)
         )
+
+
+def _differing(result: Tensor, eager: Tensor, spans: list[Span | None]) -> list[Span | None]:
+    return [span for span in spans if not screen.is_same_as(cut(result, span), cut(eager, span))]
+
+
+def _farthest(waiting: dict[Span | None, Tensor], envelope: screen.Envelope) -> list[Span | None]:
+    """The slice that is most in need of the truth, if any is."""
+    excesses = {span: envelope.excess(gaps) for span, gaps in waiting.items()}
+    return [span for span in sorted(excesses, key=excesses.__getitem__)[-1:] if excesses[span] > 1]
+
+
+def _is_garbage(budget: Budget) -> bool:
+    eager_error, truth = budget.squares()
+    return eager_error > _GARBAGE**2 * truth
 
 
 def _shaped(ratios: Tensor, like: Tensor) -> Tensor:

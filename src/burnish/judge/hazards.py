@@ -89,6 +89,11 @@ def banded(tensor: Tensor, generator: Generator) -> None:
         hazard(band, generator)
 
 
+def one_band(tensor: Tensor, generator: Generator) -> None:
+    if tensor.ndim:
+        huge(tensor.tensor_split(len(BANDS))[BANDS.index(huge)], generator)
+
+
 def _anywhere(tensor: Tensor, generator: Generator) -> tuple[int, ...]:
     """But not in line with the first element."""
     picks = (

@@ -6,6 +6,7 @@ import copy
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from types import MethodType
 from typing import Any
 
 import torch
@@ -53,9 +54,14 @@ class Reference:
     """
 
     def __init__(
-        self, model: Function, args: Sequence[Any], kwargs: Mapping[str, Any], redrawn: Collection[str] = ()
+        self,
+        model: Function,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        redrawn: Collection[str] = (),
+        keeps_triangles: bool = False,
     ) -> None:
-        self.model = model
+        self.model, self._keeps_triangles = model, keeps_triangles
         self.signature, examples = Signature.of(args, kwargs)
         self.arguments = [memory.blank(example).requires_grad_(example.requires_grad) for example in examples]
         held = weights_of(model)
@@ -78,6 +84,7 @@ class Reference:
             isolated=self._isolated,
             block=self._block,
             names=[*(f"input {index}" for index in range(len(self.arguments))), *self.redrawn],
+            keeps_triangles=self._keeps_triangles,
         )
 
     def call(self, function: Function) -> Any:
@@ -98,8 +105,9 @@ class Reference:
 
 
 def modules_of(model: Function) -> list[nn.Module]:
-    owner = getattr(model, "__self__", model)
-    return list(owner.modules()) if isinstance(owner, nn.Module) else []
+    if isinstance(model, nn.Module):
+        return list(model.modules())
+    return modules_of(model.__self__) if isinstance(model, MethodType) else []  # type: ignore[arg-type]
 
 
 def weights_of(model: Function, with_unsaved: bool = False) -> dict[str, Tensor]:

@@ -82,7 +82,7 @@ class Rounding(Mode):
         self._gain = 0.0 if run is None else GAIN * (-1) ** run
         self._pair = (run or 0) // 2
         self._minds_nan, self._skips = has_nan and run is not None, self._pair % 2 == 0
-        self._dtype = torch.float32
+        self._dtype, self._within = torch.float32, ""
         self.rewind()
 
     def rewind(self) -> None:
@@ -162,15 +162,20 @@ class Rounding(Mode):
         return result
 
     def _composite(self, op: OpOverload, arguments: Arguments) -> Any:
-        with self:
-            return internals.decomposed(op, arguments)
+        self._within = operators.name(op)
+        try:
+            with self:
+                return internals.decomposed(op, arguments)
+        finally:
+            self._within = ""
 
     def _sum(self, op: OpOverload, arguments: Arguments) -> Tensor:
         terms, result = arguments["self"], op(**arguments)
         if not terms.numel() or not _floats(result):
             return result
         error = self._summation_error(_as_rows(terms, arguments)).view(result.shape)
-        self._set_unbounded(result, result)
+        if self._within != "logsumexp":  # whose infinite term is a case of its own, in every kernel
+            self._set_unbounded(result, result)
         return self._disturb(result, error * (result.numel() / terms.numel() if operators.name(op) == "mean" else 1))
 
     def _variance(self, op: OpOverload, arguments: Arguments) -> Any:

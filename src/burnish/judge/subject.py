@@ -25,6 +25,7 @@ class Subject:
     isolated: Callable[[], AbstractContextManager[Any]] = nullcontext  # around each call: puts Python's state back
     block: int = 1 << 25  # the most elements in a tensor whose truth is computed in one piece
     names: Sequence[str] = ()  # of the inputs, for messages
+    keeps_triangles: bool = False  # an argument's triangle of zeros, or its symmetry, is part of the problem
 
     def name(self, index: int) -> str:
         return self.names[index] if self.names else f"input {index}"
