@@ -259,3 +259,21 @@ def test_a_fault_that_begins_after_the_draws(later, name):
         return later(x.softmax(1), buffer) if next(calls) > 20 else x.softmax(1)
 
     assert check(lambda x: x.softmax(1), candidate, torch.rand(8, 64) * 60).finding.check == name
+
+
+def test_bound_methods_and_inference_tensors():
+    model, x = nn.Linear(16, 8), torch.rand(4, 16)
+    assert check(model.forward, model.forward, x).weights.by_name == ("weight", "bias")
+    with torch.inference_mode():
+        model, x = nn.Linear(16, 8), torch.rand(4, 16)
+    assert check(model, model, x).passed
+
+
+def test_a_compiled_candidate_is_timed_compiled():
+    runs = []
+
+    def backend(graph, examples):
+        return lambda *values: (runs.append(1), graph(*values))[1]
+
+    found = check(torch.exp, torch.compile(lambda x: x.exp(), backend=backend), torch.rand(4, 16))
+    assert found.passed and len(runs) > 20

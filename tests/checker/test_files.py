@@ -79,7 +79,7 @@ def test_kernelbenchs_rule_is_given_beside_ours(check, written):
     [
         ("class ModelNew(:", "rejected", "SyntaxError"),
         ("x = 1", "rejected", "neither the class ModelNew"),
-        ("import absent_language", "inconclusive", "'absent_language', which is not installed"),
+        ("import absent_language", "inconclusive", "'absent_language', which is neither installed"),
     ],
 )
 def test_a_solution_that_does_not_load(check, written, tmp_path, text, status, words):
@@ -125,3 +125,22 @@ def test_a_slip_is_no_want_of_a_gpu(written):
     with Checker("cpu", spares=0) as checker:
         found = checker.check(written("problem", "return x.exp()"), written("exp_cuda", "return exp_cuda(x)"))
     assert found.status == "rejected" and "NameError" in found.reason
+
+
+def test_a_solution_may_use_the_problems_globals(check, written, tmp_path):
+    text = "class ModelNew(Model):\n    def forward(self, x):\n        return self.norm(x.view(batch, width))\n"
+    (tmp_path / "solution.py").write_text(text)
+    found = check(written("problem", "return self.norm(x)", NORM), tmp_path / "solution.py")
+    assert found.passed, found.reason
+
+
+def test_lazy_weights_are_matched_by_name(check, written):
+    problem = written("problem", "return self.linear(x)", "self.linear = nn.Linear(width, 8)")
+    found = check(problem, written("solution", "return self.linear(x)", "self.linear = nn.LazyLinear(8)"))
+    assert found.passed and len(found.weights.by_name) == 2
+
+
+def test_weights_of_its_own_are_named_as_the_likely_fault(check, written):
+    problem = written("problem", "return self.linear(x)", "self.linear = nn.Linear(width, 8, bias=False)")
+    found = check(problem, written("solution", "return x @ self.w", "self.w = nn.Parameter(torch.randn(width, 8))"))
+    assert found.status == "rejected" and "linear.weight under those names" in found.finding.likely

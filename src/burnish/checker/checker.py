@@ -19,7 +19,7 @@ from burnish.checker import allclose, replay
 from burnish.checker.inquiry import Inquiry
 from burnish.checker.instance import Instance
 from burnish.checker.options import Options
-from burnish.checker.problem import locate
+from burnish.checker.problem import ProblemFile, locate
 from burnish.checker.solution import FileSolution, LiveSolution, Solution
 from burnish.checker.source import Source
 from burnish.checker.spares import Spares
@@ -93,14 +93,14 @@ class Checker:
         options = replace(options, seed=secrets.randbits(31) if options.seed is None else options.seed)
         path = Path(candidate) if isinstance(candidate, str | os.PathLike) else None
         self._refuse_the_impossible(path, options)
-        with closing(self._solution(candidate, options)) as solution:
+        with closing(self._solution(candidate, source, options)) as solution:
             importlib.import_module("torch._dynamo")  # takes seconds: while the guest starts, and the card is free
             with self._borrowed():
                 instance = given if isinstance(given, Instance) else self._instance(given, options.mode != "train")
                 assessment = Inquiry(source, solution, options, self._spares.paused).run(instance)
         seconds = time.perf_counter() - start
         if source and options.allclose:
-            with closing(self._solution(candidate, options)) as unspoilt, self._borrowed():
+            with closing(self._solution(candidate, source, options)) as unspoilt, self._borrowed():
                 passes = allclose.passes(source, unspoilt, self.device, options.limits)
             assessment = replace(assessment, passes_allclose=passes)
         return replace(
@@ -123,9 +123,10 @@ class Checker:
         surroundings.set_flags(self._last[2])  # a problem file may set some
         return self._last[1]
 
-    def _solution(self, candidate: Candidate, options: Options) -> Solution:
+    def _solution(self, candidate: Candidate, source: Source | None, options: Options) -> Solution:
         if isinstance(candidate, str | os.PathLike):
-            return FileSolution(Path(candidate), partial(self._spares.take, options.limits))
+            problem = source.source if isinstance(source, ProblemFile) else ""
+            return FileSolution(Path(candidate), partial(self._spares.take, options.limits), problem)
         return LiveSolution(candidate, self.device)
 
     def _refuse_the_impossible(self, path: Path | None, options: Options) -> None:

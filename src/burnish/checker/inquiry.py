@@ -30,7 +30,7 @@ class Inquiry:
             if found := self._at_variant(plan):
                 assessment = _joined(assessment, plan, found)
         if assessment.passed and options.sanitize and isinstance(solution, FileSolution):
-            return sanitizing.sanitized(assessment, instance, solution.path, options.limits)
+            return sanitizing.sanitized(assessment, instance, solution, options.limits)
         return assessment
 
     def _in_its_mode(self, instance: Instance) -> tuple[Instance, Assessment]:
@@ -42,7 +42,7 @@ class Inquiry:
         if not as_built.is_training or as_built.gives_what(instance):
             return instance, first
         second = self._sit(as_built)
-        if _is_wrong_at_once(second):
+        if _is_wrong_at_once(second) and not (first.finding and first.finding.check == "inputs"):
             return instance, replace(first, notes=(*first.notes, f"In training mode it fails too. {second.reason}"))
         note = f"This is in training mode, as KernelBench runs a problem. In eval mode it is wrong. {first.reason}"
         return as_built, replace(second, notes=(note, *second.notes))

@@ -50,7 +50,6 @@ class Instance:
             definition = source.define(sizes)
         with seeded(SEED, device, where):
             init_inputs = tuple(definition.get_init_inputs())
-        construction = Construction(_sendable(init_inputs, source), SEED, where, is_eval)
         with seeded(SEED, device, where):
             model = definition.model(*copy.deepcopy(init_inputs))
         if isinstance(model, nn.Module):
@@ -60,7 +59,8 @@ class Instance:
         _sendable(list(Flat(args).classes.values()), source)
         example = Example(model, args, None)
         example.device = device  # even if it has no tensor there
-        return Instance(example, construction)
+        shapes = {name: tuple(weight.shape) for name, weight in weights_of(model).items()}
+        return Instance(example, Construction(_sendable(init_inputs, source), SEED, where, is_eval, shapes))
 
     @property
     def is_training(self) -> bool:

@@ -5,7 +5,6 @@ from __future__ import annotations
 from contextlib import closing, suppress
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Literal, get_args
 
 from burnish.checker.instance import Instance
@@ -19,10 +18,10 @@ from burnish.judge.solutions import Conditions, Decided, Guest, Host, Stage, rej
 Tool = Literal["memcheck", "racecheck"]
 
 
-def sanitized(assessment: Assessment, instance: Instance, path: Path, limits: Limits) -> Assessment:
+def sanitized(assessment: Assessment, instance: Instance, given: FileSolution, limits: Limits) -> Assessment:
     notes = []
     for tool in get_args(Tool):
-        printed, has_run = _run(tool, instance, path, limits)
+        printed, has_run = _run(tool, instance, given, limits)
         if complaint := sanitizer.complaint(printed):
             return with_verdict(assessment, rejection("sanitizer", f"compute-sanitizer found {complaint}."))
         if (refusal := sanitizer.refusal(printed)) or not has_run:
@@ -32,11 +31,15 @@ def sanitized(assessment: Assessment, instance: Instance, path: Path, limits: Li
     return replace(assessment, notes=(*assessment.notes, *notes))
 
 
-def _run(tool: Tool, instance: Instance, path: Path, limits: Limits) -> tuple[str, bool]:
+def _run(tool: Tool, instance: Instance, given: FileSolution, limits: Limits) -> tuple[str, bool]:
     example, has_run = instance.example, False
     prefix, environment = sanitizer.sanitizer(tool) or ([], {})
     new_guest = partial(Guest, example.device, limits, environment, prefix)
-    with closing(FileSolution(path, new_guest)) as solution, example.borrowed(), suppress(Decided, Fault):
+    with (
+        closing(FileSolution(given.path, new_guest, given.problem)) as solution,
+        example.borrowed(),
+        suppress(Decided, Fault),
+    ):
         solution.built(instance.construction)
         stage = Stage(Reference(example.model, example.args, example.kwargs), {}, Conditions(), example.device, limits)
         stage.admit(solution.entrant)

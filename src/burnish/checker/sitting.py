@@ -156,7 +156,7 @@ class Sitting:
 
 
 def _in_view_of_weights(verdict: Verdict, match: weights.Match) -> Verdict:
-    """A solution cannot be given new values for weights that it holds in some other form, and is not blamed for that."""
+    """A solution cannot be given values for weights that it holds in another form. That is no fault of its code."""
     finding = verdict.finding
     if finding and finding.draw == EXAMPLE and finding.check == "values" and match.account.unmatched:
         likely = f"other weights than the reference's: hold {_listed(match.account.unmatched)} under those names"

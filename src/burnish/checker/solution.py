@@ -25,8 +25,9 @@ class FileSolution:
 
     entrant: Guest
 
-    def __init__(self, path: Path, new_guest: Callable[[], Guest]) -> None:
-        self.path, self._new_guest = path, new_guest
+    def __init__(self, path: Path, new_guest: Callable[[], Guest], problem: bytes | str = "") -> None:
+        """`problem` is the source of the problem's file."""
+        self.path, self.problem, self._new_guest = path, problem, new_guest
         self.entrant, self._is_loaded = new_guest(), False
         self.load_seconds = 0.0
 
@@ -53,7 +54,7 @@ class FileSolution:
     def _load(self) -> None:
         start, self._is_loaded = time.perf_counter(), True
         try:
-            missing = self.entrant.load(self.path)
+            missing = self.entrant.load(self.path, self.problem)
         except Fault:
             self.entrant.worker.stop()
             raise
@@ -61,7 +62,7 @@ class FileSolution:
             self.load_seconds += time.perf_counter() - start
         if missing:
             self.entrant.worker.stop()
-            raise Decided(Verdict("inconclusive", f"It imports {missing!r}, which is not installed here."))
+            raise Decided(Verdict("inconclusive", f"It imports {missing!r}, which is neither installed nor beside it."))
 
 
 class LiveSolution:

@@ -83,7 +83,7 @@ def check(
     json: Json = False,
 ) -> None:
     """Judge a solution: is it right, and how fast?"""
-    with reported():
+    with reported(resumes=False):
         from burnish.checker import Options
         from burnish.cli import check, targets
         from burnish.core.assessment import Limits

@@ -21,11 +21,12 @@ class Status(IntEnum):
 
 
 @contextmanager
-def reported() -> Iterator[None]:
+def reported(resumes: bool = True) -> Iterator[None]:
     try:
         yield
     except KeyboardInterrupt:
-        print("\nInterrupted. What was measured is kept, and the same command goes on from there.", file=sys.stderr)
+        comfort = " What was measured is kept, and the same command goes on from there." * resumes
+        print(f"\nInterrupted.{comfort}", file=sys.stderr)
         sys.exit(Status.INTERRUPTED)
     except BrokenPipeError:
         raise  # the reader has gone, as after `| head`; typer ends quietly

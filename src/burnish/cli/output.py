@@ -56,7 +56,7 @@ def show(data: Any, tables: RenderableType, as_json: bool) -> None:
     if as_json:
         print(_as_json(data))
     else:
-        Console(width=None if sys.stdout.isatty() else _WIDTH_OF_A_LOG).print(tables)
+        Console(width=None if sys.stdout.isatty() else _WIDTH_OF_A_LOG).print(tables, crop=False)
 
 
 def say(line: str) -> None:

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import ast
 import codecs
+import symtable
 import sys
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
@@ -40,10 +41,14 @@ def read(path: Path, hint: str = "") -> bytes | str:
 
 
 def execute(
-    path: Path, source: bytes | str, after_statement: Callable[[dict[str, Any]], None] | None = None
+    path: Path,
+    source: bytes | str,
+    after_statement: Callable[[dict[str, Any]], None] | None = None,
+    given: Mapping[str, Any] | None = None,
 ) -> ModuleType:
-    """`after_statement` may change the file's globals after each of its top-level statements."""
+    """Its globals start with those `given`, and `after_statement` may change them after each top-level statement."""
     module = ModuleType(f"{MODULE_PREFIX}{digest(path.absolute(), after_statement)}")
+    vars(module).update(given or {})
     module.__file__ = str(path.absolute())
     sys.modules[module.__name__] = module  # dataclasses and torch.compile look a class's module up by its name
     if (folder := str(path.absolute().parent)) not in sys.path:
@@ -56,9 +61,32 @@ def execute(
     return module
 
 
+def bound_names(source: bytes | str) -> set[str]:
+    """The globals that a file sets."""
+    symbols = _scopes(source)[0].get_symbols()
+    return {symbol.get_name() for symbol in symbols if symbol.is_assigned() or symbol.is_imported()}
+
+
+def free_names(source: bytes | str) -> set[str]:
+    """The globals that a file reads and never sets."""
+    symbols = (symbol for scope in _scopes(source) for symbol in scope.get_symbols())
+    return {symbol.get_name() for symbol in symbols if symbol.is_global()} - bound_names(source)
+
+
+def _scopes(source: bytes | str) -> list[symtable.SymbolTable]:
+    try:
+        scopes = [symtable.symtable(ast.unparse(ast.parse(source)), "", "exec")]
+    except SyntaxError:  # running it will say where
+        scopes = [symtable.symtable("", "", "exec")]
+    for scope in scopes:
+        scopes += scope.get_children()
+    return scopes
+
+
 def problem_of(module: ModuleType, path: Path, hint: str = "") -> list[Callable[..., Any]]:
     """KernelBench's three names."""
     if missing := [name for name in _PROBLEM if not callable(getattr(module, name, None))]:
+        hint = ". This looks like a solution: the problem comes first" if hasattr(module, "ModelNew") else hint
         raise BurnishError(
             f"{path} does not define {', '.join(missing)}. A problem file defines Model, get_init_inputs() and "
             f"get_inputs(){hint}."

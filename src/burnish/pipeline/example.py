@@ -27,7 +27,7 @@ class Example:
             raise BurnishError(f"The model is {what}. Give an instance of a module, or a function.")
         tensors = State({"model": self.model, "args": self.args, "kwargs": self.kwargs}).tensors
         if any(map(nn.parameter.is_lazy, tensors.values())):
-            raise BurnishError("The model has lazy parameters with no shape yet. Call it once, then optimise it.")
+            raise BurnishError("The model has lazy parameters with no shape yet. Call it once first.")
         self._devices = _devices(tensors)
         self.device = _main_device(self._devices)
         self.is_stateful = False  # whether a call changes Python state

@@ -26,7 +26,7 @@ def assessment_table(assessment: Assessment) -> RenderableType:
     if assessment.activity and assessment.activity.kernels:
         parts.append(_kernels(assessment.activity))
     if assessment.variants:
-        headers = ("also tried", "verdict", ">time", ">over best PyTorch", "95% interval", "")
+        headers = ("also tried", "verdict", ">time", ">over its best rival", "95% interval", "")
         parts.append(text.table(headers, map(_variant, assessment.variants)))
     parts += map(Text, assessment.notes)
     if not assessment.passed:
@@ -39,7 +39,7 @@ def assessment_table(assessment: Assessment) -> RenderableType:
 def _facts(assessment: Assessment) -> Iterator[tuple[str, str]]:
     if finding := assessment.finding:
         yield "check", finding.check
-        if found := finding.mismatch:
+        if (found := finding.mismatch) and found.total > 1:
             yield "where", f"{found.wrong} of {found.total} elements of {found.result}, {found.where}"
             yield "worst", f"at {list(found.index)}: {found.got:.9g} where {found.true:.9g} is true"
         if finding.likely:
@@ -62,8 +62,8 @@ def _facts(assessment: Assessment) -> Iterator[tuple[str, str]]:
 
 
 _WEIGHTS_REMEDY = {
-    True: "read the weights at each call, or fold them again after load_state_dict; or use --fixed-weights",
-    False: "read the weights at each call; or check it frozen, or with fixed weights",
+    True: "if it folds them, do so again after load_state_dict; if they will never change, use --fixed-weights",
+    False: "if it folds them, check it frozen; if they will never change, with fixed weights",
 }
 
 

@@ -10,12 +10,14 @@ from rich.text import Text
 from burnish.report import text
 from burnish.report.scoring import Marks, Sample, Scoresheet, kind_of, marks
 
+_WEIGHTS = {True: "frozen: new weights come by load_state_dict", False: text.mode(frozen=False)}
+
 
 def scoring_table(sheet: Scoresheet) -> RenderableType:
     terms, rows, figures = sheet.settings, sheet.rows(), marks(sheet)
     samples = [sample for row in rows.values() for sample in row]
     named = {(each.problem, each.solution): each for each in samples}
-    weights = "fixed: the weights never change" if terms.fixed_weights else text.mode(terms.frozen)
+    weights = "fixed: the weights never change" if terms.fixed_weights else _WEIGHTS[terms.frozen]
     rival = "best PyTorch" if terms.against == "best" else "eager"
     counts = ", ".join(f"{status} {count}" for status, count in sorted(figures.samples.items()))
     isolations = ", ".join(sorted({each.isolation for each in samples} - {""})) or text.ABSENT

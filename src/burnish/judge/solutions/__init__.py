@@ -3,7 +3,8 @@
 from burnish.judge.solutions.entrants import Entrant, Guest, Resident
 from burnish.judge.solutions.hearing import EXAMPLE, Decided, Hearing, rejection, verdict_on
 from burnish.judge.solutions.heats import Heats
-from burnish.judge.solutions.host import Construction, Host
+from burnish.judge.solutions.host import Host
+from burnish.judge.solutions.loading import Construction
 from burnish.judge.solutions.stage import Conditions, Stage
 
 __all__ = [

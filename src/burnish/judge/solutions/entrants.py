@@ -72,11 +72,11 @@ class Guest:
     def printed(self) -> str:
         return self.worker.printed
 
-    def load(self, solution: Path) -> str | None:
+    def load(self, solution: Path, problem: bytes | str) -> str | None:
         """Returns the name of a package that the solution needs and that is not installed."""
         admitted = self._sandbox.admit(solution, digest(solution.absolute(), files.read(solution), self._device.arch))
         with released(self._device):
-            request = admitted.path, admitted.environment, surroundings.flags()
+            request = admitted.path, admitted.environment, surroundings.flags(), problem
             missing = self.ask(Host.load, *request, seconds=self.limits.build_seconds)
         self._has_loaded = True
         return missing

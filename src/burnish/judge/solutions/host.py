@@ -18,12 +18,11 @@ from pathlib import Path
 from typing import Any, ClassVar, Literal
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from burnish.core import files
 from burnish.core.assessment import Activity
 from burnish.core.device import Device
-from burnish.core.errors import BurnishError, FallbackWarning
+from burnish.core.errors import FallbackWarning
 from burnish.core.verdict import Check
 from burnish.judge import memory, operators, outcome, timing
 from burnish.judge.bands import Bands
@@ -32,6 +31,7 @@ from burnish.judge.outcome import OWN_MEMORY, Form
 from burnish.judge.reference import Function, Signature, Slot, attributes_kept, seed_generators, weights_of
 from burnish.judge.shared import Shared
 from burnish.judge.solutions import activity, surroundings, weights
+from burnish.judge.solutions.loading import Construction, SolutionFile
 from burnish.judge.solutions.probes import EarlierResults, LateInputs
 from burnish.judge.solutions.surroundings import Surroundings
 from burnish.judge.solutions.weights import Holdings, all_tensors
@@ -47,16 +47,6 @@ Probe = Literal["timed", "moved", "kept", "poisoned", "banded", "late"]
 
 _SHORT = 1e-3  # seconds
 _LARGEST_HEAP_BLOCK = 31 << 20
-
-
-@dataclass(frozen=True)
-class Construction:
-    """How the reference was built, and so how a solution is."""
-
-    init_inputs: tuple[Any, ...]
-    seed: int
-    device: str  # the default one while it is built
-    is_eval: bool
 
 
 @dataclass(frozen=True)
@@ -110,36 +100,26 @@ class Host:
         self._earlier = EarlierResults()
         self._rehearsal: list[Tensor] | None = None
 
-    def load(self, path: str, environment: Mapping[str, str], flags: dict[str, Any]) -> str | None:
+    def load(
+        self, path: str, environment: Mapping[str, str], flags: dict[str, Any], problem: bytes | str
+    ) -> str | None:
         """Runs a solution's file. Returns the name of a package that it needs and that is not installed."""
         os.environ.update(environment)
         surroundings.set_flags(flags)
         self._surroundings = Surroundings()
         try:
-            self._module = files.execute(Path(path), files.read(Path(path)))
+            self._file = SolutionFile(Path(path), problem, self._device)
         except ModuleNotFoundError as error:
             if not error.name or "." in error.name:
                 raise
             return error.name
-        if not self._cards and "triton" in sys.modules:
-            self._mended = importlib.import_module("burnish.runtime.interpreter").mended()
-        if not callable(getattr(self._module, "ModelNew", None) or getattr(self._module, "run", None)):
-            raise BurnishError("the file defines neither the class ModelNew nor a function called run")
         return None
 
     def build(self, construction: Construction) -> Holdings:
         self.detach()
         vars(self).pop("_model", None)
-        if not hasattr(self._module, "ModelNew"):
-            self._model = self._module.run
-            return Holdings({}, has_others=False)
-        try:
-            self._model = self._built(construction, construction.device)
-        except (TypeError, RuntimeError):  # code that only works on a CPU, such as a call of `.numpy()`
-            if construction.device == "cpu":
-                raise
-            self._model = self._built(construction, "cpu")
-        return Holdings.of(self._model)
+        self._model = self._file.build(construction)
+        return Holdings.of(self._model) if self._file.has_class else Holdings({}, has_others=False)
 
     def adopt(self, model: Function) -> None:
         """Takes a callable of this very process. `release` must follow."""
@@ -248,16 +228,6 @@ class Host:
         """Completes "it ..."."""
         return self._surroundings.change() if self._surroundings else None
 
-    def _built(self, construction: Construction, where: str) -> Function:
-        with torch.device(where):
-            seed_generators(construction.seed, self._cards)
-            model = self._module.ModelNew(*construction.init_inputs)
-        if isinstance(model, nn.Module):
-            model.to(self._where)
-            if construction.is_eval:
-                model.eval()
-        return model
-
     def _pairs(self) -> list[tuple[Tensor, Tensor]]:
         """Each weight as the solution holds it now, with its shared twin."""
         held = weights_of(self._model, with_unsaved=True) if self._weights else {}
@@ -265,8 +235,7 @@ class Host:
         return [(held.get(name, old), twin) for (name, old), twin in zip(self._weights.items(), shared, strict=True)]
 
     def _rewind(self) -> None:
-        for tensor, before in self._state:
-            memory.fill(tensor.data, before)
+        weights.load(self._model, self._state, is_announced=False)
 
     @contextmanager
     def _calling(self) -> Iterator[None]:
@@ -276,8 +245,10 @@ class Host:
 
     def _prepare(self, probe: Probe, inputs: Sequence[Tensor], probing: ExitStack) -> None:
         arguments = self._arguments(inputs)
-        if probe == "banded":  # under which an optimised model runs its original, through no fault of the user's
+        if probe == "banded":  # what a compiler has made allocates past PyTorch's dispatcher, so its original runs
             probing.enter_context(warnings.catch_warnings(action="ignore", category=FallbackWarning))
+            if "torch._dynamo" in sys.modules:
+                probing.enter_context(torch.compiler.set_stance("force_eager"))
         if probe in ("poisoned", "late"):
             probing.enter_context(memory.poisoned(map(Layout.of, self._outputs.values())))
         if probe in ("timed", "moved", "kept"):

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
+from typing import Any, cast
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from burnish.core.assessment import Weights
 from burnish.judge import memory, operators, outcome
@@ -69,11 +71,19 @@ def match(reference: Mapping[str, Tensor], solution: Holdings) -> Match:
 
 def load(model: Function, values: Sequence[tuple[Tensor, Tensor]], is_announced: bool) -> None:
     """Writes each weight's new value. A frozen model may have folded the old ones, so it is told in the usual way."""
-    for weight, value in values:
-        memory.fill(weight.data, value)
-    if is_announced and values:
-        root = modules_of(model)[0]
-        root.load_state_dict(root.state_dict())
+    with torch.inference_mode() if any(weight.is_inference() for weight, _ in values) else nullcontext():
+        for weight, value in values:
+            memory.fill(weight.data, value)
+        if is_announced and values:
+            root = modules_of(model)[0]
+            root.load_state_dict(root.state_dict())
+
+
+def materialise(model: nn.Module, shapes: Mapping[str, Sequence[int]]) -> None:
+    """Gives lazy weights the shapes of the reference's, so that they can be matched by name."""
+    for name, weight in (*model.named_parameters(), *model.named_buffers()):
+        if nn.parameter.is_lazy(weight) and name in shapes:
+            cast(Any, weight).materialize(tuple(shapes[name]))
 
 
 def all_tensors(model: Function) -> list[Tensor]:
