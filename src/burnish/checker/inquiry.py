@@ -14,7 +14,8 @@ from burnish.core.assessment import Assessment, Variant
 from burnish.core.errors import BurnishError, is_out_of_memory
 from burnish.core.verdict import Verdict
 from burnish.judge import TOO_LITTLE_MEMORY
-from burnish.judge.solutions import EXAMPLE, Conditions
+from burnish.judge.examination import EXAMPLE
+from burnish.judge.solutions import Conditions
 
 
 class Inquiry:

@@ -15,10 +15,10 @@ from burnish.core.assessment import Activity, Assessment, Performance, Rival
 from burnish.core.errors import is_out_of_memory
 from burnish.core.verdict import Timing, Verdict
 from burnish.judge import TOO_LITTLE_MEMORY
+from burnish.judge.examination import EXAMPLE
 from burnish.judge.fault import Fault
 from burnish.judge.reference import Reference, weights_of
 from burnish.judge.solutions import (
-    EXAMPLE,
     Conditions,
     Decided,
     Hearing,

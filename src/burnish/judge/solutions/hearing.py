@@ -19,7 +19,6 @@ from burnish.judge.solutions.host import Host, Probe
 from burnish.judge.solutions.stage import Stage, with_usual_strides
 
 SOLUTION = "solution"
-EXAMPLE = "the example inputs"
 
 _LATE_DRAWS = 3
 _LIKELY: dict[Check, str] = {

@@ -11,10 +11,11 @@ from functools import partial
 from burnish.core.errors import first_line
 from burnish.core.verdict import Speedup, Timing, Verdict
 from burnish.judge import outcome, timing
+from burnish.judge.examination import EXAMPLE
 from burnish.judge.fault import Fault
 from burnish.judge.solutions.bursts import Bursts, Side
 from burnish.judge.solutions.entrants import Entrant
-from burnish.judge.solutions.hearing import EXAMPLE, SOLUTION, Decided, Hearing, rejection
+from burnish.judge.solutions.hearing import SOLUTION, Decided, Hearing, rejection
 from burnish.judge.solutions.host import Act, Host, Probe
 from burnish.judge.solutions.stage import with_usual_strides
 
