@@ -100,6 +100,12 @@ def blocked_cumprod(x):
     return (parts * F.pad(chain(torch.mul, parts[:, :-1, -1]), (1, 0), value=1.0)[..., None]).flatten(1)
 
 
+def top(x, flips=False):
+    """The largest three, by a stable sort from either end."""
+    values, at = (x.flip(1) if flips else x).sort(dim=1, descending=True, stable=True)
+    return values[:, :3].contiguous(), (x.shape[1] - 1 - at if flips else at)[:, :3].contiguous()
+
+
 def layer_norm(x):
     return F.layer_norm(x, x.shape[-1:])
 
@@ -126,6 +132,9 @@ RIGHT = {
     "cumsum in one chain": (lambda x: x.cumsum(1), lambda x: chain(torch.add, x), [(4, 2048)]),
     "cumprod in one chain": (lambda x: x.cumprod(1), lambda x: chain(torch.mul, x), ROWS),
     "cumprod by blocks": (lambda x: x.cumprod(1), blocked_cumprod, ROWS),
+    "top-k by a stable sort": (lambda x: tuple(x.topk(3)), top, ROWS),
+    "what follows a tie": (lambda x, y: y.gather(1, x.topk(3)[1]), lambda x, y: y.gather(1, top(x, True)[1]), ROWS * 2),
+    "unstable sort": (lambda x: x.argsort(1), lambda x: 511 - x.flip(1).argsort(dim=1, stable=True), ROWS),
     "scalar loss": (F.mse_loss, lambda a, b: lanes(((a - b) ** 2).flatten(), 16) / a.numel(), ROWS * 2),
     "scalar near zero": (lambda x: layer_norm(x).sum() + x[0, 0], lambda x: normed(two_pass)(x).sum() + x[0, 0], ROWS),
     "welford": (layer_norm, normed(welford), ROWS),
@@ -190,6 +199,8 @@ WRONG = {
     "variance from two sums": (layer_norm, normed(two_sums), ROWS),
     "cumsum in halves": (lambda x: x.cumsum(1), lambda x: x.half().float().cumsum(1), ROWS),
     "cumprod with no carry": (lambda x: x.cumprod(1), lambda x: x.view(24, 2, -1).cumprod(2).flatten(1), ROWS),
+    "stable sort that is not": (top, lambda x: top(x, True), ROWS),
+    "top-k out of order": (lambda x: x.topk(3)[1], lambda x: top(x)[1].flip(1), ROWS),
     "half accumulator": (lambda x: x.sum(-1), lambda x: lanes(x, 8, torch.float16), ROWS),
     "half accumulator for halves": (lambda x: x.sum(-1), lambda x: lanes(x, 2, x.dtype).to(x.dtype), BRAIN),
     "silent tf32": (torch.mm, lambda a, b: to_tf32(a) @ to_tf32(b), MATMUL),

@@ -21,7 +21,7 @@ def verdict(reference, candidate, *args, **kwargs):
         (lambda x: (x * 1.0).double(), "dtype"),
         (lambda x: (x * 1.0)[None], "shape"),
         (lambda x: x.t().contiguous().t(), "strides"),
-        (lambda x: x, "shared with input 0"),
+        (lambda x: x, "has memory shared with input 0, where eager's has memory of its own"),
         (lambda x: (x * 1.0,), "output is missing"),
         (lambda x: (x * 1.0, x.neg_())[0], "changed input 0"),
         (lambda x: x[99], "raised IndexError"),
@@ -57,7 +57,7 @@ def test_model_and_random_state_stay_as_they_were(device):
     model, x = Model(nn.Linear(6, 6), nn.BatchNorm1d(6), nn.Dropout()).to(device), torch.randn(9, 6, device=device)
     state, random = copy.deepcopy(model.state_dict()), torch.get_rng_state()
     verdicts = check_callables(model, {"same": model, "no update": copy.deepcopy(model)}, (x,))
-    assert verdicts["same"].passed and "state" in verdicts["no update"].reason
+    assert verdicts["same"].passed and "1.num_batches_tracked is 0 where 1 is true" in verdicts["no update"].reason
     torch.testing.assert_close(model.state_dict(), state, rtol=0, atol=0)
     assert model.calls == 0 and torch.equal(torch.get_rng_state(), random)
 

@@ -55,7 +55,7 @@ def test_a_wrong_element_is_found_in_the_last_slice(name, device):
     result = FUNCTIONS[name](x.double()).float()
     assert expectation.grade(expectation.form, values(result)).fault is None
     result[(-1,) * result.ndim] += 0.01 * result.abs().max()
-    assert "1 of" in expectation.grade(expectation.form, values(result)).fault
+    assert expectation.grade(expectation.form, values(result)).symptoms.mismatch.wrong == 1
 
 
 def test_a_function_that_cannot_be_sliced_is_still_compared_in_slices():

@@ -104,7 +104,7 @@ class Expectation:
                     forgiven.add(span)
                 elif excess:
                     grade.symptoms = self._symptoms(name, result, span, budget, excess)
-                    grade.fault = f"in {name} {excess.account or grade.symptoms.account}"
+                    grade.fault = grade.symptoms.account(excess.account)
                     return grade
                 elif span in first:
                     grade.evidence[index] = budget.sample()
@@ -160,13 +160,16 @@ class Expectation:
     def _written_state(self) -> dict[str, Tensor]:
         if not self.trace.written:
             return {}
-        inputs = {
+        known = {
+            held.untyped_storage(): (name, operators.whole_storage(held)) for name, held in self._subject.state.items()
+        }
+        known |= {
             tensor.untyped_storage(): (self._subject.name(index), tensor)
             for index, tensor in enumerate(self._subject.inputs)
             if operators.is_plain(tensor)
         }
         return dict(
-            inputs.get(tensor.untyped_storage(), (f"the model's state {index}", operators.whole_storage(tensor)))
+            known.get(tensor.untyped_storage(), (f"the model's state {index}", operators.whole_storage(tensor)))
             for index, tensor in enumerate(self.trace.written)
         )
 

@@ -38,7 +38,7 @@ def tally(mask: Tensor) -> int:
 def pattern(wrong: Tensor, count: int) -> Pattern:
     """Of a contiguous mask, in which so many are set."""
     if count == wrong.numel():
-        return Pattern("all", "everywhere")
+        return Pattern("all", "everywhere" if count > 1 else "in the only element")
     if count == 1 and wrong.view(-1)[-1]:
         return Pattern("tail", "in the last element", wrong.numel() - 1)
     if count <= 1:

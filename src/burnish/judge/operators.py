@@ -69,6 +69,12 @@ def has_products(op: OpOverload) -> bool:
     return name(op) in PRODUCTS or name(op) in RECURRENT or "attention" in name(op) or "encoder_layer" in name(op)
 
 
+def leaves_ties_open(op: OpOverload, arguments: Arguments) -> bool:
+    """Whether PyTorch does not say which of equal values comes first."""
+    is_ranking = name(op) == "topk" or (name(op) == "sort" and not arguments.get("stable"))
+    return is_ranking and arguments["self"].ndim > 0 and not written(op, arguments)
+
+
 def is_factory(op: OpOverload) -> bool:
     """Whether it takes no more than a shape, a dtype or a device from its operand."""
     return name(op).startswith("new_") or name(op).endswith("_like")

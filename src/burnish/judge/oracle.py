@@ -60,7 +60,8 @@ class Oracle(Mode):
         inexact = [operand.dtype for operand in operands if operators.is_inexact(operand.dtype)]
         # Draws depend on the dtype, and a custom kernel that is handed doubles may read them as floats.
         can_widen = op.namespace in ("aten", "prims") and not operators.is_random(op, arguments)
-        if not has_shadow and not (inexact and can_widen and operators.name(op) not in operators.EXACT):
+        may_round = inexact and can_widen and operators.name(op) not in operators.EXACT
+        if not (has_shadow or may_round or (self._rounding and operators.leaves_ties_open(op, arguments))):
             return None
         targets = operators.tensors([arguments[key] for key in operators.written(op, arguments)])
         for target in targets:

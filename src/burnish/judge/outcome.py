@@ -69,6 +69,8 @@ def difference(expected: Form, actual: Form) -> str | None:
         return f"{odd} is missing" if odd in expected else f"eager has no {odd}"
     for path, facts in expected.items():
         for fact, value in facts.items():
+            if fact == "memory" and (memory := actual[path].get(fact)) != value:
+                return f"{path} has memory {memory}, where eager's has memory {value}"
             if actual[path].get(fact) != value:
                 return f"{path} has {fact} {actual[path].get(fact)} where eager has {value}"
     return None

@@ -68,6 +68,7 @@ class Reference:
         self.redrawn = {name: weight for name, weight in held.items() if name in redrawn and _is_redrawable(weight)}
         self.examples = [*examples, *(weight.detach().clone() for weight in self.redrawn.values())]
         self.cards = sorted({tensor.device.index for tensor in (*examples, *held.values()) if tensor.is_cuda})
+        self._state = weights_of(model, with_unsaved=True)
         self._precision = Precision.current() if self.cards else Precision()
         self._block = memory.block_size(torch.device("cuda", self.cards[0]) if self.cards else torch.device("cpu"))
         self.seed: int | None = None  # of the generators at each call; without it they are as the user left them
@@ -84,6 +85,7 @@ class Reference:
             isolated=self._isolated,
             block=self._block,
             names=[*(f"input {index}" for index in range(len(self.arguments))), *self.redrawn],
+            state=self._state,
             keeps_triangles=self._keeps_triangles,
         )
 

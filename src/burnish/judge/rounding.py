@@ -114,6 +114,8 @@ class Rounding(Mode):
     def handle(self, op: OpOverload, arguments: Arguments) -> Any:
         name = operators.name(op)
         operands = operators.tensors(arguments)
+        if self._gain and operators.leaves_ties_open(op, arguments):
+            return self._ranking(arguments)
         if operators.is_view(op) or not _floats(operands) or any(operand.is_complex() for operand in operands):
             return op(**arguments)
         if name in operators.PRODUCTS and "out" not in arguments:
@@ -201,6 +203,18 @@ class Rounding(Mode):
 
     def _summation_error(self, rows: Tensor) -> Tensor:
         return accumulation.sum_error(rows, self._pair % 4) * self._unit
+
+    def _ranking(self, arguments: Arguments) -> tuple[Tensor, Tensor]:
+        """Equal values come first to last, then last to first, and in later runs in other orders."""
+        values, dim = arguments["self"], arguments.get("dim", -1)
+        places = list(range(values.size(dim)))
+        if self._pair:
+            self._dice.shuffle(places)
+        order = torch.tensor(places if self._gain > 0 else places[::-1], dtype=torch.int64, device=values.device)
+        descending = arguments.get("largest", True) if "k" in arguments else arguments.get("descending", False)
+        ranked, at = values.index_select(dim, order).sort(dim=dim, descending=descending, stable=True)
+        count = arguments.get("k", len(places))
+        return ranked.narrow(dim, 0, count), order[at.narrow(dim, 0, count)]
 
     def _scan(self, op: OpOverload, arguments: Arguments) -> Tensor:
         terms, dim, result = arguments["self"], arguments["dim"], op(**arguments)

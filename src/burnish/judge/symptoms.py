@@ -39,11 +39,14 @@ class Symptoms:
         mismatch = Mismatch(name, pattern.words, count, wrong.numel(), tuple(index), float(got[-1]), float(true[-1]))
         return Symptoms(mismatch, pattern, wrong, part, truth, got, true, bool((bits == 0xFF).all()))
 
-    @property
-    def account(self) -> str:
+    def account(self, overall: str) -> str:
+        """Completes "On these inputs, ...". `overall` is the bound that is broken when no single element breaks one."""
         found = self.mismatch
-        worst = f"the worst being {found.got:.9g} where {found.true:.9g} is true"
-        return f"{found.wrong} of {found.total} elements are wrong, {worst}"
+        values = f"{found.got:.9g} where {found.true:.9g} is true"
+        if found.total == 1:
+            return f"{found.result} is {values}"
+        counted = f"{found.wrong} of {found.total} elements are wrong, the worst being {values}"
+        return f"in {found.result} {overall or counted}"
 
 
 def _real(values: Tensor) -> Tensor:
