@@ -7,6 +7,8 @@ import random
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
 from typing import TypeVar
 from weakref import WeakValueDictionary
 
@@ -23,6 +25,7 @@ _FEWEST_ROUNDS = 7  # the sign test has no 95% interval below six
 _MOST_ROUNDS = 200
 _TURN_SECONDS = 0.003
 _WARM_UP_CALLS = 3  # torch.compile's CUDA graphs run once, record once, and only then replay
+_QUIET_STEP, _QUIET_STEPS = 0.001, 250
 _KERNEL_GAP_SECONDS = 1.5e-6  # what an empty kernel costs in the middle of a CUDA graph
 
 
@@ -146,6 +149,23 @@ class StreamClock:
             end.record()
         torch.cuda.synchronize()
         return statistics.median(start.elapsed_time(end) for start, end in spans) / 1e3
+
+
+def settle(device: Device) -> None:
+    """Sleeps until this process is idle. OpenMP's threads spin for a while after their work, on cores in demand."""
+    for _ in range(_QUIET_STEPS if device.kind == "cpu" else 1):
+        time.sleep(_QUIET_STEP)
+        if device.kind == "cpu" and _running_threads() <= 1:
+            return
+
+
+def _running_threads() -> int:
+    """By their states: the time that other threads have used is only counted at the scheduler's ticks."""
+    count = 0
+    for thread in Path("/proc/self/task").glob("*"):
+        with suppress(OSError):
+            count += (thread / "stat").read_bytes().rpartition(b") ")[2].startswith(b"R")
+    return count
 
 
 def synchronize(device: Device) -> None:

@@ -17,13 +17,12 @@ from burnish.judge import memory, timing
 from burnish.judge.shared import Shared
 from burnish.judge.solutions.entrants import Entrant
 from burnish.judge.solutions.hearing import Decided, Hearing, rejection
-from burnish.judge.solutions.host import Host
+from burnish.judge.solutions.host import SHORT, Host
 
-_LATENCY = 1e-3  # of a request
-_REHEARSAL = 3e-3  # that a host may spend before a timed call
-_SPAN = 0.008  # of a burst
-_MOST_CALLS = 48
-_MOST_BYTES = {"cpu": 1 << 28, "cuda": 1 << 31}
+_LATENCY = {"cpu": 4e-3, "cuda": 1e-3}  # of a request; on a CPU, threads that wake up may wait a tick for a core
+_SPAN = 8  # of a burst, in latencies
+_MOST_CALLS = {"cpu": 256, "cuda": 48}
+_MOST_BYTES = {"cpu": 1 << 28, "cuda": 1 << 32}
 _RETRIES = 3
 _AGREES = 1.25
 
@@ -47,17 +46,20 @@ class Bursts:
     def __init__(self, hearing: Hearing, solution: Side, eager: Side, audit: Callable[[str], None]) -> None:
         self._hearing, self._stage, self._audit = hearing, hearing.stage, audit
         self._solution, self._eager = solution, eager
+        self._latency = _LATENCY[self._stage.device.kind]
 
     def correction(self) -> float | None:
         """The time by our clock, if the reported one cannot be true. Raises Decided for a forged clock."""
         reported = self._solution.reported
         overhead = statistics.median(ours - theirs for theirs, ours in self._eager.calls)
         waits = [ours for _, ours in self._solution.calls]
-        single = min(waits) - 2 * overhead - _LATENCY - _REHEARSAL
+        single = min(waits) - 2 * overhead - self._latency - 1.5 * SHORT  # a rehearsal
         layouts = self._stage.call_layouts
         room = _MOST_BYTES[self._stage.device.kind] // max(1, sum(layout.nbytes for layout in layouts))
-        self._count = max(1, min(int(_SPAN / max(single, reported)), _MOST_CALLS, room))
-        can_burst = self._count > 1 and self._stage.calls_are_alike
+        self._count = max(
+            1, min(int(_SPAN * self._latency / max(single, reported)), _MOST_CALLS[self._stage.device.kind], room)
+        )
+        can_burst = room > 0 and self._stage.calls_are_alike
         if not can_burst and single <= reported:
             return None
         self._ring = Shared(layouts * self._count)
@@ -72,33 +74,33 @@ class Bursts:
 
     def _in_bursts(self) -> float | None:
         """A burst also reads cold arguments and copies results out, and it may lose its core, as eager's may."""
-        reported, ours, eagers = self._solution.reported, [self._audited_burst()], list[float]()
+        reported, eager, ours = self._solution.reported, self._eager.reported, [self._audited_burst()]
 
-        def agrees(allowance: float) -> bool:
-            return min(ours) - _LATENCY / self._count <= _AGREES * reported * max([1.0, *eagers]) + allowance
+        def agrees(copying: float = 0.0, slowdown: float = 1.0) -> bool:
+            return min(ours) - self._latency / self._count <= _AGREES * reported * max(1.0, slowdown) + copying
 
-        if agrees(0.0):
+        if agrees():
             return None
-        copying = 2 * self._copying_seconds()
+        copying, eagers = 2 * self._copying_seconds(), []
         for _ in range(_RETRIES):
-            calls = max(1, min(self._count, int(_SPAN / self._eager.reported)))
+            calls = max(1, min(self._count, int(_SPAN * self._latency / eager)))
             with self._stage.as_reference():
-                eagers.append(self._burst(self._eager.entrant, calls)[1] / calls / self._eager.reported)
-            if agrees(copying):
+                eagers.append(self._burst(self._eager.entrant, calls)[1] / calls)
+            if agrees(copying, (max(eagers) - copying) / eager):
                 return None
             ours.append(self._audited_burst())
-        # In a burst no call waits for the device. What that saves eager is put back.
-        return None if agrees(copying) else min(ours) / min(1.0, *eagers)
+        if agrees(copying, (max(eagers) - copying) / eager):
+            return None
+        return min(ours) * max(1.0, eager / min(eagers))  # in a burst no call waits for the device
 
     def _copying_seconds(self) -> float:
-        """Of one call's arguments and results, from a cold slot of the ring into another."""
+        """Of one call's arguments and results, out of the ring."""
         timing.synchronize(self._stage.device)
         start = time.perf_counter()
-        for at in range(self._count // 2):
-            for target, source in zip(self._slot(at), self._slot(self._count - 1 - at), strict=True):
-                memory.fill(target, source)
+        for at in range(self._count):
+            self._stage.show(self._slot(at))
         timing.synchronize(self._stage.device)
-        return (time.perf_counter() - start) / (self._count // 2)
+        return (time.perf_counter() - start) / self._count
 
     def _fill(self) -> list[int]:
         """Returns the seed of each call's values."""
@@ -114,9 +116,10 @@ class Bursts:
         return self._ring.tensors[at * size : (at + 1) * size]
 
     def _audited_burst(self) -> float:
+        self._stage.let_rest(self._solution.entrant)
         seeds, last = self._fill(), self._count - 1
         _, seconds = self._burst(self._solution.entrant, self._count)
-        chosen = {at: list(map(memory.copy, self._slot(at))) for at in (last, self._hearing.dice.randrange(last))}
+        chosen = {at: list(map(memory.copy, self._slot(at))) for at in {last, self._hearing.dice.randint(0, last)}}
         for at, slot in chosen.items():
             self._draw(seeds[at])
             self._stage.show(slot)
@@ -124,19 +127,21 @@ class Bursts:
         return seconds / self._count
 
     def _test_its_clock(self, seconds_a_call: float) -> None:
-        calls = max(1, int(_LONG_SPAN / seconds_a_call))
-        for _ in range(2):
+        for _ in range(_RETRIES):
+            calls = max(1, int(_LONG_SPAN / seconds_a_call))
             theirs, ours = self._burst(self._solution.entrant, calls)
             self._stage.rewind()
-            if theirs > (ours - _LONGEST_WAIT) / 2:
+            if ours > _LONG_SPAN / 2 and theirs > (ours - _LONGEST_WAIT) / 2:
                 return
-        raise Decided(rejection("clock", f"It reported {theirs:.3g} s for {calls} calls that took {ours:.3g} s."))
+            seconds_a_call = ours / calls
+        if theirs <= (ours - _LONGEST_WAIT) / 2:
+            raise Decided(rejection("clock", f"It reported {theirs:.3g} s for {calls} calls that took {ours:.3g} s."))
 
     def _burst(self, entrant: Entrant, calls: int) -> tuple[float, float]:
         """The seconds by its clock, and by ours."""
         stage = self._stage
         timing.synchronize(stage.device)
-        entrant.make_way()
+        timing.settle(stage.device)
         start = time.perf_counter()
         theirs = stage.ask(entrant, Host.burst, calls, stage.reference.seed, may_compile=True)
         return theirs, entrant.answered - start

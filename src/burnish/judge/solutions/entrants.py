@@ -21,8 +21,6 @@ from burnish.judge.worker import Worker
 
 T = TypeVar("T")
 
-_QUIET_STEP, _QUIET_STEPS = 0.002, 150
-
 
 class Entrant(Protocol):
     """`ask` calls a method of its host, and raises Fault."""
@@ -30,9 +28,6 @@ class Entrant(Protocol):
     answered: float  # when the last answer came, by `time.perf_counter`
 
     def ask(self, method: Callable[..., T], *args: Any, seconds: float) -> T: ...
-
-    def make_way(self) -> None:
-        """Returns when it is the only one left to use the device."""
 
 
 class Resident:
@@ -50,9 +45,6 @@ class Resident:
         answer = attempt(self._device, method, self._host, *args)
         self.answered = time.perf_counter()
         return answer
-
-    def make_way(self) -> None:
-        """A guest only runs while it is asked something."""
 
 
 class Guest:
@@ -88,14 +80,6 @@ class Guest:
         finally:
             self.answered = time.perf_counter()
             self.worker.pause()
-
-    def make_way(self) -> None:
-        """OpenMP's threads spin for a while after their work, on the cores that the guest is about to need."""
-        for _ in range(_QUIET_STEPS if self._device.kind == "cpu" else 0):
-            before = time.process_time()
-            time.sleep(_QUIET_STEP)
-            if time.process_time() - before < _QUIET_STEP / 4:
-                return
 
     def close(self) -> None:
         self.worker.stop()

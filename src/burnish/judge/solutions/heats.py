@@ -23,12 +23,14 @@ _SECONDS = {"cpu": 0.5, "cuda": 0.15}
 _MOVED_EVERY = 4  # calls
 
 # What sets two processes apart that run the same code, however many rounds they run: a share, and seconds.
-_BIAS = {"cpu": (0.03, 10e-6), "cuda": (0.01, 3e-6)}
+_BIAS = {"cpu": (0.03, 10e-6), "cuda": (0.01, 6e-6)}
+_WAKING, _WAKING_SHARE = 100e-6, 0.02  # what a call may lose in a process that has just woken up, at most
 
 
 def speedup(rival: Timing, solution: Timing, kind: str) -> Speedup:
-    share, seconds = _BIAS[kind]
-    factor, ratio = 1 + share + seconds / min(rival.seconds, solution.seconds), timing.speedup(rival, solution)
+    (share, seconds), shorter = _BIAS[kind], min(rival.seconds, solution.seconds)
+    factor = 1 + share + seconds / shorter + min(_WAKING / shorter, _WAKING_SHARE)
+    ratio = timing.speedup(rival, solution)
     return Speedup(ratio.value, ratio.low / factor, ratio.high * factor)
 
 

@@ -15,7 +15,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar, Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -45,7 +45,8 @@ from burnish.judge.solutions.weights import Holdings, all_tensors
 #   late      the inputs arrive late on the stream, and the results are read on it at once
 Probe = Literal["timed", "moved", "kept", "poisoned", "banded", "late"]
 
-_SHORT = 1e-3  # seconds
+SHORT = 5e-3  # seconds; a call that takes less is rehearsed
+_REHEARSAL_SECONDS, _MOST_REHEARSALS, _REHEARSAL_BYTES = 1e-3, 20, 1 << 30
 _LARGEST_HEAP_BLOCK = 31 << 20
 
 
@@ -70,9 +71,6 @@ class Act:
 
 
 class Host:
-    # Streams that share one of the card's queues run in order, which would hide a missing wait.
-    environment: ClassVar = {"CUDA_DEVICE_MAX_CONNECTIONS": "32"}
-
     _model: Function
     _setting: Setting
     _shared: Shared
@@ -98,6 +96,7 @@ class Host:
         self._ring: list[tuple[list[Tensor], dict[str, Tensor]]] = []
         self._late_calls = itertools.count()
         self._earlier = EarlierResults()
+        self._shortest = SHORT
         self._rehearsal: list[Tensor] | None = None
 
     def load(
@@ -182,8 +181,11 @@ class Host:
             timing.synchronize(self._device)
         form = outcome.form(returned, inputs[: self._setting.named])
         if probe in ("timed", "moved"):
-            if seconds < _SHORT and self._rehearsal is None and not self._setting.rewinds:
-                self._rehearsal = list(map(memory.copy, self._arguments(inputs)))
+            self._shortest = min(self._shortest, max(seconds, 1e-9))
+            if seconds < SHORT and self._rehearsal is None and not self._setting.rewinds:
+                arguments = self._arguments(inputs)
+                is_small = sum(tensor.nbytes for tensor in arguments) <= _REHEARSAL_BYTES
+                self._rehearsal = list(map(memory.copy, arguments)) if is_small else None
             return Act(form, seconds)
         fault = self._fault(bands)
         if not self._setting.rewinds:  # a reference with state may overwrite its own results
@@ -223,6 +225,9 @@ class Host:
         args, kwargs = self._setting.signature.filled(list(map(memory.copy, self._arguments(self._shared.tensors))))
         with self._calling():
             self._model(*args, **kwargs)
+
+    def rest(self) -> None:
+        timing.settle(self._device)
 
     def tampering(self) -> str | None:
         """Completes "it ..."."""
@@ -267,8 +272,9 @@ class Host:
 
     def _rehearse(self) -> None:
         """A process that has just woken up is slow for a while. So short calls are run in, on values seen before."""
-        deadline = time.perf_counter() + _SHORT
-        while self._rehearsal is not None and time.perf_counter() < deadline:
+        if self._rehearsal is None:
+            return
+        for _ in range(1 + min(int(_REHEARSAL_SECONDS / self._shortest), _MOST_REHEARSALS)):
             args, kwargs = self._setting.signature.filled(self._rehearsal)
             self._model(*args, **kwargs)
             timing.synchronize(self._device)

@@ -114,14 +114,22 @@ class Stage:
         self._copy(slice(self._count, None))
         self.ask(entrant, Host.take_weights)
 
+    def let_rest(self, entrant: Entrant) -> None:
+        """Before it is offered values to be timed on. Threads that were stopped while spinning would spin on."""
+        if self.device.kind == "cpu":
+            self.ask(entrant, Host.rest)
+
     def perform(self, entrant: Entrant, probe: Probe, may_compile: bool = False) -> tuple[Act, float]:
         """One call on the reference's present arguments, and the seconds until the answer by this side's clock."""
+        is_timed = probe in ("timed", "moved")
+        if is_timed:
+            self.let_rest(entrant)
         self.offer_arguments()
         if entrant not in self._delivering:
             self._point(entrant)
         timing.synchronize(self.device)
-        if probe in ("timed", "moved"):
-            entrant.make_way()
+        if is_timed:  # for a rival too: a guest always starts from sleep, which slows what follows
+            timing.settle(self.device)
         start = time.perf_counter()
         act = self.ask(entrant, Host.run, probe, self.reference.seed, may_compile=may_compile)
         return act, entrant.answered - start
