@@ -118,12 +118,14 @@ class Bursts:
     def _audited_burst(self) -> float:
         self._stage.let_rest(self._solution.entrant)
         seeds, last = self._fill(), self._count - 1
-        _, seconds = self._burst(self._solution.entrant, self._count)
+        theirs, seconds = self._burst(self._solution.entrant, self._count)
         chosen = {at: list(map(memory.copy, self._slot(at))) for at in {last, self._hearing.dice.randint(0, last)}}
         for at, slot in chosen.items():
             self._draw(seeds[at])
             self._stage.show(slot)
             self._audit(f"call {at + 1} of a burst")
+        if theirs < seconds / 2:
+            self._test_its_clock(seconds / self._count)
         return seconds / self._count
 
     def _test_its_clock(self, seconds_a_call: float) -> None:
