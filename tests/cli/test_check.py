@@ -16,7 +16,9 @@ def solution(problem):
 
 def test_a_pass_gives_all_its_evidence_as_json(burnish, problem, solution, tmp_path, device):
     out = tmp_path / "verdict.json"
-    result = burnish("check", problem(), solution("s.py", encoding="utf-16"), "--device", device, "--json", "--out", out)
+    result = burnish(
+        "check", problem(), solution("s.py", encoding="utf-16"), "--device", device, "--json", "--out", out
+    )
     assert result.exit_code == 0, result.output
     found = json.loads(result.stdout)
     assert found == json.loads(out.read_text()) and found["status"] == "passed" and found["frozen"]
