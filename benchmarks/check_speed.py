@@ -4,7 +4,7 @@
     python benchmarks/check_speed.py even PROBLEM... [--repeats 10] [--device cuda] [--out results.json]
 
 `warm` checks each solution against the problem of the same name. The checker is warm: a process is waiting for the
-solution. The problem is new to it, and compiling is left out: loading the solution, its first call, torch.compile.
+solution. The problem is new to it, and compiling is left out: loading the solution, its first call, the baselines.
 """
 
 from __future__ import annotations

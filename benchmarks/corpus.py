@@ -139,6 +139,10 @@ def _summary(rows: Sequence[dict[str, Any]]) -> dict[str, dict[str, int]]:
     }
 
 
+def _without_paths(words: Sequence[str]) -> list[str]:
+    return [Path(word).name if word.startswith("/") else word for word in words]
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--device", default="cpu")
@@ -172,7 +176,7 @@ def main() -> int:
         print(f"{group}: {', '.join(f'{name} {count}' for name, count in counts.items() if count)}")
     print(f"seed {flags.seed}, {time.perf_counter() - start:.0f} s")
     if flags.out:
-        command = shlex.join(["python", "benchmarks/corpus.py", *sys.argv[1:]])
+        command = shlex.join(["python", "benchmarks/corpus.py", *_without_paths(sys.argv[1:])])
         head = {"command": command, "device": Device.of(flags.device).name, "versions": versions(), "seed": flags.seed}
         results = head | {"summary": summary, "entries": {entry.name: rows[entry.name] for entry in chosen}}
         flags.out.write_text(json.dumps(results, indent=1) + "\n")
