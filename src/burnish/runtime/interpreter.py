@@ -55,7 +55,7 @@ def load(job: Job) -> Callable[..., None]:
 
 def _launch(kernel: Any, job: Job, grid: int, *values: int) -> None:
     builder = interpreter.interpreter_builder
-    with _PATCHING, _interpreting(), np.errstate(all="ignore"):
+    with _PATCHING, _interpreting():
         arguments = [_scalar(value, kind) for value, kind in zip(values, job.types, strict=True)]
         builder.set_grid_dim(grid, 1, 1)
         for block in range(grid):
@@ -86,6 +86,7 @@ def mended() -> ExitStack:
     """Fills the interpreter's gaps until this is closed: bfloat16, libdevice, and an autotuner with no clock."""
     stack, builder = ExitStack(), interpreter.interpreter_builder
     stack.enter_context(patch.multiple(builder, binary_op=_binary, cast_impl=_cast, create_dot=_dot))
+    stack.enter_context(np.errstate(all="ignore"))  # a GPU overflows in silence
     stack.enter_context(patch.object(Autotuner, "do_bench", staticmethod(_tie)))
     functions = {name: partial(_elementwise, function) for name, function in _LIBDEVICE.items()}
     for module in (libdevice, tl.extra.cuda.libdevice):
