@@ -15,9 +15,9 @@ def started(device, seed=0):
     return examination, draws, inputs, examples
 
 
-def grade(examination, result):
-    examination.grade("it", examination.expectation.form, values(result))
-    return examination.verdict("it", needs_controls=False)
+def grade(examination, result, name="it"):
+    examination.grade(name, examination.expectation.form, values(result))
+    return examination.verdict(name, needs_controls=False)
 
 
 def test_values_like_the_example_are_new_and_can_be_graded(device):
@@ -37,8 +37,7 @@ def test_stale_weights_pass_once_the_examples_are_back(device):
     next(draws)
     assert grade(examination, x @ examples[1]).status == "rejected"
     examination.with_example_weights(examples)
-    examination.pardon("it")
-    assert grade(examination, x @ examples[1]).passed and x.min() < 0
+    assert grade(examination, x @ examples[1], "again").passed and x.min() < 0
 
 
 def test_the_seed_decides_the_draws(device):

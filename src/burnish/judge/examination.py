@@ -106,10 +106,6 @@ class Examination:
         self._draws.copy_weights(examples)
         self._expect_again()
 
-    def pardon(self, name: str) -> None:
-        record = self._record(name)
-        record.verdict = replace(record.verdict, status="passed", reason="", seed=None, finding=None)
-
     def grade(self, name: str, form: Form, results: dict[str, Tensor]) -> None:
         record, expectation = self._record(name), self.expectation
         if (index := expectation.changed_input()) is not None:
