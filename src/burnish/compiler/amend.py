@@ -7,7 +7,8 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from burnish.compiler.compile import Settings, compile_problem
-from burnish.compiler.proposer import Compiler, recipes_for
+from burnish.compiler.proposer import Compiler
+from burnish.compiler.recipes import recipes_for
 from burnish.compiler.schedule import Schedule, model_of
 from burnish.core.errors import BurnishError
 from burnish.core.problem import Candidate, Problem

@@ -11,14 +11,13 @@ from burnish.compiler.fuse import fuse
 from burnish.compiler.ir.nest import Nest
 from burnish.compiler.ir.values import Buffer
 from burnish.compiler.lower import Lowering, lower
+from burnish.compiler.recipes import LIBRARY
 from burnish.compiler.regions import in_place_of, partition
 from burnish.compiler.schedule import Model, Schedule, model_of
 from burnish.compiler.schedule.stages import in_stages
 from burnish.compiler.tiles import Program, to_tiles
 from burnish.core.plan import Call, Plan, Spec, Step
 from burnish.core.problem import Problem
-
-LIBRARY = "library"  # the recipe that leaves a matmul to PyTorch, and compiles what lies around it
 
 
 @dataclass(frozen=True)

@@ -36,7 +36,9 @@ class _Group:
         self.sources |= other.sources
 
 
-def partition(plan: Plan, device: Device, lower_matmuls: bool = True) -> tuple[Call | Region, ...]:
+def partition(
+    plan: Plan, device: Device, lower_matmuls: bool = True, rewrites: bool = True
+) -> tuple[Call | Region, ...]:
     """The regions, and the calls that stay with PyTorch, in an order in which they can run."""
     plan = plan.pruned()
     groups, views = _grown_forwards(plan, device, lower_matmuls)
@@ -84,7 +86,7 @@ def _grown_forwards(plan: Plan, device: Device, lower_matmuls: bool) -> tuple[li
         if alone is not None and call.is_view:
             views.update(dict.fromkeys(call.writes, call))
             continue
-        matmuls = len(alone.matmuls) if alone else 0
+        matmuls = alone.products if alone else 0
         lowered = alone is not None and matmuls <= int(lower_matmuls)
         epoch += call.operator._schema.is_mutable
         new = _Group([call], lowered, matmuls, epoch, {_source(name, views) for name in call.reads})

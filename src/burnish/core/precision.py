@@ -13,6 +13,7 @@ class Precision:
 
     tf32_matmul: bool = False
     tf32_convolution: bool = False
+    bf16: bool = False  # the operands of both may be rounded to bfloat16
 
     @staticmethod
     def current() -> Precision:

@@ -90,6 +90,11 @@ class Lowering:
     matmuls: list[tuple[Tensor, Tensor]] = field(default_factory=list)
     _temporaries: int = 0
 
+    @property
+    def products(self) -> int:
+        """How many matmuls and convolutions there have been."""
+        return len(self.matmuls)
+
     def temporary(self, label: str, shape: Sequence[Index], dtype: torch.dtype) -> Buffer:
         self._temporaries += 1
         return Buffer(f"{label}_{self._temporaries}", tuple(shape), dense_strides(shape), dtype)
