@@ -26,6 +26,13 @@ def rows_with_holes():
     return [x]
 
 
+def images_with_holes():
+    """With ties, and with windows that hold two NaNs, or nothing above minus infinity."""
+    x = floats(2, 3, 9, 11).round()
+    x[0, 0, 3, 3:6], x[0, 1, :5, :5], x[1, 2, 8, 10] = math.nan, -math.inf, math.inf
+    return [x]
+
+
 def ints(*shape, low=-9, high=9, dtype=torch.int64):
     return torch.randint(low, high, shape).to(dtype)
 
@@ -161,6 +168,71 @@ CASES = {
     "pools": (
         lambda x: [F.max_pool2d(x, 3, 2, 1), F.avg_pool2d(x, (2, 3)), F.avg_pool1d(x[0], 3, 1, 1)],
         lambda: [floats(2, 3, 9, 11)],
+    ),
+    "max_pools_and_their_places": (
+        lambda x: [
+            *F.max_pool2d(x, 3, 2, 1, 2, ceil_mode=True, return_indices=True),
+            *F.max_pool1d(x[0], 4, 3, 2, return_indices=True),
+            *F.max_pool3d(x, 2, (1, 2, 3), 1, ceil_mode=True, return_indices=True),
+            *F.adaptive_max_pool2d(x, (4, 3), return_indices=True),
+            *F.adaptive_max_pool3d(x, (2, 3, 5), return_indices=True),
+        ],
+        images_with_holes,
+    ),
+    "average_pools": (
+        lambda x: [
+            F.avg_pool2d(x, 4, 3, 1, ceil_mode=True),
+            F.avg_pool2d(x, 3, 2, 1, count_include_pad=False),
+            F.avg_pool3d(x, 2, ceil_mode=True, divisor_override=3),
+            F.adaptive_avg_pool1d(x[0], 4),
+            F.adaptive_avg_pool2d(x, (3, 13)),
+            F.adaptive_avg_pool3d(x, (2, 1, 5)),
+            F.lp_pool2d(x, 2, 3, 2),
+        ],
+        lambda: [floats(2, 3, 9, 11).to(memory_format=torch.channels_last)],
+    ),
+    "padding_from_inside": (
+        lambda x: [
+            F.pad(x, (3, 10, 2, -1), "reflect"),
+            F.pad(x, (-2, 13, 1, 0, 4, 1), "replicate"),
+            F.pad(x, (2, 3, 1, 1), "circular"),
+            F.max_pool2d(F.pad(x, (1, 2, 2, 1), "reflect"), 3, 2, 1),
+        ],
+        images_with_holes,
+    ),
+    "shuffles": (
+        lambda x: [F.pixel_shuffle(x, 2), F.pixel_unshuffle(x, 3), F.channel_shuffle(x.contiguous(), 4)],
+        lambda: [floats(2, 12, 3, 9).to(memory_format=torch.channels_last)],
+    ),
+    "patches_and_diagonals": (
+        lambda x: [
+            F.unfold(x, (2, 3), (2, 1), 1, (1, 2)),
+            x.unfold(2, 4, 2).sum(-1),
+            x.diagonal(-2, 3, 2) + 1,
+            x[0, 0, 3].diag(1),
+            x.triu(-1),
+            x.roll(5),
+            x.roll((2, -13), (1, 3)),
+        ],
+        images_with_holes,
+    ),
+    "nearest_neighbours": (
+        lambda x: [
+            F.interpolate(x, scale_factor=(2, 3)),
+            F.interpolate(x, (14, 5), mode="nearest-exact"),
+            F.interpolate(x[0], scale_factor=41),  # in float32, 41 * (1 / 41) < 1
+            F.interpolate(x[None], scale_factor=1.7),
+        ],
+        lambda: [floats(2, 3, 5, 3).to(memory_format=torch.channels_last)],
+    ),
+    "interpolation": (
+        lambda x: [
+            F.interpolate(x, scale_factor=2, mode="bilinear"),
+            F.interpolate(x[0], 42, mode="linear", align_corners=True),
+            F.interpolate(x[None], (4, 5, 13), mode="trilinear"),
+            F.interpolate(x, scale_factor=1.5, mode="bicubic"),
+        ],
+        images_with_holes,
     ),
     "losses": (
         lambda a, b, t: [F.cross_entropy(a, t, ignore_index=2), F.mse_loss(a, b), F.smooth_l1_loss(a, b)],

@@ -185,6 +185,10 @@ def _divide(site: Site, a: Operand, b: Operand, rounding_mode: str | None = None
             return quotient
         return quotient - cast(_rounded_up(_fmod(site, a, b), b), quotient.dtype)
     require(rounding_mode is None)
+    return divided(site, a, b)
+
+
+def divided(site: Site, a: Operand, b: Operand) -> Value:
     if site.lowering.device.kind == "cuda" and not isinstance(b, Value) and b != 0:
         return op("mul", a, 1 / b)  # as PyTorch does there
     return op("div", a, b)
@@ -275,6 +279,7 @@ def filled(site: Site, fill: Any, **_: Any) -> Tensor:
 RULES.lowers("full", "full_like", "fill")(lambda site, _, fill, **__: filled(site, fill))
 RULES.lowers("new_full")(lambda site, _, size, fill, **__: filled(site, fill))
 RULES.lowers("zeros", "zeros_like", "new_zeros", "zero")(lambda site, *_, **__: filled(site, 0))
+RULES.lowers("empty", "empty_like", "new_empty")(RULES["aten.zeros"])  # circular padding pastes into one
 RULES.lowers("ones", "ones_like", "new_ones")(lambda site, *_, **__: filled(site, 1))
 
 

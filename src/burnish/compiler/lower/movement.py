@@ -1,12 +1,13 @@
-"""Operators that only choose where an element comes from: views, joins and gathers."""
+"""Operators that only choose where an element comes from: views, joins, padding and gathers."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from itertools import accumulate
 from typing import Any
 
-from burnish.compiler.ir.index import Index, flatten
+from burnish.compiler.ir.index import Index, flatten, product
 from burnish.compiler.ir.values import (
     EVERYWHERE,
     FLOAT,
@@ -104,6 +105,48 @@ def repeat(site: Site, x: Tensor, _: Any) -> Tensor:
     return x.reindexed(site.shape, lambda at: [i % extent for i, extent in zip(at[added:], x.shape, strict=True)])
 
 
+@RULES.lowers("roll")
+def roll(site: Site, x: Tensor, shifts: Sequence[int], dims: Sequence[int] = ()) -> Tensor:
+    if not dims:
+        return roll(site, x.reshaped([product(x.shape)]), shifts, [0]).reshaped(x.shape)
+    moves = [sum(shift for shift, d in zip(shifts, dims, strict=True) if x.dim(d) == dim) for dim in range(x.rank)]
+    return x.reindexed(
+        x.shape, lambda at: [(i - by) % n if by else i for i, by, n in zip(at, moves, x.shape, strict=True)]
+    )
+
+
+@RULES.lowers("diagonal")
+def diagonal(site: Site, x: Tensor, offset: int = 0, first: int = 0, second: int = 1) -> Tensor:
+    starts = {x.dim(first): max(-offset, 0), x.dim(second): max(offset, 0)}
+    others = [dim for dim in range(x.rank) if dim not in starts]
+    return x.reindexed(
+        site.shape, lambda at: [at[-1] + starts[d] if d in starts else at[others.index(d)] for d in range(x.rank)]
+    )
+
+
+@RULES.lowers("unfold")
+def unfold(site: Site, x: Tensor, dim: int, size: int, step: int) -> Tensor:
+    require(x.rank)
+    return x.reindexed(site.shape, lambda at: replaced(at[:-1], x.dim(dim), at[x.dim(dim)] * step + at[-1]))
+
+
+@RULES.lowers("im2col")
+def im2col(site: Site, x: Tensor, size: Any, gap: Any, padding: Any, stride: Any) -> Tensor:
+    sizes, gaps, pads, strides = zip(*for_each(2, size, gap, padding, stride), strict=True)
+    counts = [(x.shape[d] + 2 * pads[d] - gaps[d] * (sizes[d] - 1) - 1) // strides[d] + 1 for d in (-2, -1)]
+
+    def value(at: Point) -> Value:
+        return read_padded(x, [*at[:-4], *(at[d - 2] * gaps[d] + at[d] * strides[d] - pads[d] for d in (-2, -1))], 0)
+
+    return Tensor([*x.shape[:-2], *map(Index.of, sizes), *counts], x.dtype, value).reshaped(site.shape)
+
+
+def for_each(rank: int, *settings: int | Sequence[int]) -> list[tuple[int, ...]]:
+    """The settings of each dimension. A single number stands for all of them."""
+    listed = ([n] * rank if isinstance(n, int) else list(n) * (rank // len(n)) for n in settings)
+    return list(zip(*listed, strict=True))
+
+
 def _pasted(below: Value, patch: Tensor, at: Point, dim: int, start: Index, step: int = 1) -> Value:
     steps, between = divmod(at[dim] - start, step)
     inside = Mask.within(steps, patch.shape[dim]).meet(Mask.of([-between]))
@@ -140,9 +183,42 @@ def select_scatter(site: Site, x: Tensor, patch: Tensor, dim: int, index: Any) -
 
 @RULES.lowers("constant_pad_nd")
 def pad(site: Site, x: Tensor, widths: Sequence[int], fill: float = 0) -> Tensor:
-    before = [0] * (x.rank - len(widths) // 2) + list(widths[-2::-2])
     filler = 0 if fill == 0 else narrow(fill, site.dtype)
-    return site.result(lambda at: read_padded(x, [i - width for i, width in zip(at, before, strict=True)], filler))
+    return site.result(lambda at: read_padded(x, _unpadded(at, widths), filler))
+
+
+def _unpadded(at: Point, widths: Sequence[int]) -> list[Index]:
+    before = [0] * (len(at) - len(widths) // 2) + list(widths[-2::-2])
+    return [i - width for i, width in zip(at, before, strict=True)]
+
+
+def _pad_from_inside(pull: int, site: Site, x: Tensor, widths: Sequence[int]) -> Tensor:
+    """A position past an end moves back by `pull` times that distance: once to repeat the end, twice to mirror."""
+
+    def inside(i: Index, extent: Index) -> Index:
+        past = [
+            distance * reached(distance - 1, extent.high + sum(map(abs, widths))) for distance in (-i, i - extent + 1)
+        ]
+        return i + (past[0] - past[1]) * pull
+
+    padded_dims = range(x.rank - len(widths) // 2, x.rank)
+    return x.reindexed(
+        site.shape,
+        lambda at: [inside(i, x.shape[d]) if d in padded_dims else i for d, i in enumerate(_unpadded(at, widths))],
+    )
+
+
+for _rank in (1, 2, 3):
+    RULES.lowers(f"replication_pad{_rank}d")(partial(_pad_from_inside, 1))
+    RULES.lowers(f"reflection_pad{_rank}d")(partial(_pad_from_inside, 2))
+
+
+def reached(margin: Index, bound: int) -> Index:
+    """One where `margin` is not negative, and else zero. Where that matters, it lies within `bound` of zero."""
+    if margin.low >= 0 or margin.high < 0:
+        return ONE if margin.low >= 0 else ZERO
+    span = 1 << bound.bit_length()
+    return (margin + span) // span
 
 
 def read_padded(x: Tensor, at: Sequence[Index], fill: Value | float) -> Value:

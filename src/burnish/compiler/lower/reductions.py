@@ -1,4 +1,4 @@
-"""Reductions, and the operators made of one: softmax, norms and pools."""
+"""Reductions, and the operators made of one: softmax and norms."""
 
 from __future__ import annotations
 
@@ -10,9 +10,8 @@ from typing import Any
 import torch
 
 from burnish.compiler.ir.index import flatten, product
-from burnish.compiler.ir.reducers import MAX, MIN, SUM, Extreme, OnlineSoftmax, Plain, Welford, identity
+from burnish.compiler.ir.reducers import MAX, MIN, SUM, Extreme, OnlineSoftmax, Plain, Welford
 from burnish.compiler.ir.values import BOOL, FLOAT, INT, LONG, Value, cast, const, narrow, op, position, where
-from burnish.compiler.lower.movement import read_padded
 from burnish.compiler.lower.site import ONE, Point, Rules, Site, Tensor, require
 
 RULES = Rules()
@@ -220,46 +219,3 @@ def rms_norm(site: Site, x: Tensor, shape: Sequence[Any], weight: Any, eps: floa
     floor = torch.finfo(FLOAT).eps if eps is None else eps
     normal = site.result(lambda at: x[at] * op("rsqrt", op("div", squares[at], _count(x, dims)) + floor))
     return _affine(site, normal, weight, None)
-
-
-def _pooled(site: Site, reducer: Plain, rank: int, x: Tensor, size: Any, stride: Any, padding: Any, gap: Any) -> Tensor:
-    """A reduction over windows, whose dimensions follow those of the result."""
-    size, stride, padding, gap = (
-        [n] * rank if isinstance(n, int) else list(n) * (rank // len(n)) for n in (size, stride or size, padding, gap)
-    )
-    require(x.dtype.is_floating_point)
-    batch = x.rank - rank
-
-    def state(at: Point) -> tuple[Value]:
-        places = [at[batch + d] * stride[d] + at[x.rank + d] * gap[d] - padding[d] for d in range(rank)]
-        return (read_padded(x, [*at[:batch], *places], identity(reducer.operation, FLOAT)),)
-
-    shape = (*site.shape, *(ONE * extent for extent in size))
-    return site.lowering.reduce("pool", reducer, shape, range(x.rank, len(shape)), state)[0].reshaped(site.shape)
-
-
-def _max_pool(
-    rank: int, site: Site, x: Tensor, size: Any, stride: Any = (), padding: Any = 0, gap: Any = 1, ceil: bool = False
-) -> Tensor:
-    return site.result(_pooled(site, MAX, rank, x, size, stride, padding, gap).__getitem__)
-
-
-def _average_pool(
-    rank: int,
-    site: Site,
-    x: Tensor,
-    size: Any,
-    stride: Any = (),
-    padding: Any = (0,),
-    ceil: bool = False,
-    counts_padding: bool = True,
-    divisor: int | None = None,
-) -> Tensor:
-    require(not ceil and (counts_padding or not any(padding)))
-    sums = _pooled(site, SUM, rank, x, size, stride, padding, 1)
-    return site.result(lambda at: op("div", sums[at], divisor or math.prod(size) ** (rank // len(size))))
-
-
-for _rank in (1, 2, 3):
-    RULES.lowers(f"max_pool{_rank}d", f"max_pool{_rank}d_with_indices")(partial(_max_pool, _rank))
-    RULES.lowers(f"avg_pool{_rank}d")(partial(_average_pool, _rank))
