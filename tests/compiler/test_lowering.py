@@ -64,6 +64,10 @@ CASES = {
         each(F.relu, F.silu, F.mish, F.elu, F.softplus, F.hardswish, torch.sigmoid, torch.tanh, torch.sign),
         extremes,
     ),
+    "softplus_at_extremes": (
+        lambda x: [F.softplus(x).tanh(), F.softplus(x, 2, 1), F.softplus(x, -0.5), F.softplus(x, 3).tanh()],
+        extremes,
+    ),
     "functions_at_extremes": (
         each(torch.exp, torch.expm1, torch.log, torch.log1p, torch.erf, torch.sqrt, torch.rsqrt, torch.reciprocal),
         extremes,
@@ -284,6 +288,17 @@ def test_kernels_agree_with_eager(name, target):
     assert not left_to_pytorch(plan)
     if target == "interpreter":
         runtime.build(compiled(function, draw(), target), H100)
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_fitted_activations_are_within_a_few_ulps_of_each_result(target):
+    functions = each(torch.tanh, F.softplus, F.mish, F.gelu, lambda x: F.gelu(x, approximate="tanh"))
+    (x,) = placed([torch.cat([torch.linspace(-12, 12, 2001), torch.logspace(-30, 30, 61)])], target)
+    results = run(compiled(functions, [x], target), [x], target)
+    for number, (actual, truth) in enumerate(zip(results, functions(x.double()), strict=True)):
+        # The argument of an exponential may be rounded. In a GELU, PyTorch's own 1 + erf cancels.
+        scale = truth.abs() * (1 + x.clamp(max=0).abs() / 4) if number < 3 else x.abs() / 2
+        assert ((actual - truth).abs() <= 3 * torch.finfo().eps * scale).all()
 
 
 @pytest.mark.parametrize("target", TARGETS[:2])

@@ -3,19 +3,41 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial, reduce
 from typing import Any
 
 import torch
 
 from burnish.compiler.ir.index import Index
-from burnish.compiler.ir.values import BOOL, FLOAT, INT, Const, Number, Value, cast, const, narrow, op, position, where
+from burnish.compiler.ir.values import (
+    BOOL,
+    FLOAT,
+    INT,
+    Const,
+    Number,
+    Op,
+    Value,
+    cast,
+    const,
+    narrow,
+    op,
+    position,
+    where,
+)
 from burnish.compiler.lower.site import Point, Rules, Site, Tensor, require
 
 RULES = Rules()
 Operand = Value | Number
 Formula = Callable[..., Value]
+
+# Minimax fits that are good to about half an ulp, and need no branch.
+# log(erfc(t / sqrt(2))) / t. It keeps falling beyond the range of the fit, so `t` needs no bound.
+_TAIL = (-0.7978853, -0.31829888, -0.036387578, 0.004895991, -9.491808e-5, -1.2904986e-4, 2.7294436e-5, -1.9650033e-6)
+# log1p(e) / e, up to one.
+_LOG1P = (1, -0.49999648, 0.3332132, -0.24857154, 0.19153616, -0.1375371, 0.07920336, -0.030065017, 0.005364618)
+# tanh(x) / x in powers of x * x, up to 0.625.
+_TANH = (1, -0.333332807, 0.133314416, -0.0537396967, 0.0206390209, -0.0057049091)
 
 
 def element(argument: Any, at: Point) -> Any:
@@ -66,12 +88,23 @@ def _clamp(x: Value, min: Operand | None = None, max: Operand | None = None) -> 
     return raised if max is None else op("min", raised, max)
 
 
-def _sigmoid(x: Value) -> Value:
-    return 1 / (1 + op("exp", -x))
+def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+    """The lowest power first."""
+    return reduce(lambda higher, c: higher * x + c, coefficients[-2::-1], cast(coefficients[-1], FLOAT))
+
+
+def _exp(x: Value) -> Value:
+    """Inside an activation, which flattens out before the rounding of a large argument can matter."""
+    return op("exp", x)
+
+
+def _ratio(a: Operand, b: Value) -> Value:
+    """For a divisor of at least one."""
+    return op("quotient", a, b)
 
 
 FORMULAS: dict[str, Formula] = {
-    **{name: partial(op, name) for name in ["exp", "expm1", "log", "log1p", "tanh", "erf", "sin", "cos", "sqrt"]},
+    **{name: partial(op, name) for name in ["exp", "expm1", "log", "log1p", "erf", "sin", "cos", "sqrt"]},
     "add": lambda a, b, alpha=1: op("add", a, b * alpha),
     "sub": lambda a, b, alpha=1: op("sub", a, b * alpha),
     "rsub": lambda a, b, alpha=1: op("sub", b, a * alpha),
@@ -91,10 +124,10 @@ FORMULAS: dict[str, Formula] = {
     "hardtanh": lambda x, min_val=-1, max_val=1: _clamp(x, min_val, max_val),
     "relu": lambda x: op("max", x, 0),
     "leaky_relu": lambda x, negative_slope=0.01: where(x > 0, x, x * negative_slope),
-    "sigmoid": _sigmoid,
-    "silu": lambda x: x / (1 + op("exp", -x)),
-    "hardsigmoid": lambda x: _clamp(x + 3, 0, 6) / 6,
-    "hardswish": lambda x: x * _clamp(x + 3, 0, 6) / 6,
+    "sigmoid": lambda x: _ratio(1, 1 + _exp(-x)),
+    "silu": lambda x: _ratio(x, 1 + _exp(-x)),
+    "hardsigmoid": lambda x: _clamp(x + 3, 0, 6) * (1 / 6),
+    "hardswish": lambda x: x * _clamp(x + 3, 0, 6) * (1 / 6),
     "bitwise_and": partial(op, "and"),
     "bitwise_or": partial(op, "or"),
     "bitwise_xor": partial(op, "xor"),
@@ -108,8 +141,10 @@ for _name in ["floor", "ceil", "trunc", "round"]:
 @arithmetic("gelu")
 def gelu(x: Value, approximate: str = "none") -> Value:
     if approximate == "tanh":
-        return 0.5 * x * (1 + op("tanh", math.sqrt(2 / math.pi) * (x + 0.044715 * (x * x * x))))
-    return 0.5 * x * (1 + op("erf", x * math.sqrt(0.5)))
+        slope = -2 * math.sqrt(2 / math.pi)  # (1 + tanh(u)) / 2 is the sigmoid of 2u
+        return _ratio(x, 1 + _exp(x * _polynomial(x * x, (slope, 0.044715 * slope))))
+    tail = 0.5 * _exp(abs(x) * _polynomial(abs(x), _TAIL))
+    return x * where(x < 0, tail, 1 - tail)
 
 
 @arithmetic("elu")
@@ -119,15 +154,30 @@ def elu(x: Value, alpha: float = 1, scale: float = 1, input_scale: float = 1) ->
 
 @arithmetic("softplus")
 def softplus(x: Value, beta: float = 1, threshold: float = 20) -> Value:
-    return where(x * beta > threshold, x, op("log1p", op("exp", x * beta)) / beta)
+    small = _exp(-abs(x * beta))
+    smooth = (op("max", x * beta, 0) + small * _polynomial(small, _LOG1P)) * (1 / beta if beta else math.inf)
+    return smooth if threshold >= 20 else where(x * beta > threshold, x, smooth)  # from there on they round alike
+
+
+def _tanh_of_softplus(x: Value) -> Value:
+    # tanh(log(1 + e)) is a ratio of polynomials in e, and rounds to one long before they overflow.
+    e = _exp(op("min", x, 20))
+    grown = e * (e + 2)
+    return _ratio(grown, grown + 2)
 
 
 @arithmetic("mish")
 def mish(x: Value) -> Value:
-    # tanh(log(1 + e)) is a ratio of polynomials in e, and rounds to one long before they overflow.
-    e = op("exp", op("min", x, 20))
-    grown = e * (e + 2)
-    return x * (grown / (grown + 2))
+    return x * _tanh_of_softplus(x)
+
+
+def _tanh(site: Site, x: Value) -> Value:
+    match x:
+        case Op("add", (Op("max", (inner, _)), _)) if softplus(inner) is x:
+            return _tanh_of_softplus(inner)
+    if site.lowering.device.kind != "cuda":
+        return op("tanh", x)
+    return where(abs(x) < 0.625, x * _polynomial(x * x, _TANH), 1 - 2 * _ratio(1, 1 + _exp(x + x)))
 
 
 @arithmetic("pow")
@@ -198,6 +248,7 @@ def _with_site(formula: Formula, site: Site, *args: Any, **kwargs: Any) -> Tenso
     return _arithmetic(partial(formula, site), site, *args, **kwargs)
 
 
+RULES.lowers("tanh")(partial(_with_site, _tanh))
 RULES.lowers("div", "prims.div")(partial(_with_site, _divide))
 RULES.lowers("floor_divide")(partial(_with_site, partial(_divide, rounding_mode="floor")))
 RULES.lowers("fmod")(lambda site, a, b: _with_site(_fmod, site, _rounded(a), _rounded(b)))

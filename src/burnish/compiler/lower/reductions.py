@@ -12,6 +12,7 @@ import torch
 from burnish.compiler.ir.index import flatten, product
 from burnish.compiler.ir.reducers import MAX, MIN, SUM, Extreme, OnlineSoftmax, Plain, Welford
 from burnish.compiler.ir.values import BOOL, FLOAT, INT, LONG, Value, cast, const, narrow, op, position, where
+from burnish.compiler.lower.elementwise import divided
 from burnish.compiler.lower.site import ONE, Point, Rules, Site, Tensor, require
 
 RULES = Rules()
@@ -57,7 +58,8 @@ RULES.lowers("prod")(partial(_accumulated, Plain("mul")))
 @RULES.lowers("mean")
 def mean(site: Site, x: Tensor, dim: Dims = None, keepdim: bool = False, dtype: Any = None) -> Tensor:
     before = _unchanged if x.dtype == site.dtype else partial(narrow, dtype=site.dtype)
-    return _reduced(site, SUM, x, dim, before, lambda total: op("div", total, _count(x, dim)))
+    count = product(x.shape[d] for d in x.dims(dim)).constant or _count(x, dim)
+    return _reduced(site, SUM, x, dim, before, lambda total: divided(site, total, count))
 
 
 def _ordered(value: Value) -> Value:
