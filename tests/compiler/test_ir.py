@@ -27,7 +27,7 @@ def assert_one_kernel_computes(build, function, tensors, target):
     *inputs, out = (Buffer(name, sizes(*x.shape), sizes(*x.stride()), x.dtype) for name, x in named.items())
     lowering, model = Lowering(device_of(target)), model_of(device_of(target))
     lowering.store(build(lowering, *map(Tensor.over, inputs)).reshaped(out.shape), out)
-    (nest,) = fuse(lowering.nests, ["out"], (), lambda producer, kernels: True).kernels
+    (nest,) = fuse(lowering.nests, ["out"], (), model_of(lowering.device)).kernels
     schedule = model.default(nest)
     launch = launch_of(to_tiles(nest, schedule, model.tilings(nest, schedule)), model.device)
     plan = Plan(tuple(named)[:-1], (launch,), ("out",), {name: Spec.of(x) for name, x in named.items()})

@@ -14,6 +14,7 @@ from burnish.compiler.ir.index import Division
 from burnish.compiler.ir.node import find
 from burnish.compiler.ir.values import Lookup, Mask
 from burnish.compiler.lower import Lowering, lower
+from burnish.compiler.schedule import model_of
 from burnish.core.device import H100
 
 
@@ -63,7 +64,7 @@ def test_any_settings_agree_with_eager(seed, kind, target):
 
 def kernels(function, *shapes):
     plan = traced(function, [torch.empty(shape) for shape in shapes], "interpreter")
-    return fuse(lower(plan, Lowering(H100)), plan.outputs, (), lambda *_: True).kernels
+    return fuse(lower(plan, Lowering(H100)), plan.outputs, (), model_of(H100)).kernels
 
 
 def test_an_even_adaptive_pool_is_the_plain_one():

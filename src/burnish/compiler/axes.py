@@ -3,24 +3,28 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from itertools import permutations
 
 from burnish.compiler.ir.index import Axis, Division, Index
-from burnish.compiler.ir.nest import Nest
-from burnish.compiler.ir.node import Node, find, rewrite, walk
-from burnish.compiler.ir.values import Lookup
+from burnish.compiler.ir.nest import Nest, Store
+from burnish.compiler.ir.node import Node, find, rewrite
+from burnish.compiler.ir.values import Buffer, Load, Lookup, Mask, Reduce, where
 
 
 def normalized(nest: Nest) -> Nest:
     while change := _split_for_accesses(nest) or _merge(nest):
         nest = nest.substituted(change)
-    order = sorted(nest.axes, key=lambda axis: (_band(nest, axis), -_step(nest, axis)))
+    summed = _summed(nest)  # these keep the order in which they were lowered
+    order = sorted(nest.axes, key=lambda axis: (3, 0) if axis in summed else (_band(nest, axis), -_step(nest, axis)))
     return nest.substituted({axis: Index.of(Axis((n,), axis.extent)) for n, axis in enumerate(order)})
 
 
-def split_for(nodes: Iterable[Node]) -> dict[Axis, Index]:
-    """A split of one axis that takes a division out of these nodes. Empty when none does."""
+def split_for(nodes: Iterable[Node], ragged: bool = False) -> dict[Axis, Index]:
+    """A split of one axis that takes a division out of these nodes. Empty when none does.
+
+    A `ragged` one may run past the end of the axis, and is to be made by `stretched`.
+    """
     for division in nodes:
         if not isinstance(division, Division):
             continue
@@ -28,9 +32,42 @@ def split_for(nodes: Iterable[Node]) -> dict[Axis, Index]:
             stride = division.numerator.stride(axis)
             inner = stride and division.divisor.exactly_over(stride)
             outer = inner and axis.extent.exactly_over(inner)
+            if ragged and inner and inner.constant and inner.constant > 1:
+                outer = axis.extent.ceil_over(inner.constant)
             if inner and outer and inner.low > 1 and outer.low > 0 and outer.constant != 1:
                 return {axis: inner * Axis((*axis.path, 0), outer) + Axis((*axis.path, 1), inner)}
     return {}
+
+
+def stretched(nest: Nest, change: dict[Axis, Index], unmasked: Collection[Buffer]) -> Nest:
+    """With an axis that runs past its end, where nothing is read (apart from `unmasked`), stored or combined."""
+    ((axis, index),) = change.items()
+    mask = Mask.within(index, axis.extent)
+
+    def guarded(node: Node) -> Node | None:
+        match node:
+            case Reduce() if index.free <= node.axes:
+                pairs = zip(node.state, node.reducer.identity(node.state), strict=True)
+                return Reduce(node.reducer, node.axes, tuple(where(mask, *pair) for pair in pairs))
+            case Load() if index.free & node.free and node.buffer not in unmasked:
+                return Load(node.buffer, node.offset, node.mask.meet(mask))
+            case Lookup() if index.free & node.free:
+                return Lookup(node.value, node.extent, node.mask.meet(mask))
+            case Store() if index.free & node.free:
+                return Store(node.buffer, node.offset, node.value, node.turn, node.mask.meet(mask))
+        return change.get(node)  # type: ignore[call-overload]
+
+    return rewrite(nest, guarded)
+
+
+def merging(outer: Axis, inner: Axis) -> dict[Axis, Index]:
+    both = Index.of(Axis(outer.path, outer.extent * inner.extent))
+    return dict(zip((outer, inner), divmod(both, inner.extent), strict=True))
+
+
+def role(nest: Nest, axis: Axis) -> list[bool]:
+    """Two axes can be merged if these are equal."""
+    return [axis in reduce.axes for reduce in nest.reduces] + [axis in access.free for access in nest.accesses]
 
 
 def step(offset: Index, axis: Axis) -> float:
@@ -49,24 +86,26 @@ def step(offset: Index, axis: Axis) -> float:
 
 def _split_for_accesses(nest: Nest) -> dict[Axis, Index]:
     # A matmul's operands may be packed in panels, which is no reason to cut up its tile.
-    opaque = {matmul.reduce for matmul in nest.matmuls}
-    return split_for(walk([nest], lambda node: () if node in opaque else node.children))
+    return split_for(nest.epilogue)
 
 
 def _merge(nest: Nest) -> dict[Axis, Index]:
-    def role(axis: Axis) -> list[bool]:
-        return [axis in reduce.axes for reduce in nest.reduces] + [axis in a.free for a in nest.accesses]
-
     def divisions(nest: Nest) -> int:
         return len(find([nest], Division))
 
-    for outer, inner in permutations(nest.axes, 2):
-        if role(outer) == role(inner) and _step(nest, outer) >= _step(nest, inner):
-            both = Index.of(Axis(outer.path, outer.extent * inner.extent))
-            change = dict(zip((outer, inner), divmod(both, inner.extent), strict=True))
+    summed = _summed(nest)
+    roles = {axis: role(nest, axis) for axis in nest.axes if axis not in summed}
+    for outer, inner in permutations(roles, 2):
+        if roles[outer] == roles[inner] and _step(nest, outer) >= _step(nest, inner):
+            change = merging(outer, inner)
             if divisions(nest.substituted(change)) <= divisions(nest):
                 return change
     return {}
+
+
+def _summed(nest: Nest) -> frozenset[Axis]:
+    """The axes that a matmul, or its exact fallback, sums over."""
+    return frozenset(nest.axes) - nest.matmuls[0].reduce.free if nest.matmuls else frozenset()
 
 
 def _step(nest: Nest, axis: Axis) -> float:
@@ -75,8 +114,8 @@ def _step(nest: Nest, axis: Axis) -> float:
 
 def _band(nest: Nest, axis: Axis) -> int:
     """A matmul's axes go batch, rows, columns, depth."""
-    for matmul in nest.matmuls:
-        for number, band in enumerate((matmul.rows, matmul.columns, {matmul.depth}), start=1):
+    for matmul in nest.matmuls[:1]:
+        for number, band in enumerate((matmul.rows, matmul.columns), start=1):
             if axis in band:
                 return number
     return 0

@@ -63,7 +63,7 @@ def compile_problem(problem: Problem, settings: Settings) -> Compiled:
         if isinstance(piece, Call):
             steps.append(piece)
             continue
-        fusion = fuse(lower(piece, lowering), piece.outputs, lowering.apart, model.pays, settings.against)
+        fusion = fuse(lower(piece, lowering), piece.outputs, lowering.apart, model, settings.against)
         scheduled = [stage for nest in fusion.kernels for stage in _stages(nest.name, nest, model, settings)]
         steps += [launch_of(kernel.program, device) for kernel in scheduled]
         kernels += scheduled

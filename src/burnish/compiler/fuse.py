@@ -6,19 +6,32 @@ points as it reduced, the two share their axes, and what both read is then one n
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
-from burnish.compiler.axes import normalized, split_for
+from burnish.compiler.axes import split_for, stretched
 from burnish.compiler.ir.index import Axis, Index, flatten, unflatten
 from burnish.compiler.ir.nest import Nest, Store, volume
 from burnish.compiler.ir.node import Node, find, rewrite, walk
-from burnish.compiler.ir.values import Load, Reduce, padded
+from burnish.compiler.ir.values import Buffer, Fallback, Load, Reduce, padded
 
 Point = dict[Axis, Index]
 
-# Asked of a producer and the kernels that it would become part of. None: they cannot be scheduled on this device.
-Pays = Callable[[Nest, Sequence[Nest]], bool | None]
+TWICE = "_twice"  # after a nest's name: the choice between storing it and computing it for each reader
+
+
+class Advisor(Protocol):
+    """What fusion asks a model of the device."""
+
+    def arranged(self, nest: Nest) -> Nest:
+        """With the axes by which it will be scheduled."""
+
+    def pays(self, producer: Nest, kernels: Sequence[Nest], below: Nest | None) -> bool | None:
+        """Whether to make these kernels, or None if they do not fit. `below` is a matmul that may yet join them."""
+
+    def repeats(self, producer: Nest, readers: int) -> bool:
+        """Whether a matmul is sooner computed for each reader than stored."""
 
 
 @dataclass(frozen=True)
@@ -28,23 +41,50 @@ class Fusion:
 
 
 def fuse(
-    nests: Sequence[Nest], outputs: Collection[str], apart: Collection[str], pays: Pays, against: Collection[str] = ()
+    nests: Sequence[Nest],
+    outputs: Collection[str],
+    apart: Collection[str],
+    advisor: Advisor,
+    against: Collection[str] = (),
 ) -> Fusion:
-    """`apart` names nests that stay kernels of their own, and `against` those where `pays` is overruled."""
+    """`apart` names nests that stay kernels of their own, and `against` the choices where the advisor is overruled."""
     kernels: list[Nest] = []
     choices = []
+    below = _matmuls_below(nests, apart)
+
+    def offer(producer: Nest, fused: dict[Nest, Nest], nest: Nest) -> bool | None:
+        return advisor.pays(producer, list(map(advisor.arranged, fused.values())), below.get(nest)) if fused else None
+
+    def is_chosen(name: str, advice: bool) -> bool:
+        choices.append(name)
+        return advice != (name in against)
+
     for nest in reversed(nests):
         readers = [kernel for kernel in kernels if set(kernel.reads) & set(nest.writes)]
         producer = Nest(_needed(nest.stores, readers, outputs))
-        fused = _fused(producer, readers, outputs) if readers and nest.name not in apart else {}
-        verdict = pays(producer, [normalized(kernel) for kernel in fused.values()]) if fused else None
-        if verdict is not None:
-            choices.append(nest.name)
-        if verdict is not None and verdict != (nest.name in against):
+        is_free = bool(readers) and nest.name not in apart
+        fused = _twice(producer, readers, outputs) if is_free else {}
+        if not (offer(producer, fused, nest) and is_chosen(nest.name + TWICE, advisor.repeats(producer, len(readers)))):
+            fused = _fused(producer, readers, outputs) if is_free else {}
+            advice = offer(producer, fused, nest)
+            fused = fused if advice is not None and is_chosen(nest.name, advice) else {}
+        if fused:
             kernels = [fused.get(kernel, kernel) for kernel in kernels]
         elif producer.stores:
             kernels.insert(0, producer)
-    return Fusion(tuple(map(normalized, kernels)), tuple(choices))
+    return Fusion(tuple(map(advisor.arranged, kernels)), tuple(choices))
+
+
+def _matmuls_below(nests: Sequence[Nest], apart: Collection[str]) -> dict[Nest, Nest]:
+    """For each nest that may become part of a matmul's epilogue, that matmul."""
+    below: dict[Nest, Nest] = {}
+    sources: dict[Buffer, Nest] = {}
+    for nest in nests:
+        if found := next((sources[buffer] for buffer in nest.reads if buffer in sources), None):
+            below[nest] = found
+        if (source := nest if nest.matmuls else found) and nest.name not in apart:
+            sources.update(dict.fromkeys(nest.writes, source))
+    return below
 
 
 def _needed(stores: Sequence[Store], readers: Sequence[Nest], outputs: Collection[str]) -> tuple[Store, ...]:
@@ -64,6 +104,15 @@ def _fused(producer: Nest, readers: Sequence[Nest], outputs: Collection[str]) ->
     return fused if all(map(_is_legal, fused.values())) else {}
 
 
+def _twice(producer: Nest, readers: Sequence[Nest], outputs: Collection[str]) -> dict[Nest, Nest]:
+    """What the readers of a matmul would become if each did it again, so that its result is never stored."""
+    if len(readers) < 2 or not producer.matmuls or _needed(producer.stores, [], outputs):
+        return {}
+    fused = {reader: _moved_into(reader, producer, also_store=()) for reader in readers}
+    legal = {reader: kernel for reader, kernel in fused.items() if kernel and _is_legal(kernel)}
+    return legal if len(legal) == len(readers) else {}
+
+
 def _repeated_in(reader: Nest, producer: Nest) -> Nest:
     """Elementwise work is done again at every load."""
 
@@ -77,17 +126,25 @@ def _repeated_in(reader: Nest, producer: Nest) -> Nest:
 
 
 def _moved_into(reader: Nest, producer: Nest, also_store: Sequence[Store]) -> Nest | None:
-    """Costly work is done once, so the reader must load each element, and all at the same point."""
+    """Costly work is done once, so the reader must load all at the same point, and each element once if at all."""
     while True:
         loads = [load for load in reader.loads if load.buffer in producer.writes]
         points = [_point(producer, load) for load in loads]
-        if not (change := split_for(walk(index for point in points for index in point.values()))):
+        indices = list(walk(index for point in points for index in point.values()))
+        if change := split_for(indices):
+            reader = reader.substituted(change)
+        elif not reader.matmuls and (change := split_for(indices, ragged=True)):
+            reader = stretched(reader, change, unmasked=producer.writes)
+        else:
             break
-        reader = reader.substituted(change)
     point = points[0]
-    if any(other != point for other in points) or any(load.mask.margins for load in loads) or not _is_one_to_one(point):
+    if any(other != point for other in points) or any(load.mask.margins for load in loads):
+        return None
+    if not _is_one_to_one(point) and (also_store or not _never_repeats(point)):
         return None
     moved = producer.substituted(point | _shared_axes(reader, producer, loads))
+    if [bool(matmul.rows) for matmul in moved.matmuls] != [bool(matmul.rows) for matmul in producer.matmuls]:
+        return None  # a single line of a matmul is no work for a matrix unit
     values = {store.buffer: store.value for store in moved.stores}
     reader = rewrite(reader, lambda node: values.get(node.buffer) if isinstance(node, Load) else None)
     kept = {store.buffer for store in also_store}
@@ -105,6 +162,22 @@ def _is_one_to_one(point: Point) -> bool:
     strides = {axis: stride for axis in flat.free if (stride := flat.stride(axis))}
     order = sorted(strides, key=lambda axis: -strides[axis].typical)
     return flat is _flattened(order) and volume(order) is volume(point)
+
+
+def _never_repeats(point: Point) -> bool:
+    """As a pool's windows do not, though they may leave out the last few elements."""
+    seen: set[Axis] = set()
+    for index in point.values():
+        strides = {axis: stride for axis in index.free if (stride := index.stride(axis))}
+        if len(strides) < len(index.free) or seen & index.free:
+            return False
+        seen |= index.free
+        span = Index.of(0)
+        for axis in sorted(strides, key=lambda axis: strides[axis].typical):
+            if (strides[axis] - span).low <= 0:
+                return False
+            span += strides[axis] * (axis.extent - 1)
+    return True
 
 
 def _shared_axes(reader: Nest, producer: Nest, loads: Sequence[Load]) -> Point:
@@ -131,9 +204,11 @@ def _is_legal(kernel: Nest) -> bool:
         return False
     if not kernel.matmuls:
         return True
-    depths = {matmul.depth for matmul in kernel.matmuls}
+    product = kernel.matmuls[0].reduce
+    exact = find((fallback.exact for fallback in find([kernel], Fallback)), Reduce)
+    summed = product.axes.union(*(reduce.axes for reduce in exact))
     return (
-        set(kernel.axes) == kernel.matmuls[0].reduce.free | depths
-        and not depths & kernel.free
+        set(kernel.axes) == product.free | summed
+        and not summed & kernel.free
         and not any(find(matmul.reduce.state, Reduce) for matmul in kernel.matmuls)
     )

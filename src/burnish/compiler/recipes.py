@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import math
+
 from burnish.compiler.ir.index import product
 from burnish.compiler.ir.node import find
 from burnish.compiler.ir.values import FLOAT, Load
 from burnish.compiler.lower import Lowering, lower
+from burnish.compiler.lower.convolution import is_matrix
 from burnish.compiler.lower.site import Tensor
+from burnish.compiler.lower.sweeps import Convolution
 from burnish.core.problem import Problem
 
 LIBRARY = "library"  # the recipe that leaves a matmul or a convolution to PyTorch, and compiles what lies around it
@@ -15,13 +19,40 @@ LIBRARY = "library"  # the recipe that leaves a matmul or a convolution to PyTor
 WORTH_SPLITTING = 1 << 27
 # Beyond this many times that, float32 without tensor cores has no chance and is not tried.
 HOPELESS = 16
+FEWEST_FILTERS = 4  # in a group, for a matrix unit to be of use
+MOST_SUMMED = 32  # terms, for plain multiply-adds to have a chance against one
+FULL_WIDTH = 128
 
 
 def recipes_for(problem: Problem) -> list[str]:
     lower(problem.reference, lowering := Lowering(problem.device))
-    if not lowering.matmuls:
-        return ["direct"]
-    ((a, b),) = lowering.matmuls
+    if lowering.convolutions:
+        return _for_convolution(problem, *lowering.convolutions)
+    return _for_matmul(problem, *lowering.matmuls[0]) if lowering.matmuls else ["direct"]
+
+
+def _for_convolution(problem: Problem, whole: Convolution) -> list[str]:
+    filters = whole.shape[2].typical
+    if not is_matrix(whole) or filters * whole.phases < FEWEST_FILTERS:
+        return ["summed", LIBRARY]
+    if problem.device.kind == "cpu":
+        return ["direct", "summed", LIBRARY]
+    ways = ["direct"]
+    if whole.x.dtype != FLOAT or problem.precision.tf32_convolution or problem.precision.bf16:
+        is_reread = whole.terms > whole.channels or whole.phases > 1
+        ways.insert(0 if is_reread and whole.work > WORTH_SPLITTING else 1, "channels_last")
+    few = ["summed"] * (whole.terms <= MOST_SUMMED)
+    if whole.phases == 1:
+        return [*ways, *few, LIBRARY]
+    # Phases side by side fill a tile that few filters would not, and let a program write whole rows.
+    counts = range(len(whole.sweeps) + 1)
+    widths = {count: filters * math.prod(sweep.phases for sweep in whole.sweeps[::-1][:count]) for count in counts}
+    best = next((count for count in counts[1:] if widths[count] >= FULL_WIDTH), counts[-1])
+    order = sorted(counts, key=lambda count: (not count, abs(count - best)))
+    return [*(f"{ways[0]}:{count}" for count in order), *(f"{way}:{best}" for way in ways[1:]), *few, LIBRARY]
+
+
+def _for_matmul(problem: Problem, a: Tensor, b: Tensor) -> list[str]:
     if problem.device.kind == "cpu":
 
         def packing_cost(x: Tensor) -> int:

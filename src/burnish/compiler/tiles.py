@@ -15,11 +15,12 @@ from itertools import count
 
 import torch
 
+from burnish.compiler.axes import step
 from burnish.compiler.ir.index import Axis, Coordinate, Index, product, unflatten
 from burnish.compiler.ir.nest import Matmul, Nest, Store, volume
-from burnish.compiler.ir.node import N, Node, replace_nodes, walk
+from burnish.compiler.ir.node import N, Node, find, replace_nodes, walk
 from burnish.compiler.ir.reducers import State
-from burnish.compiler.ir.values import FLOAT, Const, Fallback, Reduce, Value, position
+from burnish.compiler.ir.values import FLOAT, Const, Fallback, Load, Reduce, Value, position
 from burnish.compiler.schedule.tiling import Schedule, Tilings
 
 
@@ -75,6 +76,7 @@ class Loop:
     axis: Axis
     body: tuple[Statement, ...]
     backwards: bool
+    limit: Index | None = None  # from this trip on, the body adds nothing
 
 
 @dataclass(frozen=True)
@@ -149,7 +151,7 @@ def _verify(body: Iterable[Statement], tilings: Tilings, closed: frozenset[Axis]
 
 def _grid(nest: Nest, schedule: Schedule, tilings: Tilings) -> tuple[Coordinate, dict[Coordinate, Index]]:
     """Neighbouring programs differ along the last axis, except that a group of a matmul's rows comes first."""
-    blocks = {axis: block for axis, tiling in tilings.items() if (block := tiling.block)}
+    blocks = {axis: block for axis in _grid_order(nest) if (block := tilings[axis].block)}
     number = Coordinate("program", product(block.extent for block in blocks.values()))
     rows = max(nest.matmuls[0].rows & blocks.keys(), default=None) if nest.matmuls else None
     group = math.gcd(schedule.group, blocks[rows].extent.constant or 1) if rows else 1
@@ -157,6 +159,19 @@ def _grid(nest: Nest, schedule: Schedule, tilings: Tilings) -> tuple[Coordinate,
     *places, member = unflatten(Index.of(number), [*shape, Index.of(group)])
     pairs = zip(blocks.items(), places, strict=True)
     return number, {block: place * group + member if axis is rows else place for (axis, block), place in pairs}
+
+
+def _grid_order(nest: Nest) -> list[Axis]:
+    """Programs that read much the same part of a matmul's first operand run together, as a convolution's phases do."""
+    if not nest.matmuls:
+        return nest.axes
+    matmul = nest.matmuls[0]
+    offsets = [load.offset for load in find([matmul.products[0][0]], Load)]
+
+    def span(axis: Axis) -> float:
+        return max((step(offset, axis) for offset in offsets), default=0) * (axis.extent.typical - 1)
+
+    return sorted(nest.axes, key=lambda axis: (axis in matmul.reduce.axes, axis in matmul.columns, -span(axis)))
 
 
 # The results of the reductions and fallbacks that are finished at some point of a program.
@@ -176,6 +191,7 @@ class _Builder:
     def __init__(self, nest: Nest, schedule: Schedule, tilings: Tilings) -> None:
         self._schedule, self._tilings, self._names = schedule, tilings, count()
         self._looped = [axis for axis in nest.loop_order or () if tilings[axis].is_looped]
+        self._limits = {axis: limit for matmul in nest.matmuls for axis, limit in matmul.limits.items()}
         self._passes: Counter[Axis] = Counter()
 
     def block(self, jobs: Sequence[_Job], inside: frozenset[Axis], known: Known) -> list[Statement]:
@@ -195,9 +211,8 @@ class _Builder:
         for axis, members in loops.items():
             # Every other pass runs backwards, and so begins with what is still in the cache.
             self._passes[axis] += 1
-            body.append(
-                Loop(axis, tuple(self.block(members, inside | {axis}, dict(known))), self._passes[axis] % 2 == 0)
-            )
+            inner = tuple(self.block(members, inside | {axis}, dict(known)))
+            body.append(Loop(axis, inner, self._passes[axis] % 2 == 0, self._limits.get(axis)))
         return body
 
     def _waiting(self, roots: Iterable[Node], inside: frozenset[Axis], known: Known) -> list[Node]:

@@ -93,7 +93,7 @@ class _Cpp(Values):
 
     def _loop(self, loop: Loop) -> None:
         tiling, trip = self.tilings[loop.axis], f"{loop.axis}_trip"
-        limits = [self.index(limit) for limit in trip_limits(tiling)]
+        limits = [self.index(limit) for limit in trip_limits(tiling, loop.limit)]
         trips = limits[0] if len(limits) == 1 else f"least({', '.join(limits)})"
         steps = f"{trips} - 1; {trip} >= 0; {trip}--" if loop.backwards else f"0; {trip} < {trips}; {trip}++"
         with self.block(f"for (int64_t {trip} = {steps}) {{", "}"):
@@ -154,9 +154,9 @@ class _Cpp(Values):
             for store in stores:
                 text, place = self._result(store.value), Place(self.buffers[store.buffer], store.offset)
                 if store.accumulate:
-                    self.line(f"atomic_add({self.address(place)}, {text});")
+                    self.line(f"{self.provided(store.mask)}atomic_add({self.address(place)}, {text});")
                 else:
-                    self.write(place, text)
+                    self.write(place, text, store.mask)
 
     def _fold(self, folds: Sequence[Fold]) -> None:
         vars, kept, reduced = [fold.var for fold in folds], folds[0].var.free, folds[0].axes

@@ -32,11 +32,12 @@ TYPES = {
     **{torch.int16: "int16_t", torch.int8: "int8_t", torch.uint8: "uint8_t"},
 }
 INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/", "quotient": "/", "and": "&", "or": "|", "xor": "^"}
+INFIX["fast_quotient"] = "/"
 CALLS = {
     **{name: name for name in ["lt", "le", "eq", "ne", "trunc_div", "trunc_mod", "shift_left", "shift_right"]},
     **{name: f"{name}_" for name in ["abs", "sqrt", "rsqrt", "floor", "ceil", "trunc", "round", "pow", "fmod"]},
     **{name: f"{name}_" for name in ["exp", "expm1", "log", "log1p", "tanh", "erf", "sin", "cos"]},
-    **{"max": "maximum", "min": "minimum", "not": "logical_not", "where": "select"},
+    **{"max": "maximum", "min": "minimum", "not": "logical_not", "where": "select", "fast_exp": "exp_"},
 }
 
 
@@ -91,13 +92,17 @@ class Values(Writer):
             return f"load_where({self.address(place)}, {self.active(mask)})"
         return f"load({self.address(place)}{', count' * self.has_tail})"
 
-    def write(self, place: Place, text: str) -> None:
+    def write(self, place: Place, text: str, mask: Mask = EVERYWHERE) -> None:
         if self.along is None:
-            self.line(f"put({self.address(place)}, {text});")
-        elif self._is_contiguous(place):
-            self.line(f"store({self.address(place)}, {text}{', count' * self.has_tail});")
+            self.line(f"{self.provided(mask)}put({self.address(place)}, {text});")
+        elif self._is_contiguous(place) and not self._varies(mask):
+            self.line(f"{self.provided(mask)}store({self.address(place)}, {text}{', count' * self.has_tail});")
         else:
-            self.line(f"scatter({place.pointer}, {self._lanes(place.offset, LONG)}, {text}, {self.active()});")
+            self.line(f"scatter({place.pointer}, {self._lanes(place.offset, LONG)}, {text}, {self.active(mask)});")
+
+    def provided(self, mask: Mask) -> str:
+        """What goes before a statement that runs only where the mask is true, which it is in all lanes or none."""
+        return f"if {self._mask(mask)} " if mask.margins else ""
 
     def address(self, place: Place) -> str:
         return f"{place.pointer} + {grouped(self.index(place.offset))}" if place.offset.terms else place.pointer

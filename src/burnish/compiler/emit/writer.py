@@ -49,10 +49,10 @@ def variables(program: Program) -> list[Variable]:
     return sorted(find([*roots, *extents], Variable), key=str)
 
 
-def trip_limits(tiling: Tiling) -> list[Index]:
+def trip_limits(tiling: Tiling, limit: Index | None = None) -> list[Index]:
     """A loop's count of trips is the least of these. The last share of a divided axis may be short."""
     if not tiling.block or tiling.trips is None:
-        return [tiling.tiles]
+        return [limit or tiling.tiles]
     is_even = tiling.tiles.exactly_over(tiling.trips) is not None
     return [Index.of(tiling.trips), *([] if is_even else [tiling.tiles - Index.of(tiling.block) * tiling.trips])]
 

@@ -13,12 +13,12 @@ import torch
 from burnish.compiler.ir.index import Axis, Index, product
 from burnish.compiler.ir.node import Node, find, rewrite, walk
 from burnish.compiler.ir.reducers import Contraction
-from burnish.compiler.ir.values import Buffer, Load, Op, Reduce, Value
+from burnish.compiler.ir.values import Buffer, Fallback, Load, Mask, Op, Reduce, Value
 
 
 @dataclass(frozen=True, eq=False)
 class Store(Node):
-    """Writes at every point of its free axes, rounding to the buffer's type.
+    """Writes at every point of its free axes where the mask is true, rounding to the buffer's type.
 
     One with a `turn` adds to zeros, once for each value of that index, whether or not anything else varies with it.
     """
@@ -27,6 +27,7 @@ class Store(Node):
     offset: Index
     value: Value
     turn: Index | None
+    mask: Mask
 
     @property
     def accumulate(self) -> bool:
@@ -34,10 +35,10 @@ class Store(Node):
 
     @property
     def children(self) -> tuple[Node, ...]:
-        return (self.offset, self.value) if self.turn is None else (self.offset, self.value, self.turn)
+        return self.offset, self.value, self.mask, *filter(None, [self.turn])
 
     def rebuilt(self, new: Callable[[Any], Any]) -> Node:
-        return Store(self.buffer, new(self.offset), new(self.value), self.turn and new(self.turn))
+        return Store(self.buffer, new(self.offset), new(self.value), self.turn and new(self.turn), new(self.mask))
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,6 +74,16 @@ class Nest(Node):
         return [matmul for reduce in self.reduces if (matmul := Matmul.of(reduce))]
 
     @cached_property
+    def epilogue(self) -> list[Node]:
+        """All that lies above its matmuls. An exact fallback is no part of that."""
+        products = {matmul.reduce for matmul in self.matmuls}
+
+        def above(node: Node) -> Iterable[Node]:
+            return (node.safe, node.fast) if isinstance(node, Fallback) else () if node in products else node.children
+
+        return list(walk([self], above))
+
+    @cached_property
     def reads(self) -> tuple[Buffer, ...]:
         return tuple(dict.fromkeys(load.buffer for load in self.loads))
 
@@ -97,7 +108,12 @@ class Nest(Node):
     @cached_property
     def shared(self) -> frozenset[Axis]:
         """Axes along which a reduction's result is broadcast. One program must cover each, or repeat the work."""
-        return frozenset().union(*(self.contexts[reduce] - reduce.free for reduce in self.reduces))
+        return frozenset().union(*(self.contexts[r] - r.free for r in self.epilogue if isinstance(r, Reduce)))
+
+    @cached_property
+    def held(self) -> frozenset[Axis]:
+        """Axes that one tile must cover: a loop over them would repeat a matmul, or have no place among the others."""
+        return self.shared if self.matmuls or self._ordered(frozenset()) is None else frozenset()
 
     @cached_property
     def parallel(self) -> frozenset[Axis]:
@@ -120,11 +136,15 @@ class Nest(Node):
     @cached_property
     def loop_order(self) -> list[Axis] | None:
         """Outermost first, with each reduction inside the loops over its free axes. None if there is no such order."""
-        inside = {axis: {a for r in self.reduces if axis in r.axes for a in r.free} for axis in self.axes}
+        return self._ordered(self.held)
+
+    def _ordered(self, without: frozenset[Axis]) -> list[Axis] | None:
+        axes = [axis for axis in self.axes if axis not in without]
+        inside = {axis: {a for r in self.reduces if axis in r.axes for a in r.free - without} for axis in axes}
         order: list[Axis] = []
-        while ready := [axis for axis in self.axes if axis not in order and inside[axis] <= set(order)]:
+        while ready := [axis for axis in axes if axis not in order and inside[axis] <= set(order)]:
             order.append(ready[0])
-        return order if len(order) == len(self.axes) else None
+        return order if len(order) == len(axes) else None
 
     @cached_property
     def accesses(self) -> list[Load | Store]:
@@ -137,7 +157,10 @@ class Nest(Node):
 
 @dataclass(frozen=True)
 class Matmul:
-    """A contraction as a matrix unit sees it. Axes that both sides have, and that are not summed, are the batch."""
+    """A contraction as a matrix unit sees it. Axes that both sides have, and that are not summed, are the batch.
+
+    The unit sums along the last of the summed axes, the `depth`. Any others are steps, taken one point at a time.
+    """
 
     reduce: Reduce
     products: tuple[tuple[Value, Value], ...]
@@ -148,17 +171,33 @@ class Matmul:
 
     @staticmethod
     def of(reduce: Reduce) -> Matmul | None:
-        if not isinstance(reduce.reducer, Contraction) or len(reduce.axes) != 1:
+        if not isinstance(reduce.reducer, Contraction):
             return None
         terms = list(walk(reduce.state, lambda node: node.args if _is(node, "add") else ()))
         factors = [node.args for node in terms if _is(node, "mul")]  # type: ignore[attr-defined]
         if len(factors) != sum(not _is(node, "add") for node in terms):
             return None
         left, right = (frozenset().union(*(value.free for value in side)) for side in zip(*factors, strict=True))
-        (depth,) = reduce.axes
+        depth = max(reduce.axes)
         rows, columns = left - right, right - left
-        is_matrix = columns and depth in left & right
+        is_matrix = columns and reduce.axes <= left & right
         return Matmul(reduce, tuple(factors), rows, columns, depth, reduce.reducer.operands) if is_matrix else None
+
+    @property
+    def is_tf32(self) -> bool:
+        return isinstance(self.reduce.reducer, Contraction) and self.reduce.reducer.is_tf32
+
+    @cached_property
+    def limits(self) -> dict[Axis, Index]:
+        """For a step along which a mask makes the second factors zero from some point on, that point."""
+        masks = [right.mask.margins if isinstance(right, Load) else () for _, right in self.products]
+        batch = self.reduce.free - self.rows - self.columns
+        return {
+            axis: margin + axis + 1
+            for margin in masks[0]
+            for axis in self.reduce.axes - {self.depth}
+            if all(margin in mask for mask in masks) and (margin + axis).free <= batch
+        }
 
 
 class Axes:

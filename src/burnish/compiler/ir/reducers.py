@@ -58,6 +58,7 @@ class Contraction(Plain):
     """
 
     operands: torch.dtype
+    is_tf32: bool = False  # they are float32, and have been rounded to TF32
 
 
 @dataclass(frozen=True)
@@ -100,12 +101,13 @@ class Welford(Reducer):
     def fold(self, state: State, fold: Fold) -> State:
         counts, means, squares = state
         count = fold("add", counts)
-        rough = fold("add", counts * means) / count
+        divisor = op("max", count, 1)  # a tile may lie wholly outside a mask
+        rough = fold("add", counts * means) / divisor
         distance = means - rough
         # What the first pass lost to rounding shows in the second, which matters far from zero.
         drift = fold("add", counts * distance)
         spread = fold("add", squares + counts * distance * distance)
-        correction = drift / count
+        correction = drift / divisor
         return count, rough + correction, op("max", spread - drift * correction, 0)
 
 

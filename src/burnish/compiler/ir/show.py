@@ -56,7 +56,8 @@ class Printer:
             case Fallback():
                 return f"{children[1]} if {children[0]} else {children[2]}"
             case Store():
-                return f"{node.buffer.name}[{children[0]}] {'+=' if node.accumulate else '='} {children[1]}"
+                text = f"{node.buffer.name}[{children[0]}] {'+=' if node.accumulate else '='} {children[1]}"
+                return text + (f" if {children[2]}" if children[2] else "")
         return str(node)
 
 

@@ -95,12 +95,12 @@ def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
 
 def _exp(x: Value) -> Value:
     """Inside an activation, which flattens out before the rounding of a large argument can matter."""
-    return op("exp", x)
+    return op("fast_exp", x)
 
 
 def _ratio(a: Operand, b: Value) -> Value:
     """For a divisor of at least one."""
-    return op("quotient", a, b)
+    return op("fast_quotient", a, b)
 
 
 FORMULAS: dict[str, Formula] = {

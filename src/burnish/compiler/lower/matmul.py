@@ -77,11 +77,11 @@ def _summed(lowering: Lowering, a: Tensor, b: Tensor) -> Product:
 
 def _direct(lowering: Lowering, a: Tensor, b: Tensor) -> Product:
     operands = a.dtype if lowering.device.kind == "cuda" else FLOAT
-    return _contracted(lowering, _prologue(lowering, a), _prologue(lowering, b), Contraction("add", operands))
+    return _contracted(lowering, prologue(lowering, a), prologue(lowering, b), Contraction("add", operands))
 
 
 def _packed(lowering: Lowering, a: Tensor, b: Tensor) -> Product:
-    return _contracted(lowering, _prologue(lowering, a), _panels(lowering, b), Contraction("add", FLOAT))
+    return _contracted(lowering, prologue(lowering, a), _panels(lowering, b), Contraction("add", FLOAT))
 
 
 def _packed_first(lowering: Lowering, a: Tensor, b: Tensor) -> Product:
@@ -91,14 +91,14 @@ def _packed_first(lowering: Lowering, a: Tensor, b: Tensor) -> Product:
 
 
 def _halves(lowering: Lowering, a: Tensor, b: Tensor) -> Product:
-    a, b = _prologue(lowering, a), _prologue(lowering, b)
+    a, b = prologue(lowering, a), prologue(lowering, b)
     return product_of_halves(lowering, a, b, exact=_contracted(lowering, a, b, Contraction("add", FLOAT)))
 
 
 RECIPES = {"direct": _direct, "packed": _packed, "packed_first": _packed_first, "halves": _halves}
 
 
-def _prologue(lowering: Lowering, x: Tensor) -> Tensor:
+def prologue(lowering: Lowering, x: Tensor) -> Tensor:
     """Gives a computed operand a nest of its own, so that fusion can weigh repeating it against storing it."""
     value = x[x.anywhere]
     if isinstance(value, Load) and not find([value], Lookup):

@@ -10,10 +10,18 @@ import torch
 from burnish.compiler.internals import TorchDispatchMode, decomposition_table, tree_leaves, tree_map
 from burnish.compiler.ir.index import Index
 from burnish.compiler.ir.values import COMPUTED_AS
-from burnish.compiler.lower import elementwise, matmul, movement, pools, reductions, resampling
+from burnish.compiler.lower import convolution, elementwise, matmul, movement, pools, reductions, resampling
 from burnish.compiler.lower.site import Site, Tensor, Unsupported, require
 
-RULES = elementwise.RULES | movement.RULES | reductions.RULES | matmul.RULES | pools.RULES | resampling.RULES
+RULES = (
+    elementwise.RULES
+    | movement.RULES
+    | reductions.RULES
+    | matmul.RULES
+    | convolution.RULES
+    | pools.RULES
+    | resampling.RULES
+)
 
 # A decomposition longer than this is an algorithm, and the library's own kernel for it will be better.
 LONGEST_DECOMPOSITION = 40

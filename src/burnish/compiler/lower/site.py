@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from itertools import pairwise
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 
@@ -16,6 +16,9 @@ from burnish.compiler.ir.reducers import Reducer, State
 from burnish.compiler.ir.values import EVERYWHERE, Buffer, Load, Reduce, Value
 from burnish.core.device import Device
 from burnish.core.precision import Precision
+
+if TYPE_CHECKING:
+    from burnish.compiler.lower.sweeps import Convolution
 
 Point = tuple[Index, ...]
 Shape = tuple[Index, ...]
@@ -83,24 +86,25 @@ class Lowering:
 
     device: Device
     precision: Precision = field(default_factory=Precision)
-    recipe: str = "direct"  # how matmuls are done
+    recipe: str = "direct"  # how matmuls and convolutions are done
     axes: Axes = field(default_factory=Axes)
     nests: list[Nest] = field(default_factory=list)
     apart: set[str] = field(default_factory=set)  # the nests whose purpose is to store, and that must not be fused
     matmuls: list[tuple[Tensor, Tensor]] = field(default_factory=list)
+    convolutions: list[Convolution] = field(default_factory=list)
     _temporaries: int = 0
 
     @property
     def products(self) -> int:
         """How many matmuls and convolutions there have been."""
-        return len(self.matmuls)
+        return len(self.matmuls) + len(self.convolutions)
 
     def temporary(self, label: str, shape: Sequence[Index], dtype: torch.dtype) -> Buffer:
         self._temporaries += 1
         return Buffer(f"{label}_{self._temporaries}", tuple(shape), dense_strides(shape), dtype)
 
     def add(self, *writes: tuple[Buffer, Sequence[Index], Value], turn: Index | None = None) -> list[Tensor]:
-        self.nests.append(Nest(tuple(Store(to, address(to, at), value, turn) for to, at, value in writes)))
+        self.nests.append(Nest(tuple(Store(to, address(to, at), value, turn, EVERYWHERE) for to, at, value in writes)))
         return [Tensor.over(buffer) for buffer, _, _ in writes]
 
     def store(self, tensor: Tensor, buffer: Buffer) -> Tensor:

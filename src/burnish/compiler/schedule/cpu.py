@@ -17,6 +17,8 @@ MOST_TILE_BYTES = 1 << 19  # tiles live on the threads' stacks
 
 
 class Cpu(Model):
+    terms_for_a_store = 32
+
     def fits(self, nest: Nest, schedule: Schedule) -> bool:
         tilings, bands = self.tilings(nest, schedule), Bands.of(nest)
         rows, columns, depth = (elements(tilings, band) for band in (bands.rows, bands.columns, bands.depth))

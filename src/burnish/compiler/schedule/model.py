@@ -5,8 +5,9 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import ClassVar
 
-from burnish.compiler.axes import step
+from burnish.compiler.axes import normalized, step
 from burnish.compiler.ir.index import Division
 from burnish.compiler.ir.nest import Matmul, Nest, volume
 from burnish.compiler.ir.node import find
@@ -16,6 +17,8 @@ from burnish.core.device import Device
 
 SMALL_KERNEL = 1 << 15  # elements; starting such a kernel costs more than running it
 HOPELESSLY_UNCACHED = 8  # times the cache; a second pass over rows so long finds nothing of the first
+WIDEST_ROW = 256  # that an epilogue reduces and then uses again, all in one tile
+LONGEST_SHARE = 4096  # the results of a matmul that one program may have to compute in turn
 MOST_REPEATED_LINES = 256  # a prologue is done again for each tile of the other side, so that side must be narrow
 
 
@@ -24,6 +27,7 @@ class Model:
     """Knows a good first schedule for a nest, and which others are worth measuring."""
 
     device: Device
+    terms_for_a_store: ClassVar[int] = 0  # the multiply-adds that take as long as to store a float and load it again
 
     def default(self, nest: Nest) -> Schedule:
         return self._for_matmul(nest) if nest.matmuls else self._for_loops(nest)
@@ -36,12 +40,21 @@ class Model:
                 seen.setdefault(self._effect(nest, other), other)
         return list(seen.values())[1:]
 
-    def pays(self, producer: Nest, kernels: Sequence[Nest]) -> bool | None:
+    def arranged(self, nest: Nest) -> Nest:
+        return normalized(nest)
+
+    def pays(self, producer: Nest, kernels: Sequence[Nest], below: Nest | None) -> bool | None:
         """Whether to fuse a producer into these kernels. None if they would not fit the device."""
         for kernel in kernels:
-            if kernel.matmuls and not self._has_room_for_epilogue(kernel):
+            if not (self._has_room_for_epilogue(kernel) if kernel.matmuls else volume(kernel.held).high <= WIDEST_ROW):
                 return None
+        if below and producer.reduces and self._is_costly_to_store(below) and not all(map(_suits_a_tile, kernels)):
+            return False
         return all(self._pays(producer, kernel) for kernel in kernels)
+
+    def repeats(self, producer: Nest, readers: int) -> bool:
+        terms = volume(producer.matmuls[0].reduce.axes).typical
+        return self._is_costly_to_store(producer) and terms * (readers - 1) <= self.terms_for_a_store
 
     def fits(self, nest: Nest, schedule: Schedule) -> bool:
         raise NotImplementedError
@@ -65,6 +78,12 @@ class Model:
         bands = Bands.of(nest)
         in_tile = nest.shared <= {*bands.rows, *bands.columns}
         return in_tile and any(self.fits(nest, option) for option in self._matmul_options(nest))
+
+    def _is_costly_to_store(self, product: Nest) -> bool:
+        """Whether a matmul's result outgrows the cache, and takes a fair share of its time to write and read."""
+        reduce = product.matmuls[0].reduce
+        is_large = 8 * volume(reduce.free).typical > self.device.cache_bytes
+        return is_large and volume(reduce.axes).typical <= 16 * self.terms_for_a_store
 
     def _pays(self, producer: Nest, kernel: Nest) -> bool:
         if kernel.matmuls:
@@ -108,10 +127,16 @@ def scaled(schedule: Schedule, **factors: float) -> Schedule:
     return replace(schedule, **{knob: int(getattr(schedule, knob) * by) for knob, by in factors.items()})  # type: ignore[arg-type]
 
 
+def _suits_a_tile(kernel: Nest) -> bool:
+    """Whether it would do as a matmul's epilogue, which many programs must share in small tiles."""
+    alone = frozenset(kernel.axes) - kernel.parallel - kernel.splittable
+    return volume(kernel.shared).typical <= WIDEST_ROW and volume(alone).typical <= LONGEST_SHARE
+
+
 def _is_cheap_to_repeat(producer: Nest, matmul: Matmul) -> bool:
     if not any(load.buffer in producer.reads for load in find([matmul.reduce], Load)):
         return True  # it is no operand
-    products = volume(matmul.reduce.free | {matmul.depth}).typical
+    products = volume(matmul.reduce.free | matmul.reduce.axes).typical
     return products // volume(producer.free).typical <= MOST_REPEATED_LINES and not find([producer], Division)
 
 

@@ -28,7 +28,9 @@ def in_stages(nest: Nest, tilings: Tilings, label: str) -> tuple[Nest, Nest | No
         states = []
         for part in reduce.parts:
             buffer = Buffer(f"{label}_partial{len(first)}", shape, dense_strides(shape), part.dtype)
-            first.append(Store(buffer, flatten([*map(Index.of, blocks.values()), *kept], shape), part, None))
+            first.append(
+                Store(buffer, flatten([*map(Index.of, blocks.values()), *kept], shape), part, None, EVERYWHERE)
+            )
             states.append(Load(buffer, flatten([*map(Index.of, shares), *kept], shape), EVERYWHERE))
         reducer = SUM if isinstance(reduce.reducer, Contraction) else reduce.reducer
         combined[reduce] = Reduce(reducer, frozenset(shares), tuple(states))

@@ -13,7 +13,10 @@ from burnish.compiler.ir.nest import Nest
 from burnish.compiler.lower.matmul import panel_width
 from burnish.core.device import Device
 
+LANES_IN_A_WARP = 32
 SMALLEST_DOT = 16  # on each side of a GPU's matmul tile
+LONGEST_WINDOW = 9
+FEWEST_WINDOWS = 8  # along one side of a tile; with fewer, threads would have to trade the members of each
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,7 @@ class Schedule:
     warps: int = 4
     stages: int = 1
     lanewise: bool = False  # a looped reduction keeps a state in every lane, and folds the tile only at the end
+    swap: bool = False  # the matrix unit computes the transposed product, so that each thread holds a run of rows
 
 
 @dataclass(frozen=True)
@@ -96,11 +100,13 @@ Tilings = dict[Axis, Tiling]
 def tilings_of(nest: Nest, schedule: Schedule, device: Device) -> Tilings:
     bands = Bands.of(nest)
     tiles = dict.fromkeys(nest.axes, 1)
-    whole = nest.shared if nest.matmuls else frozenset()  # looping over these would repeat the matmul
+    whole = nest.held
     for name in ("rows", "columns", "depth"):
         band, elements = getattr(bands, name), getattr(schedule, name)
-        if device.kind == "cuda":
-            tiles |= _in_powers_of_two(band, elements, whole, SMALLEST_DOT if nest.matmuls else 1)
+        if device.kind == "cuda" and nest.matmuls:
+            tiles |= _side(nest, band, elements)
+        elif device.kind == "cuda":
+            tiles |= _in_powers_of_two(band, elements, whole)
         elif nest.matmuls:
             tiles |= _evenly(band, elements, whole, panel_width(device) if name == "columns" else 1)
         else:
@@ -128,14 +134,32 @@ def power_of_two_above(number: int) -> int:
     return 1 << (number - 1).bit_length()
 
 
-def _in_powers_of_two(band: Sequence[Axis], elements: int, whole: Collection[Axis], least: int) -> dict[Axis, int]:
-    tiles = {}
-    for number, axis in reversed(list(enumerate(band))):
-        covering = power_of_two_above(axis.extent.high)
-        tiles[axis] = covering if set(band[: number + 1]) & set(whole) else min(covering, max(1, elements))
+def windows(nest: Nest, side: Collection[Axis]) -> list[Axis]:
+    """The short axes of a matmul's side that the epilogue reduces, as a pool does, unless the side has no others."""
+    short = [axis for axis in side if axis in nest.reduced - nest.held and axis.extent.high <= LONGEST_WINDOW]
+    return sorted(short) if len(short) < len(side) else []
+
+
+def _side(nest: Nest, band: Sequence[Axis], elements: int) -> dict[Axis, int]:
+    """A window lies in the tile if it fills a power of two and leaves room. Otherwise a loop walks it."""
+    tiles = {axis: power_of_two_above(axis.extent.high) for axis in band if axis in nest.held}
+    elements //= math.prod(tiles.values())
+    for axis in reversed(windows(nest, band)):
+        extent = axis.extent.high
+        tiles[axis] = extent if extent.bit_count() == 1 and extent * FEWEST_WINDOWS <= elements else 1
         elements //= tiles[axis]
-    if band:
-        tiles[band[0]] *= max(1, least // math.prod(tiles.values()))
+    rest = [axis for axis in band if axis not in tiles]
+    tiles |= _in_powers_of_two(rest, elements, ())
+    for axis in (rest or band)[:1]:
+        tiles[axis] *= max(1, SMALLEST_DOT // math.prod(tiles.values()))
+    return tiles
+
+
+def _in_powers_of_two(band: Sequence[Axis], elements: int, whole: Collection[Axis]) -> dict[Axis, int]:
+    tiles = {axis: power_of_two_above(axis.extent.high) for axis in band if axis in whole}
+    for axis in reversed(band):
+        room = max(1, elements // math.prod(tiles.values()))
+        tiles.setdefault(axis, min(power_of_two_above(axis.extent.high), room))
     return tiles
 
 

@@ -1,0 +1,242 @@
+"""Prints expressions as Triton. Each is a tile, with a dimension for every entry of the current frame."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+
+import torch
+
+from burnish.compiler.axes import step
+from burnish.compiler.emit.writer import Writer, grouped, shortest
+from burnish.compiler.ir.index import Atom, Axis, Division, Index, Variable
+from burnish.compiler.ir.nest import Store
+from burnish.compiler.ir.node import Node, find, walk
+from burnish.compiler.ir.values import Const, Load, Lookup, Mask, Op, Position, Value
+from burnish.compiler.schedule.tiling import elements
+from burnish.compiler.tiles import Loop, Program, Var, operands, statements
+
+# The dimensions that every tile in an expression has. Each is one axis, or several flattened for a matmul.
+Frame = tuple[tuple[Axis, ...], ...]
+
+INFIX = {
+    **{"add": "+", "sub": "-", "mul": "*", "quotient": "/", "trunc_div": "//", "trunc_mod": "%"},
+    **{"lt": "<", "le": "<=", "eq": "==", "ne": "!=", "and": "&", "or": "|", "xor": "^"},
+    **{"shift_left": "<<", "shift_right": ">>"},
+}
+CALLS = {
+    **{name: f"libdevice.{name}" for name in ["exp", "expm1", "log", "log1p", "tanh", "erf", "sin", "cos", "pow"]},
+    **{name: f"libdevice.{name}" for name in ["fmod", "trunc", "rsqrt"]},
+    **{name: f"tl.{name}" for name in ["abs", "floor", "ceil", "where"]},
+    **{"round": "libdevice.rint", "sqrt": "tl.sqrt_rn", "div": "tl.div_rn"},
+}
+# Triton's own max and min drop NaN.
+COMBINERS = {
+    "max": "tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)",
+    "min": "tl.minimum(a, b, propagate_nan=tl.PropagateNan.ALL)",
+    "mul": "a * b",
+}
+
+
+def type_of(dtype: torch.dtype) -> str:
+    return "tl.int1" if dtype == torch.bool else str(dtype).replace("torch", "tl")
+
+
+def literal(constant: Const) -> str:
+    value = constant.value
+    if isinstance(value, float):
+        return shortest(value) if math.isfinite(value) else f'float("{value}")'
+    return str(value)
+
+
+def is_wide(index: Index) -> bool:
+    """Whether it needs 64 bits, which are several times as dear as 32."""
+    return max(index.high, -index.low) >= 2**31
+
+
+class Values(Writer):
+    def __init__(self, program: Program) -> None:
+        super().__init__(program)
+        self._main: Frame = tuple((axis,) for axis in _in_memory_order(program))
+        self._frame = self._main
+        self._combiners: dict[str, None] = {}
+        self._own_frames: dict[Var, Frame] = {}  # of the tiles that are not held in the main one
+        self._passes_left = [load for loop in program.body if isinstance(loop, Loop) for load in _loads(loop)]
+        self._reread = {load for load in self._passes_left if self._passes_left.count(load) > 1}
+
+    def _value(self, root: Value) -> str:
+        """Prints what has not been printed yet, and gives the name or text of the result."""
+        if isinstance(root, Const):
+            return f"tl.full([], {literal(root)}, {type_of(root.dtype)})"
+
+        def unknown(node: Node) -> Iterable[Node]:
+            return () if (self._frame, node) in self.names else node.children
+
+        for node in walk([root], unknown):
+            if (self._frame, node) not in self.names and isinstance(node, Op | Load | Position | Var | Lookup):
+                self.names[self._frame, node] = self._named(self._expression(node))
+        return self._named(self._mask(root)) if isinstance(root, Mask) else self.names[self._frame, root]
+
+    def _expression(self, node: Op | Load | Position | Var | Lookup) -> str:
+        match node:
+            case Load():
+                return self._load(node) + ("" if node.buffer.dtype == node.dtype else f".to({type_of(node.dtype)})")
+            case Position():
+                return f"tl.cast({self._index(node.index)}, {type_of(node.dtype)})"
+            case Var():
+                return self._reframed(node.name, self._own_frames.get(node, self._frame))
+            case Lookup():
+                return self._lookup(node)
+        return self._operation(node)
+
+    def _reframed(self, text: str, frame: Frame) -> str:
+        """A tile of another frame, in this one."""
+        if frame == self._frame:
+            return text
+        own, wanted = ([axis for dim in dims for axis in dim] for dims in (frame, self._frame))
+        lacking = [axis for axis in wanted if axis not in own]
+        if lacking or any(len(dim) != 1 for dim in frame):
+            text = f"tl.reshape({text}, {[self.tilings[axis].tile for axis in own] + [1] * len(lacking)})"
+        order = [(own + lacking).index(axis) for axis in wanted]
+        return text if order == sorted(order) else f"tl.permute({text}, {order})"
+
+    def _operation(self, node: Op) -> str:
+        if node.name in INFIX:
+            plain = sum(isinstance(x, Const) for x in node.args) == 1
+            a, b = (literal(x) if plain and _is_plain(x) else self._value(x) for x in node.args)  # type: ignore[arg-type]
+            return f"{a} {INFIX[node.name]} {b}"
+        args = [self._value(x) for x in node.args]
+        match node.name:
+            case "not":
+                return f"~{args[0]}"
+            case "cast":
+                return f"{args[0]}.to({type_of(node.dtype)})"
+            case "bitcast":
+                return f"{args[0]}.to({type_of(node.dtype)}, bitcast=True)"
+            case "narrow" if node.through:
+                return f"{args[0]}.to({type_of(node.through)}).to({type_of(node.dtype)})"
+            case "max" | "min":
+                return f"{self._combiner(node.name)}({', '.join(args)})"
+        return f"{CALLS[node.name]}({', '.join(args)})"
+
+    def _load(self, load: Load) -> str:
+        mask = self._all([self._mask(load.mask), *self._inside(load.free)])
+        arguments = [self._address(load)]
+        if mask:
+            arguments.append(f"mask={mask}, other=0")
+        if load in self._reread and load in self._passes_left:
+            self._passes_left.remove(load)
+            arguments.append(f'eviction_policy="evict_{"last" if load in self._passes_left else "first"}"')
+        return f"tl.load({', '.join(arguments)})"
+
+    def _address(self, access: Load | Store) -> str:
+        """What is the same for a whole tile is added first, and then one dimension's share at a time."""
+        shares: dict[tuple[int, ...], Index] = {}
+        for atoms, factor in access.offset.terms:
+            term = Index(((atoms, factor),))
+            dims = tuple(number for number, dim in enumerate(self._frame) if term.free.intersection(dim))
+            shares[dims] = Index((*shares[dims].terms, *term.terms)) if dims in shares else term
+        parts = (grouped(self._index(shares[dims])) for dims in sorted(shares, key=lambda dims: (len(dims), dims)))
+        address = " + ".join([self.buffers[access.buffer], *parts])
+        spans = self.program.tiled(access.offset.free)
+        if spans != self.program.tiled(access.free) or (self._frame and not spans):
+            address += f" + tl.zeros({self._shape(access.free)}, tl.int32)"
+        return address
+
+    def _lookup(self, lookup: Lookup) -> str:
+        value, extent = self._value(lookup.value), self._index(lookup.extent)
+        valid = self._named(f"({value} >= 0) & ({value} < {extent})")
+        used = self._all([self._mask(lookup.mask), *self._inside(lookup.free)])
+        self.line(f'tl.device_assert({valid}{f" | ~({used})" if used else ""}, "index out of range")')
+        return f"tl.where({valid}, {value}, 0){'' if is_wide(lookup.extent) else '.to(tl.int32)'}"
+
+    def _index(self, index: Index) -> str:
+        if is_wide(index):
+            return index.text(lambda atom: f"tl.cast({self._atom(atom)}, tl.int64)")
+        return index.text(self._atom)
+
+    def _atom(self, atom: Atom) -> str:
+        match atom:
+            case Axis():
+                return self._axis(atom)
+            case Variable():
+                return self.sizes[atom]
+            case Division():
+                return f"({grouped(self._index(atom.numerator))} {atom.sign} {grouped(self._index(atom.divisor))})"
+            case Lookup():
+                return self._value(atom)  # type: ignore[arg-type]
+        return str(atom)
+
+    def _axis(self, axis: Axis) -> str:
+        tiling = self.tilings[axis]
+        if tiling.tile == 1:
+            return self._index(tiling.start) if not tiling.is_whole else "tl.full([], 0, tl.int32)"
+        if (self._frame, axis) not in self.names:
+            (dim,) = (dim for dim in self._frame if axis in dim)
+            lanes = f"tl.arange(0, {elements(self.tilings, dim)})"
+            if axis is not dim[-1]:
+                lanes += f" // {elements(self.tilings, dim[dim.index(axis) + 1 :])}"
+            if axis is not dim[0]:
+                lanes += f" % {tiling.tile}"
+            lanes = lanes if len(dim) == 1 else f"({lanes})"
+            if len(self._frame) > 1:
+                lanes += f"[{', '.join(':' if other is dim else 'None' for other in self._frame)}]"
+            name = self.fresh(f"{axis}_")
+            start = self._index(tiling.start)
+            start = f"tl.cast({start}, tl.int64)" if is_wide(axis.extent + tiling.tile) else start
+            self.line(f"{name} = {lanes if tiling.is_whole else f'{start} + {lanes}'}")
+            self.names[self._frame, axis] = name
+        return self.names[self._frame, axis]
+
+    def _mask(self, mask: Mask) -> str:
+        return self._all([f"({self._index(margin)} >= 0)" for margin in mask.margins])
+
+    def _inside(self, axes: Iterable[Axis]) -> list[str]:
+        ragged = [axis for axis in self.program.tiled(axes) if self.tilings[axis].is_ragged]
+        return [f"({self._axis(axis)} < {self._index(axis.extent)})" for axis in ragged]
+
+    def _spread(self, value: Value, axes: frozenset[Axis]) -> str:
+        """The value as a tile that spans all of `axes`."""
+        text, spans = self._value(value), self.program.tiled(value.free)
+        if spans == self.program.tiled(axes) and (spans or not self._frame):
+            return text
+        return f"tl.broadcast_to({text}, {self._shape(axes)})"
+
+    def _shape(self, axes: frozenset[Axis], frame: Frame | None = None) -> list[int]:
+        return [elements(self.tilings, dim) if axes & set(dim) else 1 for dim in frame or self._frame]
+
+    def _combiner(self, operation: str) -> str:
+        self._combiners[operation] = None
+        return f"{operation}_of"
+
+    def _named(self, text: str) -> str:
+        if text.isidentifier():
+            return text
+        name = self.fresh()
+        self.line(f"{name} = {text}")
+        return name
+
+    @staticmethod
+    def _all(conditions: Sequence[str]) -> str:
+        return " & ".join(condition for condition in conditions if condition)
+
+
+def _in_memory_order(program: Program) -> list[Axis]:
+    """The axes of the main frame. Where Triton sees no contiguous one, it lays its threads along the last."""
+    nest = program.nest
+    if not nest.matmuls:
+        return program.tiled(nest.axes)
+    axes = program.tiled(nest.matmuls[0].reduce.free)
+    largest = next(access for access in nest.accesses if access in set(nest.epilogue))
+    return sorted(axes, key=lambda axis: -(step(largest.offset, axis) or math.inf))
+
+
+def _is_plain(value: Value) -> bool:
+    """Whether it may be a bare literal. Triton takes one at either end of float32's range for a float64."""
+    if not isinstance(value, Const) or isinstance(value.value, bool):
+        return False
+    return repr(value.value) in ("0", "0.0") or 1e-37 < abs(value.value) < 1e38
+
+
+def _loads(loop: Loop) -> list[Load]:
+    return find((root for statement in statements([loop]) for root in operands(statement)), Load)

@@ -1,0 +1,214 @@
+"""Convolutions. Each is a sum of products over windowed loads, and a recipe says how those reach the multiplier.
+
+A recipe is a way, and for a transposed convolution also the count of last dimensions whose phases share a tile, as in
+"channels_last:1". With none, no zero is multiplied, but each program writes only every so many elements of a row.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from burnish.compiler.ir.index import Index, product, unflatten
+from burnish.compiler.ir.reducers import MAX, SUM, Contraction, Reducer
+from burnish.compiler.ir.values import FLOAT, Fallback, Mask, Reduce, Value, masked, narrow, padded, where
+from burnish.compiler.lower.matmul import prologue
+from burnish.compiler.lower.movement import read_padded
+from burnish.compiler.lower.narrowing import sampled_unscale, to_half, to_tf32, unscale_for
+from burnish.compiler.lower.site import ONE, Lowering, Point, Rules, Site, Tensor, require
+from burnish.compiler.lower.sweeps import Convolution, Sweep, Transposed
+
+RULES = Rules()
+
+VECTOR = 8  # of 16-bit channels, in one load
+SHORTEST_DEPTH = 16
+
+# The value of a result, before the bias.
+Way = Callable[[Lowering, Convolution, Point], Value]
+
+
+@RULES.lowers("convolution")
+def convolution(
+    site: Site,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    transposed: bool,
+    _: Any,
+    groups: int,
+) -> Tensor:
+    lowering, rank = site.lowering, weight.rank - 2
+    numbers = [list(each) * (rank // len(each)) for each in (stride, padding, dilation)]
+    require(site.dtype.is_floating_point and x.dtype == weight.dtype == site.dtype and x.rank == weight.rank)
+    require(all(n.constant for n in weight.shape) and all(isinstance(n, int) for each in numbers for n in each))
+    sizes = [extent.typical for extent in weight.shape[2:]]
+    sweeps = tuple(map(Transposed if transposed else Sweep, site.shape[2:], sizes, *numbers))
+    filters = weight.reshaped([ONE * groups, weight.shape[0] // groups, *weight.shape[1:]])
+    if transposed:
+        shape = filters.shape
+        filters = filters.reindexed((shape[0], shape[2], shape[1], *shape[3:]), lambda i: (i[0], i[2], i[1], *i[3:]))
+    x = prologue(lowering, x).reshaped([x.shape[0], ONE * groups, x.shape[1] // groups, *x.shape[2:]])
+    whole = Convolution(x, filters, sweeps)
+    lowering.convolutions.append(whole)
+
+    way, _, joined = lowering.recipe.partition(":")
+    way = way if is_matrix(whole) else "summed"
+    whole = whole.joined(0 if way == "summed" else int(joined or 0))
+    at = lowering.axes.over(whole.shape)
+    value = WAYS[way](lowering, whole, at)
+    if bias is not None:
+        value = value + bias.reshaped(filters.shape[:2])[at[1:3]]
+    (sums,) = lowering.add((lowering.temporary("convolution", whole.shape, site.dtype), at, value))
+
+    def named(at: Point) -> Point:
+        parts = (part for i, sweep in zip(at[2:], sweeps, strict=True) for part in divmod(i, sweep.phases))
+        return at[0], *divmod(at[1], filters.shape[1]), *parts
+
+    return sums.reindexed(site.shape, named)
+
+
+def is_matrix(whole: Convolution) -> bool:
+    """Whether a group has several filters, places and terms, that vary. A depthwise convolution's has not."""
+    x, filters = (set(tensor[tensor.anywhere].free) for tensor in (whole.x, whole.filters))
+    varies = all(i.free <= free for tensor, free in ((whole.x, x), (whole.filters, filters)) for i in tensor.anywhere)
+    places = product([whole.shape[0], *whole.shape[3::2]])
+    return varies and min(whole.shape[2].low, places.low) > 1 and whole.terms >= 2 * whole.phases
+
+
+def _summed(lowering: Lowering, whole: Convolution, at: Point) -> Value:
+    """By plain multiply-adds."""
+    channel, *taps = lowering.axes.over([whole.x.shape[2], *(ONE * sweep.taps for sweep in whole.sweeps)])
+    element = read_padded(whole.x, (*at[:2], channel, *whole.sources(at, taps)), 0)
+    term = padded(element, whole.has_tap(at[4::2], taps), 0) * whole.weight(at[1:3], channel, at[4::2], taps)
+    return _total(SUM, [channel, *taps], term)
+
+
+def _direct(lowering: Lowering, whole: Convolution, at: Point) -> Value:
+    """The input is read where it lies, and once for every tap."""
+    reducer, rounded = _permitted(lowering, whole)
+
+    def element(channel: Index, sources: Point) -> Value:
+        return rounded(read_padded(whole.x, (*at[:2], channel, *sources), 0))
+
+    filters = packed_filters(lowering, whole, whole.channels, reducer.operands, lambda value, _: rounded(value))
+    steps = len(whole.sweeps) if whole.channels >= SHORTEST_DEPTH else 0
+    sums = contracted(lowering, whole, at, element, filters, reducer, steps)
+    return checked(lowering, whole, at, sums) if whole.phases > 1 else sums
+
+
+def _channels_last(lowering: Lowering, whole: Convolution, at: Point) -> Value:
+    """A first kernel copies the input to 16 bits, with its channels last and its padding in place.
+
+    Every load of the main loop is then an aligned vector, with no mask.
+    """
+    x, channels = whole.x, whole.channels + -whole.channels % min(VECTOR, 1 << (whole.channels - 1).bit_length())
+    dtype = x.dtype if x.dtype != FLOAT else torch.bfloat16 if lowering.precision.bf16 else torch.float16
+    is_scaled = x.dtype == FLOAT and dtype == torch.float16
+    require(not is_scaled or lowering.precision.tf32_convolution)
+    if is_scaled:
+        unscale, unscales = sampled_unscale(lowering, x), _unscales(lowering, whole.filters)
+    firsts, extents = zip(*(sweep.reach for sweep in whole.sweeps), strict=True)
+
+    def copied(at: Point) -> Value:
+        value = read_padded(x, (*at[:2], at[-1], *(i + first for i, first in zip(at[2:], firsts, strict=False))), 0)
+        return to_half(value, unscale) if is_scaled else value
+
+    def weight(value: Value, filter: Point) -> Value:
+        return to_half(value, unscales[filter]) if is_scaled else value
+
+    shape = (*x.shape[:2], *extents, ONE * channels)
+    copy = lowering.store(Tensor(shape, dtype, copied), lowering.temporary("channels_last", shape, dtype))
+    lowering.keep_last_apart()
+
+    def element(channel: Index, sources: Point) -> Value:
+        return copy[(*at[:2], *(i - first for i, first in zip(sources, firsts, strict=True)), channel)]
+
+    filters = packed_filters(lowering, whole, channels, dtype, weight)
+    sums = contracted(lowering, whole, at, element, filters, Contraction("add", dtype))
+    if is_scaled:
+        return checked(lowering, whole, at, sums, unscale * unscales[at[1:3]])
+    return checked(lowering, whole, at, sums) if whole.phases > 1 else sums
+
+
+WAYS: dict[str, Way] = {"summed": _summed, "direct": _direct, "channels_last": _channels_last}
+
+
+def packed_filters(
+    lowering: Lowering, whole: Convolution, channels: int, dtype: torch.dtype, convert: Callable[[Value, Point], Value]
+) -> Tensor:
+    """A copy, indexed [group, filter, *phases, *taps, channel]."""
+    rank = len(whole.sweeps)
+    sizes = [*(sweep.phases for sweep in whole.sweeps), *(sweep.taps for sweep in whole.sweeps), channels]
+    shape = (*whole.filters.shape[:2], *map(Index.of, sizes))
+
+    def element(at: Point) -> Value:
+        return convert(whole.weight(at[:2], at[-1], at[2 : 2 + rank], at[2 + rank : -1]), at[:2])
+
+    packed = lowering.store(Tensor(shape, dtype, element), lowering.temporary("filters", shape, dtype))
+    lowering.keep_last_apart()
+    return packed
+
+
+def contracted(
+    lowering: Lowering,
+    whole: Convolution,
+    at: Point,
+    element: Callable[[Index, Point], Value],
+    filters: Tensor,
+    reducer: Contraction,
+    steps: int = 0,
+) -> Value:
+    """The taps of the first `steps` dimensions are walked one by one, and the rest join the channels as the depth.
+
+    Taps that differ by phase are always walked, so that each phase can stop after its own.
+    """
+    apart = max((dim + 1 for dim, sweep in enumerate(whole.sweeps) if type(sweep) is Transposed), default=0)
+    steps, extents = max(steps, apart), filters.shape[-1 - len(whole.sweeps) :]
+    *walked, depth = lowering.axes.over([*extents[:steps], product(extents[steps:])])
+    *taps, channel = *walked, *unflatten(depth, extents[steps:])
+    own = replace(whole, sweeps=whole.sweeps[:apart]).has_tap(at[4::2], walked)
+    weight = masked(filters[(*at[1:3], *at[4::2], *taps, channel)], own)
+    return _total(reducer, [*walked, depth], element(channel, whole.sources(at, taps)) * weight)
+
+
+def checked(lowering: Lowering, whole: Convolution, at: Point, sums: Value, factor: Value | int = 1) -> Value:
+    """A tile that is not all finite is computed again, from the operands as they came and with no tap that is zero."""
+    reducer, rounded = _permitted(lowering, whole)
+    sizes = whole.filters.shape[3:]
+    weight, channel = lowering.axes.over([product(sizes), whole.x.shape[2]])
+    weights = unflatten(weight, sizes)
+    met = [sweep.by_weight(*rest) for sweep, *rest in zip(whole.sweeps, at[3::2], at[4::2], weights, strict=True)]
+    element = read_padded(whole.x, (*at[:2], channel, *(source for source, _ in met)), 0)
+    term = _total(reducer, [channel], rounded(element) * rounded(whole.filters[(*at[1:3], channel, *weights)]))
+    is_own = Mask.of(margin for _, mask in met for margin in mask.margins)
+    return Fallback(abs(sums) < math.inf, sums * factor, _total(SUM, [weight], where(is_own, term, 0)))
+
+
+def _permitted(lowering: Lowering, whole: Convolution) -> tuple[Contraction, Callable[[Value], Value]]:
+    """The fastest product that needs no scaling, and what makes an operand for it."""
+    dtype, precision = whole.x.dtype if lowering.device.kind == "cuda" else FLOAT, lowering.precision
+    if lowering.device.kind == "cuda" and dtype == FLOAT and precision.bf16:
+        return Contraction("add", torch.bfloat16), lambda value: narrow(value, torch.bfloat16)
+    if lowering.device.kind == "cuda" and dtype == FLOAT and precision.tf32_convolution:
+        return Contraction("add", FLOAT, is_tf32=True), to_tf32
+    return Contraction("add", dtype), lambda value: value
+
+
+def _unscales(lowering: Lowering, filters: Tensor) -> Tensor:
+    at = lowering.axes.over(filters.shape)
+    peak = _total(MAX, at[2:], abs(filters[at]))
+    (stored,) = lowering.add((lowering.temporary("unscales", filters.shape[:2], FLOAT), at[:2], unscale_for(peak)))
+    lowering.keep_last_apart()
+    return stored
+
+
+def _total(reducer: Reducer, over: Sequence[Index], term: Value) -> Value:
+    axes = frozenset().union(*(index.free for index in over))
+    return Reduce(reducer, axes, (term,)).parts[0] if axes else term

@@ -1,0 +1,88 @@
+"""Schedules for a GPU's convolutions: matmuls of many rows, few columns, and so little depth that the epilogue counts.
+
+Tiles are kept small enough for several programs to share a multiprocessor, so that one multiplies while another stores.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import pairwise
+
+from burnish.compiler.axes import merging, normalized, role
+from burnish.compiler.ir.index import Axis, Index
+from burnish.compiler.ir.nest import Nest, volume
+from burnish.compiler.ir.node import find
+from burnish.compiler.ir.values import Load
+from burnish.compiler.schedule.gpu_matmul import GpuMatmuls
+from burnish.compiler.schedule.model import scaled
+from burnish.compiler.schedule.tiling import Bands, Schedule, elements, programs, windows
+
+AREA = 128 * 128
+NEGLIGIBLY_RAGGED = 4096  # an axis so long wastes little of its last tile
+
+
+class GpuConvolutions(GpuMatmuls):
+    def arranged(self, nest: Nest) -> Nest:
+        """Rows of pixels that fill no power of two are laid end to end, so that no tile is left partly empty."""
+        nest = normalized(nest)
+        while nest.matmuls and (change := _end_to_end(nest)):
+            nest = nest.substituted(change)
+        return nest.substituted({axis: Index.of(Axis((n,), axis.extent)) for n, axis in enumerate(nest.axes)})
+
+    def _for_matmul(self, nest: Nest) -> Schedule:
+        if not _is_windowed(nest):
+            return super()._for_matmul(nest)
+        matmul, bands = nest.matmuls[0], Bands.of(nest)
+        length = matmul.depth.extent.typical
+        area = AREA if matmul.operands.itemsize == 2 or matmul.is_tf32 else AREA // 4
+        depth = 128 // matmul.operands.itemsize
+        if -length % depth > length // 8:
+            depth //= 2
+        is_split = volume(nest.splittable - matmul.reduce.axes).typical > 64
+        schedule = Schedule(64, 128, depth, split=int(is_split), stages=3)
+        columns = elements(self.tilings(nest, schedule), bands.columns)
+        schedule = replace(schedule, rows=max(min(area // columns, 256), 16), columns=columns)
+        if self._keeps_a_state(nest, schedule) and schedule.rows * columns >= area:
+            schedule = scaled(schedule, rows=0.5)
+        while schedule.rows > 64 and programs(self.tilings(nest, schedule)) < self.device.cores:
+            schedule = scaled(schedule, rows=0.5)
+        rows = elements(self.tilings(nest, schedule), bands.rows)
+        swap = (
+            columns >= 64
+            and not nest.reduced & set(bands.columns[-1:])
+            and (rows > columns or bool(nest.reduced & matmul.rows))
+        )
+        schedule = replace(schedule, warps=8 if rows * columns > area else 4, swap=swap)
+        return schedule if self.fits(nest, schedule) else super()._for_matmul(nest)
+
+    def _keeps_a_state(self, nest: Nest, schedule: Schedule) -> bool:
+        """Whether a loop of the epilogue holds a second tile beside the sums."""
+        tilings = self.tilings(nest, schedule)
+        return any(tilings[axis].is_looped for axis in nest.matmuls[0].reduce.free)
+
+    def _matmul_moves(self, nest: Nest, schedule: Schedule) -> Iterator[Schedule]:
+        if _is_windowed(nest):
+            yield scaled(schedule, rows=0.5)
+            yield replace(schedule, swap=not schedule.swap)
+            yield scaled(schedule, warps=2)
+            yield scaled(schedule, rows=2, warps=2)
+        yield from super()._matmul_moves(nest, schedule)
+
+
+def _is_windowed(nest: Nest) -> bool:
+    """Whether its rows run over several axes, or read elements that other rows read too."""
+    matmul = nest.matmuls[0]
+    loads = find([matmul.products[0][0]], Load)
+    overlaps = any(volume(load.free).typical > load.buffer.elements.typical for load in loads)
+    return overlaps or len(matmul.rows) > 1
+
+
+def _end_to_end(nest: Nest) -> dict[Axis, Index]:
+    rows = nest.matmuls[0].rows
+    for outer, inner in reversed(list(pairwise(sorted(rows.difference(windows(nest, rows)))))):
+        extent = inner.extent.constant
+        is_ragged = extent and extent < NEGLIGIBLY_RAGGED and extent % 256 and extent.bit_count() > 1
+        if is_ragged and role(nest, outer) == role(nest, inner):
+            return merging(outer, inner)
+    return {}

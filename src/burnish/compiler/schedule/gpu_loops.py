@@ -1,0 +1,64 @@
+"""Schedules for a GPU's kernels that have no matmul."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+
+from burnish.compiler.ir.nest import Nest, volume
+from burnish.compiler.schedule.model import SMALL_KERNEL, Model, scaled
+from burnish.compiler.schedule.tiling import LANES_IN_A_WARP, Bands, Schedule, elements, power_of_two_above, programs
+
+MOST_ELEMENTS = 64  # of a tile, in one thread's registers
+LONGEST_HELD_ROW = 16384  # a row that is used twice stays in registers up to this length
+
+
+class GpuLoops(Model):
+    def _loops_fit(self, nest: Nest, schedule: Schedule) -> bool:
+        return schedule.warps <= 32 and self._size(nest, schedule) <= MOST_ELEMENTS * schedule.warps * LANES_IN_A_WARP
+
+    def _for_loops(self, nest: Nest) -> Schedule:
+        bands = Bands.of(nest)
+        schedule = self._for_reduction(nest, bands) if bands.depth else self._for_elementwise(nest, bands)
+        cores, points = self.device.cores, volume(nest.axes).typical
+        while schedule.columns > 1 and self._size(nest, schedule) > 256:
+            possible = points // self._size(nest, schedule) if nest.splittable else self._programs(nest, schedule)
+            if possible >= cores:
+                break
+            schedule = scaled(schedule, columns=0.5)
+        if points > SMALL_KERNEL and self._programs(nest, schedule) < 2 * cores:
+            schedule = self._split_to_fill(nest, schedule, 8 * cores)
+        per_thread = 16 if bands.depth or bands.rows else max(schedule.columns // 128, 1)
+        return replace(schedule, warps=min(max(self._size(nest, schedule) // (LANES_IN_A_WARP * per_thread), 1), 16))
+
+    def _for_elementwise(self, nest: Nest, bands: Bands) -> Schedule:
+        if bands.rows:
+            return Schedule(rows=64, columns=64)
+        return Schedule(columns=1024 if nest.accesses[0].buffer.dtype.itemsize >= 4 else 2048)
+
+    def _for_reduction(self, nest: Nest, bands: Bands) -> Schedule:
+        length = math.prod(power_of_two_above(axis.extent.typical) for axis in bands.depth)
+        if nest.axes[-1] in bands.columns and nest.axes[-1].extent.typical >= 8:  # contiguous across the reduction
+            depth = length if length <= (512 if nest.shared else 64) else 32
+            return Schedule(columns=max(4096 // depth, 32), depth=depth)
+        held = math.prod(power_of_two_above(axis.extent.typical) for axis in nest.shared)
+        # A longer row takes tiles so large that one program fills a multiprocessor: fewer rows then share the cache.
+        depth = min(max(held, min(length, 4096)), LONGEST_HELD_ROW)
+        return Schedule(columns=max(2048 // depth, 1), depth=depth, lanewise=True)
+
+    def _programs(self, nest: Nest, schedule: Schedule) -> int:
+        return programs(self.tilings(nest, schedule))
+
+    def _size(self, nest: Nest, schedule: Schedule) -> int:
+        return elements(self.tilings(nest, schedule), nest.axes)
+
+    def _loop_moves(self, nest: Nest, schedule: Schedule) -> Iterator[Schedule]:
+        for by in (2, 0.5):
+            yield from (scaled(schedule, **{knob: by, "warps": by}) for knob in ("depth", "columns"))
+            yield from (scaled(schedule, **{knob: by}) for knob in ("warps", "depth", "columns", "rows"))
+            if Bands.of(nest).depth:
+                yield scaled(schedule, columns=by, depth=1 / by)
+            yield scaled(schedule, split=by**2)
+        yield replace(schedule, lanewise=not schedule.lanewise)
+        yield self._split_to_fill(nest, schedule, 32 * self.device.cores)
