@@ -19,6 +19,7 @@ from burnish.compiler.schedule.model import scaled
 from burnish.compiler.schedule.tiling import Bands, Schedule, elements, programs, windows
 
 AREA = 128 * 128
+WARPGROUP_ROWS = 64  # the fewest that the fastest instruction takes
 NEGLIGIBLY_RAGGED = 4096  # an axis so long wastes little of its last tile
 
 
@@ -47,12 +48,11 @@ class GpuConvolutions(GpuMatmuls):
             schedule = scaled(schedule, rows=0.5)
         while schedule.rows > 64 and programs(self.tilings(nest, schedule)) < self.device.cores:
             schedule = scaled(schedule, rows=0.5)
-        rows = elements(self.tilings(nest, schedule), bands.rows)
-        swap = (
-            columns >= 64
-            and not nest.reduced & set(bands.columns[-1:])
-            and (rows > columns or bool(nest.reduced & matmul.rows))
-        )
+        tilings = self.tilings(nest, schedule)
+        rows = elements(tilings, bands.rows)
+        # A thread holds a run of the unit's columns, so those are the side to reduce along, or else the longer.
+        folded = [elements(tilings, nest.reduced.intersection(band)) for band in (bands.rows, bands.columns)]
+        swap = columns >= WARPGROUP_ROWS and (folded[0], rows) > (folded[1], columns)
         schedule = replace(schedule, warps=8 if rows * columns > area else 4, swap=swap)
         return schedule if self.fits(nest, schedule) else super()._for_matmul(nest)
 

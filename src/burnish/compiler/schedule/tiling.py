@@ -142,9 +142,11 @@ def windows(nest: Nest, side: Collection[Axis]) -> list[Axis]:
 
 def _side(nest: Nest, band: Sequence[Axis], elements: int) -> dict[Axis, int]:
     """A window lies in the tile if it fills a power of two and leaves room. Otherwise a loop walks it."""
-    tiles = {axis: power_of_two_above(axis.extent.high) for axis in band if axis in nest.held}
+    covering = {axis: power_of_two_above(axis.extent.high) for axis in band}
+    short = windows(nest, band) if math.prod(covering.values()) > elements else []
+    tiles = {axis: covering[axis] for axis in band if axis in nest.held}
     elements //= math.prod(tiles.values())
-    for axis in reversed(windows(nest, band)):
+    for axis in reversed(short):
         extent = axis.extent.high
         tiles[axis] = extent if extent.bit_count() == 1 and extent * FEWEST_WINDOWS <= elements else 1
         elements //= tiles[axis]
