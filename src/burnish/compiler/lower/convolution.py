@@ -186,9 +186,12 @@ def checked(lowering: Lowering, whole: Convolution, at: Point, sums: Value, fact
     weights = unflatten(weight, sizes)
     met = [sweep.by_weight(*rest) for sweep, *rest in zip(whole.sweeps, at[3::2], at[4::2], weights, strict=True)]
     element = read_padded(whole.x, (*at[:2], channel, *(source for source, _ in met)), 0)
-    term = _total(reducer, [channel], rounded(element) * rounded(whole.filters[(*at[1:3], channel, *weights)]))
-    is_own = Mask.of(margin for _, mask in met for margin in mask.margins)
-    return Fallback(abs(sums) < math.inf, sums * factor, _total(SUM, [weight], where(is_own, term, 0)))
+    term = rounded(element) * rounded(whole.filters[(*at[1:3], channel, *weights)])
+    if is_own := [margin for _, mask in met for margin in mask.margins]:
+        exact = _total(SUM, [weight], where(Mask.of(is_own), _total(reducer, [channel], term), 0))
+    else:
+        exact = _total(reducer, [weight, channel], term)
+    return Fallback(abs(sums) < math.inf, sums * factor, exact)
 
 
 def _permitted(lowering: Lowering, whole: Convolution) -> tuple[Contraction, Callable[[Value], Value]]:
