@@ -69,6 +69,7 @@ def optimize(
     start_from: str | os.PathLike[str] | None = None,
     interactive: bool = False,
     solutions: bool = True,
+    precision: Literal["match", "tf32", "bf16"] = "match",
 ) -> Optimized:
     """The fastest right way that was found to compute `model(*args, **kwargs)`, for arguments like these.
 
@@ -84,6 +85,8 @@ def optimize(
         start_from: The path of your own solution for the whole model, to be judged and built on.
         interactive: Show each of the LLM's plans on the terminal, to be approved or changed before it is written.
         solutions: Use the solutions that agents have left in the store, where they win.
+        precision: What the float32 operands of matmuls and convolutions may be rounded to, by Burnish and by the
+            baselines. "match" is what PyTorch's flags permit.
     """
     from burnish import pipeline
     from burnish.exchange.folder import read_solution
@@ -97,6 +100,7 @@ def optimize(
         start_from=None if start_from is None else read_solution(Path(start_from)),
         approve=importlib.import_module("burnish.report.approval").ask if interactive else None,
         uses_solutions=solutions,
+        precision=precision,
     )
     if not _is_watched():
         fast = pipeline.run(model, args, kwargs, options)

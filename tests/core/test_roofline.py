@@ -4,7 +4,9 @@ import pytest
 import torch
 from handmade import call, spec
 
+from burnish.capture import trace
 from burnish.core.plan import Plan, Spec, Symbol
+from burnish.core.precision import Precision
 from burnish.core.roofline import Ceilings, Work, work
 
 
@@ -61,3 +63,14 @@ def test_the_floor_is_the_tightest_ceiling():
     ceilings = Ceilings(10.0, {torch.float32: 100.0, torch.half: 400.0}, 0.5)
     works = [Work(1, 1), Work(20, 1), Work(20, 800), Work(0, 800, torch.half), Work(0, 800, torch.int8)]
     assert [ceilings.floor(each) for each in works] == [0.5, 2, 8, 2, 2]
+
+
+def test_products_count_at_the_rate_of_the_type_that_they_may_be_rounded_to():
+    x, w = torch.ones(2, 4, 8), torch.ones(4, 4, 3)
+    plans = trace(torch.conv1d, x, w), trace(torch.conv_transpose1d, x, w), trace(torch.mm, x[0].t(), w[0])
+    for precision, dtypes in {
+        Precision(): [torch.float32] * 3,
+        Precision(tf32_convolution=True): [torch.float16, torch.float16, torch.float32],
+        Precision(bf16=True): [torch.bfloat16] * 3,
+    }.items():
+        assert [work(plan, precision).dtype for plan in plans] == dtypes

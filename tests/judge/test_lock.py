@@ -1,4 +1,5 @@
 import tempfile
+from types import SimpleNamespace
 
 import pytest
 from filelock import FileLock, Timeout
@@ -47,3 +48,23 @@ def test_only_a_card_has_a_lock(device):
     with hold(device):
         held = lock._lock(device)
         assert held is None if device == "cpu" else held.is_locked
+
+
+def test_the_meter_tells_holding_from_waiting_and_lending(is_free, monkeypatch):
+    ticks = [0.0]
+    monkeypatch.setattr(lock, "time", SimpleNamespace(monotonic=lambda: ticks[0]))
+    monkeypatch.setattr(lock, "meter", meter := lock._Meter())
+    card = lock._lock("cuda")
+    acquire = card.acquire
+
+    def spend(seconds):
+        ticks[0] += seconds
+
+    monkeypatch.setattr(card, "acquire", lambda **terms: (spend(100 * (not card.is_locked)), acquire(**terms)))
+    with hold("cuda"), hold("cuda"):
+        spend(1)
+        with released("cuda"):
+            spend(10)
+        spend(2)
+    spend(1000)
+    assert (meter.held, meter.waited) == (3, 200)

@@ -8,7 +8,8 @@ from burnish.judge.expectation import Expectation
 from burnish.judge.noise import Noise
 from burnish.judge.oracle import Oracle
 from burnish.judge.outcome import values
-from burnish.judge.rounding import Rounding, to_tf32
+from burnish.judge.rounding import Rounding, convolution_terms, to_tf32
+from burnish.judge.slices import Replay
 from burnish.judge.subject import Subject
 
 
@@ -128,3 +129,39 @@ def test_a_noisy_run_of_fused_attention_is_near_its_truth(mask, norm_first, devi
     with torch.no_grad(), Oracle(Rounding(Precision(), 0, Noise(), has_nan=False)) as oracle:
         noisy = oracle.truth(function())
     assert 1e-6 < (noisy - truth(function)).abs().max() < 1e-4
+
+
+@pytest.mark.parametrize("name", ["match", "tf32", "bf16"])
+@pytest.mark.parametrize("function", [torch.bmm, torch.conv1d, torch.conv_transpose1d])
+def test_bfloat16_operands_pass_only_when_asked_for_and_its_sums_never(name, function):
+    a, b = torch.randn(2, 24, 24, 24)
+    expectation = Expectation(Subject(lambda: function(a, b), [a, b], precision=Precision.granted(name, "cuda")))
+    left, right = a.bfloat16().float(), b.bfloat16().float()
+    assert (expectation.grade(expectation.form, values(function(left, right))).fault is None) == (name == "bf16")
+    narrow, term = torch.zeros(()), function(left, right) / 200
+    for _ in range(200):
+        narrow = (narrow + term).bfloat16().float()
+    assert expectation.grade(expectation.form, values(narrow)).fault
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize(("stride", "dilation", "groups"), [(1, 1, 1), (2, 1, 2), (3, 2, 1), (2, 2, 4), (7, 1, 1)])
+def test_the_terms_of_a_convolution_are_those_of_its_fullest_sum(transposed, stride, dilation, groups):
+    weight = torch.ones((8, 12 // groups, 3, 5) if transposed else (12, 8 // groups, 3, 5))
+    arguments = {"weight": weight, "stride": [stride], "dilation": [dilation] * 2, "transposed": transposed}
+    arguments |= {"groups": groups, "padding": [0, 0], "output_padding": [0, 0], "bias": None}
+    assert convolution_terms(arguments) == torch.convolution(torch.ones(1, 8, 20, 20), **arguments).max()
+
+
+@pytest.mark.parametrize("is_shared", [False, True])
+def test_candidates_share_the_slices_of_the_truth(is_shared, monkeypatch):
+    x = torch.rand(64, 64) + 1
+    expectation = Expectation(Subject(lambda: x.sqrt() / 3, [x], block=1024, is_shared=is_shared))
+    right = values((x.double().sqrt() / 3).float())
+    assert not expectation.grade(expectation.form, right).fault
+    replayed, part = [], Replay.part
+    monkeypatch.setattr(Replay, "part", lambda *arguments: replayed.append(arguments) or part(*arguments))
+    assert not expectation.grade(expectation.form, right).fault
+    assert bool(replayed) != is_shared
+    next(iter(right.values()))[40, 7] *= 1.0001
+    assert expectation.grade(expectation.form, right).fault

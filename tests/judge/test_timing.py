@@ -5,7 +5,7 @@ import torch
 
 from burnish.core.verdict import Timing
 from burnish.judge import interleave, speedup
-from burnish.judge.timing import rounds
+from burnish.judge.timing import rounds, rounds_without_losers
 
 
 def test_every_side_has_one_turn_a_round_in_varied_order():
@@ -41,3 +41,9 @@ def test_the_interval_holds_the_true_ratio_despite_drift(count):
         assert 1.5 < result.low <= result.value <= result.high < 2.7
         hits += result.low <= 2 <= result.high
     assert hits >= 185
+
+
+def test_a_side_that_is_twice_far_behind_gets_no_more_turns():
+    readings = {"anchor": [9.0] * 99, "best": [1.0] * 99, "slow": [5.0, 4.0], "unlucky": [5.0] + [1.1] * 99}
+    timings = rounds_without_losers(list(readings), lambda side, repeats: readings[side].pop(0), 0.0)
+    assert [(each.seconds, len(each.samples)) for each in timings] == [(9.0, 7), (1.0, 7), (4.0, 1), (1.1, 7)]

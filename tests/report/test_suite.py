@@ -3,8 +3,9 @@ import io
 import pytest
 from rich.console import Console
 
+from burnish.core.report import Floor
 from burnish.report import bench_table
-from burnish.report.suite import Result, Settings, Suite, score
+from burnish.report.suite import MAX_AUTOTUNE, ODD, Result, Settings, Suite, score
 
 
 def raced(name, burnish, winner="burnish", frozen=True, **more):
@@ -45,3 +46,26 @@ def test_the_table_lists_errors_and_independent_problems():
     counted, rest = console.file.getvalue().split("does not depend on the input")
     assert "constant" not in counted
     assert all(part in rest for part in ("constant", "broken: It raised [/oops].", "missing: It has not", "2.00x"))
+
+
+def test_the_figures_beside_the_mean():
+    floor = Floor(seconds=1 / 16, bytes=100, flops=0, bandwidth=1600)
+    results = (
+        raced("a", 1 / 4, without_rewrites=2.0, with_defaults=3.0, floor=floor),
+        raced("b", 1 / 1.04, without_rewrites=1.0, with_defaults=1.0, floor=floor),
+        Result("broken", "", True, failure="It raised."),
+        raced("a", 1 / 2.5, variant=ODD, sizes={"rows": (8, 7)}),
+        Result("b", "", True, failure="It hung.", variant=MAX_AUTOTUNE),
+    )
+    suite = Suite(SUITE.settings, ("a", "b", "broken", "waiting"), (), results)
+    scores = score(suite)
+    assert (scores.clearly_faster, scores.not_run, scores.live_count) == (1, 1, 0)
+    assert (scores.mean, scores.so_far) == pytest.approx((4.16 ** (1 / 4), 4.16 ** (1 / 3)))
+    assert (scores.without_rewrites, scores.with_defaults) == pytest.approx((2 ** (1 / 3), 3 ** (1 / 3)))
+    assert (scores.odd_sizes.gain_kept, scores.max_autotune.mean) == pytest.approx((0.5, 1))
+    assert list(scores.over_floor) == ["b", "a"] and (results[0].over_floor, results[0].copy_share) == (4, 0.25)
+    assert score(SUITE).without_rewrites is None, "it is not known for every problem"
+    console = Console(file=io.StringIO(), width=160)
+    console.print(bench_table(suite))
+    shown = console.file.getvalue()
+    assert all(part in shown for part in ("rows 8 to 7", "50% of the gain", "b (max-autotune): It hung.", "1 of 4"))

@@ -59,7 +59,7 @@ class Script:
     def trial(self, problem, inputs):
         return nullcontext(self)
 
-    def time(self, plans, seconds):
+    def time(self, plans, seconds, drops_losers=False):
         numbers = [getattr(plan.steps[-1], "grid", 0) for plan in plans]
         costs, drift = [self.cost(number) for number in numbers], self.slowing ** len(self.rounds)
         self.rounds.append(numbers)

@@ -142,7 +142,7 @@ def _bound(case: Case) -> str | None:
     floors = {
         "the time of a launch": Work(0, 0),
         "memory bandwidth": Work(least.bytes, 0),
-        "arithmetic": Work(0, needed.flops, needed.dtype),
+        "arithmetic": Work(0, least.flops, least.dtype),
     }
     bound = max(floors, key=lambda name: case.ceilings.floor(floors[name]))
     return None if least.bytes < needed.bytes and bound != "arithmetic" else bound

@@ -3,7 +3,7 @@
 from burnish.capture.convert import Inexpressible
 from burnish.capture.dynamo import Interceptor, Scope
 from burnish.capture.exporting import Exported, export
-from burnish.capture.inductor import compiled
+from burnish.capture.inductor import autocast, compiled
 from burnish.capture.pieces import Piece, Pieces
 from burnish.capture.snapshot import Snapshot
 from burnish.capture.state import State
@@ -18,6 +18,7 @@ __all__ = [
     "Scope",
     "Snapshot",
     "State",
+    "autocast",
     "compiled",
     "export",
     "trace",

@@ -42,6 +42,20 @@ def compiled(
     return Interceptor(model, backend, tracing, skip_nnmodule_hook_guards=bare)
 
 
+def autocast(model: Callable[..., Any], device_type: str) -> Callable[..., Any]:
+    """The model under autocast to bfloat16, with its results back in float32. Dynamo can trace it."""
+
+    def widened(result: Tensor) -> Tensor:
+        return result.float() if result.dtype == torch.bfloat16 else result
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        with torch.autocast(device_type, torch.bfloat16):
+            results = model(*args, **kwargs)
+        return internals.tree_map_only(Tensor, widened, results)
+
+    return call
+
+
 @dataclass(frozen=True)
 class _Layout:
     """Of a result that is the only user of its memory in eager."""

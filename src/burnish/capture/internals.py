@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any
+from unittest.mock import patch
 
 import torch
 import torch._dynamo
@@ -26,6 +27,7 @@ from torch._subclasses.functional_tensor import FunctionalTensorMode as Function
 from torch.fx.experimental.symbolic_shapes import DimDynamic
 from torch.fx.experimental.symbolic_shapes import ShapeEnv as ShapeEnv
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only as tree_map_only
 
 from burnish.core.plan import Symbol
 
@@ -166,6 +168,23 @@ def inductor_settings(mode: str, settings: Mapping[str, Any]) -> AbstractContext
     from torch._inductor import config, list_mode_options
 
     return config.patch(list_mode_options(mode) | dict(settings))
+
+
+@contextmanager
+def measuring_inside(scope: Callable[[], AbstractContextManager[Any]]) -> Iterator[None]:
+    """Whenever Inductor times kernels to choose among them, it does so inside the scope."""
+    from torch._inductor.runtime.benchmarking import benchmarker
+    from torch._inductor.select_algorithm import AlgorithmSelectorCache
+
+    def inside(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        with scope():
+            return function(*args, **kwargs)
+
+    def scoped(owner: Any, name: str) -> AbstractContextManager[Any]:
+        return patch.object(owner, name, staticmethod(partial(inside, getattr(owner, name))))
+
+    with scoped(benchmarker, "benchmark_gpu"), scoped(AlgorithmSelectorCache, "benchmark_in_current_process"):
+        yield
 
 
 def inductor(module: fx.GraphModule, inputs: Sequence[Any], mode: str, settings: Mapping[str, Any]) -> Any:

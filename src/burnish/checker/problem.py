@@ -39,9 +39,9 @@ class ProblemFile:
     def name(self) -> str:
         return str(self.path)
 
-    def sizes(self) -> dict[str, int]:
+    def sizes(self, changed: Mapping[str, int] | None = None) -> dict[str, int]:
         with files.blaming(self.path):
-            return _sizes(vars(files.execute(self.path, self.source)))
+            return _sizes(vars(files.execute(self.path, self.source, partial(_resize, changed) if changed else None)))
 
     def define(self, sizes: Mapping[str, int]) -> Definition:
         """A size is set again after each statement, so what the file works out from it follows."""

@@ -22,6 +22,7 @@ def regions(
     target: flags.Target,
     budget: flags.Budget = flags.BUDGET,
     live: flags.Live = False,
+    precision: flags.Precision = "match",
     dtype: flags.Dtype = None,
     batch: flags.Batch = None,
     sequence: flags.Sequence = None,
@@ -31,7 +32,12 @@ def regions(
     json: flags.Json = False,
 ) -> None:
     """List the parts of a model that a kernel could replace, by possible gain."""
-    run("regions", Subject(target, budget, live, dtype, batch, sequence, image, device), out=out, as_json=json)
+    run(
+        "regions",
+        Subject(target, budget, live, dtype, batch, sequence, image, device, precision),
+        out=out,
+        as_json=json,
+    )
 
 
 @app.command()
@@ -45,6 +51,7 @@ def task(
     no_inputs: Annotated[bool, typer.Option("--no-inputs", help="Leave the real inputs and weights out.")] = False,
     budget: flags.Budget = flags.BUDGET,
     live: flags.Live = False,
+    precision: flags.Precision = "match",
     dtype: flags.Dtype = None,
     batch: flags.Batch = None,
     sequence: flags.Sequence = None,
@@ -53,7 +60,7 @@ def task(
     json: flags.Json = False,
 ) -> None:
     """Write a region as a folder: a brief, a problem file and the best solution."""
-    subject = Subject(target, budget, live, dtype, batch, sequence, image, device)
+    subject = Subject(target, budget, live, dtype, batch, sequence, image, device, precision)
     run("task", subject, names, out, not no_inputs, as_json=json)
 
 
@@ -90,6 +97,7 @@ def assemble(
     live: flags.Live = False,
     force: flags.Force = False,
     max_autotune: flags.MaxAutotune = False,
+    precision: flags.Precision = "match",
     dtype: flags.Dtype = None,
     batch: flags.Batch = None,
     sequence: flags.Sequence = None,
@@ -99,7 +107,7 @@ def assemble(
     json: flags.Json = False,
 ) -> None:
     """Put the winning solutions into the model, check it, and race it."""
-    subject = Subject(target, budget, live, dtype, batch, sequence, image, device)
+    subject = Subject(target, budget, live, dtype, batch, sequence, image, device, precision)
     run("assemble", subject, out, force, max_autotune, as_json=json)
 
 

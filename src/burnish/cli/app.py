@@ -36,6 +36,7 @@ def optimize(
     live: flags.Live = False,
     force: flags.Force = False,
     max_autotune: flags.MaxAutotune = False,
+    precision: flags.Precision = "match",
     dtype: flags.Dtype = None,
     batch: flags.Batch = None,
     sequence: flags.Sequence = None,
@@ -50,6 +51,7 @@ def optimize(
     policy: Annotated[str | None, typer.Option(help="How the LLM's next starting point is chosen.")] = None,
     interactive: Annotated[bool, typer.Option("--interactive", help="Approve or change each of its plans.")] = False,
     start_from: Annotated[Path | None, typer.Option(metavar="SOLUTION", help="Your own, for the whole model.")] = None,
+    no_rewrites: flags.NoRewrites = False,
     no_solutions: Annotated[bool, typer.Option("--no-solutions", help="Ignore what agents have written.")] = False,
     device: flags.Device = None,
     out: flags.BundleOut = None,
@@ -66,13 +68,14 @@ def optimize(
         from burnish.cli import commands
         from burnish.report import approval
 
-        subject = Subject(target, budget, live, dtype, batch, sequence, image, device)
+        subject = Subject(target, budget, live, dtype, batch, sequence, image, device, precision)
         options = subject.options(
             force=force,
             max_autotune=max_autotune,
             llm=agent,
             approve=approval.ask if interactive else None,
             uses_solutions=not no_solutions,
+            rewrites=not no_rewrites,
         )
         sys.exit(commands.optimize(subject.request(), options, start_from, out, json))
 
@@ -130,6 +133,7 @@ def check(
 def profile(
     target: flags.Target,
     live: flags.Live = False,
+    precision: flags.Precision = "match",
     dtype: flags.Dtype = None,
     batch: flags.Batch = None,
     sequence: flags.Sequence = None,
@@ -143,7 +147,7 @@ def profile(
         from burnish.cli import commands, targets
 
         request = targets.Request(target, targets.choose_device(device), dtype, batch, sequence, image)
-        commands.profile(request, not live, out, json)
+        commands.profile(request, not live, out, json, precision)
 
 
 @app.command()
@@ -158,6 +162,13 @@ def bench(
     live_sample: Annotated[int | None, typer.Option(min=0, metavar="N", help="Also run N live. Default: 3.")] = None,
     force: flags.Force = False,
     max_autotune: flags.MaxAutotune = False,
+    max_autotune_every: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="Run every Nth again, against it too.")
+    ] = None,
+    odd_sample: Annotated[int | None, typer.Option(min=0, metavar="N", help="Also run N at odd sizes.")] = None,
+    precision: flags.Precision = "match",
+    no_rewrites: flags.NoRewrites = False,
+    no_ablation: Annotated[bool, typer.Option("--no-ablation", help="Leave out the figure with rewrites off.")] = False,
     against: Annotated[str | None, typer.Option(help="Time solutions against best (the default) or eager.")] = None,
     fixed_weights: Annotated[bool, typer.Option("--fixed-weights", help="Give solutions no new weights.")] = False,
     jobs: Annotated[int | None, typer.Option(min=1, help="Problems that share a GPU. Default: cores / 3.")] = None,
@@ -177,6 +188,8 @@ def bench(
 
         if solutions:
             given = {"budget": budget, "live-sample": live_sample, "force": force, "max-autotune": max_autotune}
+            given |= {"max-autotune-every": max_autotune_every, "odd-sample": odd_sample}
+            given |= {"precision": precision != "match", "no-rewrites": no_rewrites, "no-ablation": no_ablation}
             command.refuse(given, "is for the optimiser, which does not run with --solutions. Leave it out.")
         elif not merge:
             given = {"against": against, "fixed-weights": fixed_weights}
@@ -189,8 +202,21 @@ def bench(
             asked = checker.Options(rival, not live, fixed_weights, allclose=True, limits=Limits(build_seconds=timeout))
             return scoring.run(request, solutions, asked, out, json)
         seconds = "10" if budget is None else budget
-        options = pipeline.Options(seconds, frozen=not live, force=force, max_autotune=max_autotune)
-        optimizing.run(request, options, 3 if live_sample is None else live_sample, out, json)
+        if max_autotune:
+            command.refuse({"max-autotune-every": max_autotune_every}, "adds nothing to --max-autotune. Leave one out.")
+        options = pipeline.Options(
+            seconds,
+            frozen=not live,
+            force=force,
+            max_autotune=max_autotune,
+            precision=precision,
+            rewrites=not no_rewrites,
+            ablates=not (no_rewrites or no_ablation),
+        )
+        samples = optimizing.Samples(
+            3 if live_sample is None else live_sample, odd_sample or 0, max_autotune_every or 0
+        )
+        optimizing.run(request, options, samples, out, json)
 
 
 @app.command()

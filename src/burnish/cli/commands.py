@@ -33,14 +33,15 @@ def optimize(
     return answer.status
 
 
-def profile(request: targets.Request, frozen: bool, out: Path | None, as_json: bool) -> None:
+def profile(request: targets.Request, frozen: bool, out: Path | None, as_json: bool, precision: str = "match") -> None:
+    pipeline.Options(precision=precision)  # which refuses a bad name before the model is loaded
     if out:
         output.check_replaceable(out, _PROFILE_FORMAT)
     with output.prints_aside():
         model, args, kwargs = loaded("Profiling", request, frozen)
         with progress_display() as listener:
             listener(Progress("profile"))
-            found = pipeline.profile(model, args, kwargs, frozen)
+            found = pipeline.profile(model, args, kwargs, frozen, precision)
     data = {"format": _PROFILE_FORMAT, **encode(found)}
     output.show(data, profile_table(found), as_json)
     if out:

@@ -16,6 +16,10 @@ Budget = Annotated[str, typer.Option(metavar="TIME", help="Time to search for on
 Live = Annotated[bool, typer.Option("--live", help="Read the weights at each call. Without this, they are frozen.")]
 Force = Annotated[bool, typer.Option("--force", help="Use Burnish's kernels wherever they pass, even if slower.")]
 MaxAutotune = Annotated[bool, typer.Option("--max-autotune", help="Race that mode of torch.compile too.")]
+Precision = Annotated[
+    str, typer.Option(help="What float32 matmuls and convolutions may round operands to: match, tf32 or bf16.")
+]
+NoRewrites = Annotated[bool, typer.Option("--no-rewrites", help="Compute as the model is written, with no algebra.")]
 Dtype = Annotated[str | None, typer.Option(help="Cast the model and its inputs to float32, bfloat16 or float16.")]
 Batch = Annotated[int | None, typer.Option(min=1, help="For hf: targets, the batch size. Default: 1.")]
 Sequence = Annotated[int | None, typer.Option(min=1, help="For hf: targets, tokens in a row. Default: 128.")]

@@ -19,6 +19,7 @@ class Subject:
     `target` is a problem file, file.py:callable or hf:NAME.
     `budget` is the compiler's time to search, such as "90s". With `live` the weights may change between calls.
     `dtype` casts the model. `batch`, `sequence` and `image` size an hf: target. `device` is cpu, cuda or cuda:N.
+    `precision` is "match", or "tf32" or "bf16" to let matmuls and convolutions round their float32 operands.
     """
 
     __pydantic_config__: ClassVar[dict[str, Any]] = {"extra": "forbid"}  # the MCP server takes one as an argument
@@ -31,6 +32,7 @@ class Subject:
     sequence: int | None = None
     image: int | None = None
     device: str | None = None
+    precision: str = "match"
 
     def request(self) -> Request:
         from burnish.cli.targets import Request, choose_device
@@ -40,4 +42,4 @@ class Subject:
     def options(self, **others: Any) -> Options:
         from burnish.pipeline import Options
 
-        return Options(self.budget, frozen=not self.live, **others)
+        return Options(self.budget, frozen=not self.live, precision=self.precision, **others)

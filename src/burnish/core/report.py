@@ -30,6 +30,7 @@ class RegionReport:
     tried: int  # candidates measured, in this run or an earlier one
     rejections: tuple[str, ...] = ()
     author: str = ""  # of the solution that won, if it was not the compiler's
+    default_seconds: float | None = None  # in benchmarks: with no search
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,16 @@ class AgentReport:
 
 
 @dataclass(frozen=True)
+class Floor:
+    """The least time for the model as it is written. A rewrite may do less work, and so get under it."""
+
+    seconds: float
+    bytes: int  # its inputs, weights and outputs, once each
+    flops: int
+    bandwidth: float  # bytes a second, of a copy on this device
+
+
+@dataclass(frozen=True)
 class Report:
     device: str  # the card's or processor's name
     versions: dict[str, str]
@@ -64,6 +75,9 @@ class Report:
     search_seconds: float
     notes: tuple[str, ...] = ()  # sentences that the user should read
     agent: AgentReport | None = None
+    precision: str = "match"  # as the user asked for it
+    floor: Floor | None = None  # in benchmarks
+    is_rewritten: bool | None = None  # in benchmarks: whether the plan would be another with rewrites off
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from burnish.core.plan import Call, Plan, Step
+from burnish.core.precision import Precision
 from burnish.core.source import typical
 
 # The position of the left operand, whose last dimension is summed over.
@@ -41,14 +42,23 @@ class Ceilings:
         return max(work.bytes / self.bandwidth, work.flops / rate, self.launch_seconds)
 
 
-def work(plan: Plan) -> Work:
+def work(plan: Plan, precision: Precision | None = None) -> Work:
     """At the symbols' typical values. A kernel's arithmetic is unknown, so ask about the plan that it replaces."""
     flops: Counter[torch.dtype] = Counter()
     for step in plan.steps:
         if isinstance(step, Call) and step.reads and plan.specs.keys() >= {step.reads[0], *step.writes[:1]}:
-            flops[plan.specs[step.reads[0]].dtype] += _flops(step, plan)
+            flops[_multiplied_as(step, plan, precision or Precision())] += _flops(step, plan)
     dtype = flops.most_common(1)[0][0] if flops.total() else torch.float32
     return Work(_traffic(plan), flops.total(), dtype)
+
+
+def _multiplied_as(call: Call, plan: Plan, precision: Precision) -> torch.dtype:
+    """The quickest type that is as exact as the operands must be. Float16 has all the digits of TF32."""
+    dtype = plan.specs[call.reads[0]].dtype
+    if dtype != torch.float32:
+        return dtype
+    is_tf32 = precision.tf32_convolution if "conv" in _name(call) else precision.tf32_matmul
+    return torch.bfloat16 if precision.bf16 else torch.float16 if is_tf32 else dtype
 
 
 def _traffic(plan: Plan) -> int:

@@ -9,12 +9,12 @@ from typing import Any
 
 from torch import Tensor
 
-from burnish.capture import Interceptor, Piece, Pieces, Scope, State, compiled
+from burnish.capture import Interceptor, Piece, Pieces, Scope, State, autocast, compiled
 from burnish.capture.split import Function
 from burnish.core.device import Device
 from burnish.engines.runner import Runner, divide
 from burnish.runtime.guards import GRADIENTS
-from burnish.runtime.optimized import Miss
+from burnish.runtime.optimized import Engine, Miss
 from burnish.runtime.overlap import OVERLAP, overlap_test
 from burnish.runtime.recipe import Baseline, Graph, Recipe
 
@@ -104,3 +104,30 @@ class CompileEngine(UnderDynamo):
     def refresh(self) -> None:
         if self._baseline.freezing:  # the old weights are constants of the compiled code
             self._interceptor = compiled(self._model, self._baseline.mode, freezing=True)
+
+
+class EagerEngine:
+    """For PyTorch with a precision that its flags do not give."""
+
+    def __init__(self, model: Callable[..., Any]) -> None:
+        self._model = model
+        self._weights = [weakref.ref(tensor) for tensor in State(model).tensors.values()]
+
+    def __call__(self, tensors: Sequence[Tensor], args: tuple[Any, ...], kwargs: dict[str, Any], miss: Miss) -> Any:
+        return self._model(*args, **kwargs)
+
+    def needs_gradients(self) -> bool:
+        return any(getattr(weight(), "requires_grad", False) for weight in self._weights)
+
+    def refresh(self) -> None:
+        pass
+
+
+def baseline_model(model: Callable[..., Any], recipe: Recipe) -> Callable[..., Any]:
+    return autocast(model, recipe.device.kind) if recipe.baseline and recipe.baseline.autocast else model
+
+
+def baseline_engine(model: Callable[..., Any], recipe: Recipe, compiling: Scope = nullcontext) -> Engine:
+    assert recipe.baseline
+    model = baseline_model(model, recipe)
+    return EagerEngine(model) if recipe.baseline.mode == "eager" else CompileEngine(model, recipe.baseline, compiling)

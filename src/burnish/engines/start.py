@@ -16,7 +16,7 @@ from burnish.core.device import Device
 from burnish.core.errors import BurnishError
 from burnish.core.report import Report
 from burnish.core.tree import Tree, builder
-from burnish.engines.dynamo import CompileEngine, DynamoEngine, UnderDynamo
+from burnish.engines.dynamo import DynamoEngine, UnderDynamo, baseline_engine
 from burnish.engines.exported import ExportEngine
 from burnish.runtime import build, bundle
 from burnish.runtime.optimized import Engine, Guarded, Optimized, refresh_after_loading
@@ -53,7 +53,7 @@ def _engine(model: Model, recipe: Recipe, state: State) -> Engine | None:
         return ExportEngine(model, recipe, _retrace(model, recipe, recipe.export) if classes is None else classes)
     if recipe.graphs:
         return DynamoEngine(model, recipe)
-    return CompileEngine(model, recipe.baseline) if recipe.baseline else None
+    return baseline_engine(model, recipe) if recipe.baseline else None
 
 
 def _check_outline(saved: Mapping[str, str], found: Mapping[str, str]) -> None:

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from burnish.core.errors import first_line, is_out_of_memory
+from burnish.core.precision import Precision
 from burnish.core.verdict import Verdict
 from burnish.judge import memory, outcome
 from burnish.judge.examination import Examination
@@ -25,15 +27,19 @@ def check_callables(
     own_inputs_only: Collection[str] = (),
     redraw_weights: bool = False,
     seed: int = _SEED,
+    precision: Precision | None = None,
 ) -> dict[str, Verdict]:
     """On the given inputs and on fresh draws. The model, the inputs and the random state stay as they were.
 
     `redraw_weights` changes the model's weights in place for a while, which suits candidates that share them.
+    `precision` is by default what PyTorch's flags permit.
     What the reference raises on the given inputs is raised here.
     """
     try:
         redrawn = weights_of(reference) if redraw_weights else ()
-        return _check(Reference(reference, args, kwargs or {}, redrawn), candidates, own_inputs_only, seed)
+        return _check(
+            Reference(reference, args, kwargs or {}, redrawn, precision=precision), candidates, own_inputs_only, seed
+        )
     except Exception as error:
         if not is_out_of_memory(error):
             raise
@@ -57,7 +63,8 @@ def depends_on_input(model: Function, args: Sequence[Any], kwargs: Mapping[str, 
 def _check(
     reference: Reference, candidates: Mapping[str, Function], own_inputs_only: Collection[str], seed: int
 ) -> dict[str, Verdict]:
-    examination, waiting = Examination(reference.subject, seed), list(candidates)
+    examination = Examination(replace(reference.subject, is_shared=len(candidates) > 1), seed)
+    waiting = list(candidates)
     try:
         for _ in examination.draws():
             for name in waiting:

@@ -58,7 +58,7 @@ class Examiner:
             call=partial(Executable(plan, problem.device), *tensors),
             inputs=tensors,
             weights=frozenset(map(plan.inputs.index, plan.weights)),
-            precision=problem.precision if self._device.type == "cuda" else Precision(),
+            precision=problem.precision if self._device.type == "cuda" else Precision(bf16=problem.precision.bf16),
             block=memory.block_size(self._device),
         )
         is_cheap = sum(tensor.nbytes for tensor in tensors) <= _CHEAP_BYTES

@@ -13,7 +13,7 @@ from burnish.judge import operators, outcome, screen
 from burnish.judge.budget import RMS, WORST, Budget, Excess
 from burnish.judge.controls import Evidence
 from burnish.judge.outcome import Form
-from burnish.judge.rounding import GAIN, permits_tf32
+from burnish.judge.rounding import GAIN, permitted_bits
 from burnish.judge.runs import PERMITTED, TRUTH, Runs
 from burnish.judge.seal import Seal
 from burnish.judge.spans import Span, cut
@@ -59,7 +59,7 @@ class Expectation:
         self._seal = Seal(subject.inputs)
         ops = {step.op for step in self.trace.steps}
         self.has_products = any(map(operators.has_products, ops))
-        self._has_tf32 = any(permits_tf32(subject.precision, op) for op in ops)
+        self._may_round = any(permitted_bits(subject.precision, op) for op in ops)
         self._runs = Runs(subject, self.trace, self.results, self.written)
         self.is_separable = self._runs.is_separable
 
@@ -132,7 +132,7 @@ class Expectation:
 
     def _excess(self, budget: Budget, result: Tensor, name: str, span: Span | None) -> Excess | None:
         excess = budget.excess(result)
-        if excess and self._has_tf32:
+        if excess and self._may_round:
             budget.widen(self._runs.result(PERMITTED, name, span), 1.0)
             excess = budget.excess(result)
         for run in range(_NOISY_RUNS):

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import os
 import tempfile
+import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,8 +14,36 @@ import torch
 from filelock import BaseFileLock, FileLock
 
 from burnish.core.device import Device
+from burnish.judge import memory
 
 _POLL_SECONDS = 0.005
+
+
+class _Meter(threading.local):
+    """The seconds that this thread has waited for cards, and has held them."""
+
+    waited = 0.0
+    _held = 0.0
+    _since: float | None = None
+
+    @property
+    def held(self) -> float:
+        return self._held + (0.0 if self._since is None else time.monotonic() - self._since)
+
+    def take(self, lock: BaseFileLock) -> None:
+        start = time.monotonic()
+        lock.acquire(poll_interval=_POLL_SECONDS)
+        if lock.lock_counter == 1:
+            self._since = time.monotonic()
+            self.waited += self._since - start
+
+    def give(self, lock: BaseFileLock, force: bool = False) -> None:
+        lock.release(force=force)
+        if not lock.is_locked:
+            self._held, self._since = self.held, None
+
+
+meter = _Meter()
 
 
 @contextmanager
@@ -23,27 +53,31 @@ def hold(device: Device | torch.device | str) -> Iterator[None]:
     if lock is None:
         yield
         return
-    with lock.acquire(poll_interval=_POLL_SECONDS):
+    meter.take(lock)
+    try:
         yield
         if lock.lock_counter == 1:
             _drain(device)
+    finally:
+        meter.give(lock)
 
 
 @contextmanager
 def released(device: Device | torch.device | str) -> Iterator[None]:
-    """Lends the card to others during long work on the CPU. Does nothing outside `hold`."""
+    """Lends the card, and its cached memory, to others during long work on the CPU. Does nothing outside `hold`."""
     lock = _lock(device)
     if lock is None or not lock.is_locked:
         yield
         return
     depth = lock.lock_counter
     _drain(device)
-    lock.release(force=True)
+    memory.release()
+    meter.give(lock, force=True)
     try:
         yield
     finally:
         for _ in range(depth):
-            lock.acquire(poll_interval=_POLL_SECONDS)
+            meter.take(lock)
 
 
 def _lock(device: Device | torch.device | str) -> BaseFileLock | None:

@@ -60,6 +60,7 @@ class Reference:
         kwargs: Mapping[str, Any],
         redrawn: Collection[str] = (),
         keeps_triangles: bool = False,
+        precision: Precision | None = None,
     ) -> None:
         self.model, self._keeps_triangles = model, keeps_triangles
         self.signature, examples = Signature.of(args, kwargs)
@@ -69,7 +70,7 @@ class Reference:
         self.examples = [*examples, *(weight.detach().clone() for weight in self.redrawn.values())]
         self.cards = sorted({tensor.device.index for tensor in (*examples, *held.values()) if tensor.is_cuda})
         self._state = weights_of(model, with_unsaved=True)
-        self._precision = Precision.current() if self.cards else Precision()
+        self._precision = precision or (Precision.current() if self.cards else Precision())
         self._block = memory.block_size(torch.device("cuda", self.cards[0]) if self.cards else torch.device("cpu"))
         self.seed: int | None = None  # of the generators at each call; without it they are as the user left them
         self.restore()

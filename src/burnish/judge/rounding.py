@@ -28,7 +28,8 @@ GAIN = 3.0
 _ARITHMETIC = 1.5  # a division to 2 ulp, or a product with a rounded constant
 _FUNCTION = 3.0  # a polynomial to 3 ulp
 _STORED = 0.5  # a result written out in a 16-bit type
-_TF32 = 0.6 * 2.0**-11  # a product of two rounded operands; a share of the product
+_OPERANDS = 0.6  # a product of two rounded operands, in units of their roundoff
+_FLOAT32_BITS, _TF32_BITS, _BFLOAT16_BITS = 24, 11, 8
 
 # Approximated after a change of argument, as exp(x) is by exp2(x * log2(e)), which costs a rounding of the argument.
 _FUNCTIONS = {
@@ -59,15 +60,16 @@ def working(dtype: torch.dtype) -> torch.dtype:
 
 
 def to_tf32(tensor: Tensor) -> Tensor:
-    rounded = ((tensor.float().view(torch.int32) + 0x1000) & ~0x1FFF).view(torch.float32)
-    return torch.where(tensor.isfinite(), rounded, tensor)
+    return _to_bits(tensor, _TF32_BITS)
 
 
-def permits_tf32(precision: Precision, op: OpOverload) -> bool:
-    """For float32 operands. cuDNN has one flag for its convolutions and its recurrent layers."""
-    if operators.name(op) in ("convolution", "_cudnn_rnn"):
-        return precision.tf32_convolution
-    return precision.tf32_matmul and operators.has_products(op)
+def permitted_bits(precision: Precision, op: OpOverload) -> int | None:
+    """To which float32 operands may be rounded. cuDNN has one flag for its convolutions and its recurrent layers."""
+    if not operators.has_products(op):
+        return None
+    is_cudnn = operators.name(op) in ("convolution", "_cudnn_rnn")
+    is_tf32 = precision.tf32_convolution if is_cudnn else precision.tf32_matmul
+    return _BFLOAT16_BITS if precision.bf16 else _TF32_BITS if is_tf32 else None
 
 
 class Rounding(Mode):
@@ -106,7 +108,7 @@ class Rounding(Mode):
             return arguments
         operands = {key: item for key, item in arguments.items() if key != "mask"}
         terms = max([1, *(item.size(-1) for item in operators.tensors(operands) if _is_real(item) and item.ndim > 1)])
-        share = _product_error(terms) * self._unit + _TF32 * self._is_tf32(op)
+        share = _product_error(terms) * self._unit + _operand_error(self._bits(op))
 
         def moved(tensor: Tensor) -> Tensor:
             return self._disturb(tensor.clone(), tensor * share) if _is_real(tensor) else tensor
@@ -241,18 +243,18 @@ class Rounding(Mode):
         return self._disturb(result, error.mul_(self._unit))
 
     def _product(self, op: OpOverload, arguments: Arguments) -> Tensor:
-        name, kernel, is_tf32 = operators.name(op), widened.kernel(op), self._is_tf32(op)
+        name, kernel, bits = operators.name(op), widened.kernel(op), self._bits(op)
         left, right = operators.PRODUCTS[name]
-        if is_tf32:
-            arguments = arguments | {key: to_tf32(arguments[key]) for key in (left, right)}
+        if bits:
+            arguments = arguments | {key: _to_bits(arguments[key], bits) for key in (left, right)}
         if not self._gain:
             return kernel(**arguments)
         spread = kernel(**_squared(arguments)).sqrt_()  # the size of a sum of these terms with random signs
-        terms = math.prod(arguments[right].shape[1:]) if name == "convolution" else arguments[left].shape[-1]
+        terms = convolution_terms(arguments) if name == "convolution" else arguments[left].shape[-1]
         skips = self._skips and not operators.written(op, arguments)
         result = specials.product(kernel, arguments, left, right) if skips else kernel(**arguments)
         error = torch.hypot(spread, result).mul_(_product_error(terms) * self._unit)
-        return self._disturb(result, error.add_(spread, alpha=_TF32) if is_tf32 else error)
+        return self._disturb(result, error.add_(spread, alpha=_operand_error(bits)) if bits else error)
 
     def _recurrence(self, op: OpOverload, arguments: Arguments) -> Any:
         """Noise for each of its thousands of steps would take too long."""
@@ -263,8 +265,8 @@ class Rounding(Mode):
             self._disturb(tensor, earlier.add(tensor.abs(), alpha=2 * _FUNCTION).mul_(self._unit))
         return result
 
-    def _is_tf32(self, op: OpOverload) -> bool:
-        return self._dtype == torch.float32 and permits_tf32(self._precision, op)
+    def _bits(self, op: OpOverload) -> int | None:
+        return permitted_bits(self._precision, op) if self._dtype == torch.float32 else None
 
     def _round(self, tensor: Tensor, dtype: torch.dtype, size: float) -> None:
         """A value that `dtype` holds exactly was computed exactly, by any kernel."""
@@ -276,6 +278,26 @@ class Rounding(Mode):
     def _disturb(self, tensor: Tensor, error: Tensor) -> Tensor:
         """In place."""
         return tensor.addcmul_(error.nan_to_num_(0.0, 0.0, 0.0), self._noise.like(tensor, self._dice), value=self._gain)
+
+
+def convolution_terms(arguments: Arguments) -> int:
+    """The most products in one result. A transposed one has its input channels first, and meets only some taps."""
+    first, second, *window = arguments["weight"].shape
+    if not arguments["transposed"]:
+        return second * math.prod(window)
+    strides, dilations = (list(arguments[key]) * len(window) for key in ("stride", "dilation"))  # one may stand for all
+    taps = [-(-size * math.gcd(step, gap) // step) for size, step, gap in zip(window, strides, dilations, strict=False)]
+    return first // arguments["groups"] * math.prod(taps)
+
+
+def _to_bits(tensor: Tensor, bits: int) -> Tensor:
+    ulp = 1 << (_FLOAT32_BITS - bits)
+    rounded = ((tensor.float().view(torch.int32) + ulp // 2) & -ulp).view(torch.float32)
+    return torch.where(tensor.isfinite(), rounded, tensor)
+
+
+def _operand_error(bits: int | None) -> float:
+    return _OPERANDS * 2.0**-bits if bits else 0.0
 
 
 def _product_error(terms: Any) -> Any:

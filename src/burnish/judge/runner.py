@@ -108,9 +108,10 @@ class Runner:
                 work = self._captured(work)
             bench.ready[plan.key] = executable, work
 
-    def time(self, trial: int, keys: Sequence[str], seconds: float) -> list[Timing]:
+    def time(self, trial: int, keys: Sequence[str], seconds: float, drops_losers: bool = False) -> list[Timing]:
         bench = self._benches[trial]
-        timings = timing.rounds([bench.ready[key][1] for key in keys], self._clock(bench), seconds)
+        rounds = timing.rounds_without_losers if drops_losers else timing.rounds
+        timings = rounds([bench.ready[key][1] for key in keys], self._clock(bench), seconds)
         memory.release()
         return timings
 

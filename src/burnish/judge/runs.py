@@ -20,7 +20,7 @@ from burnish.judge.trace import Trace
 TRUTH, PERMITTED = -1, -2  # the noisy runs count from 0
 
 _FINER = 4  # a slice that costs only its share is this much smaller than a block, so that it can have noise cheaply
-_KEPT_BLOCKS = 8  # of noisy runs that were computed whole
+_KEPT_BLOCKS = 8  # of noisy runs that were computed whole, or of slices that several candidates need
 
 
 class Runs:
@@ -39,6 +39,8 @@ class Runs:
         self._noise = Noise()
         self._whole: dict[int, dict[str, Tensor]] = {}
         self._replays: dict[int, tuple[Oracle, Rounding | None, Replay]] = {}
+        self._parts: dict[tuple[int, str, Span | None], Tensor] = {}
+        self._room = _KEPT_BLOCKS * subject.block * torch.float64.itemsize if subject.is_shared else 0  # bytes
 
     @property
     def is_separable(self) -> bool:
@@ -76,6 +78,8 @@ class Runs:
             return {name: truth.clone() for name, truth in truths.items()} if self._written else truths
 
     def _replayed(self, run: int, name: str, span: Span | None) -> Tensor:
+        if (run, name, span) in self._parts:
+            return self._parts[run, name, span]
         if run not in self._replays:
             rounding = self._rounding(run)
             self._replays[run] = Oracle(rounding), rounding, Replay(self._pieces, self._block)
@@ -84,7 +88,10 @@ class Runs:
             rounding.rewind()
         with torch.no_grad(), oracle:
             part = replay.part(self._values[name], span)
-        return oracle.truth(part)
+        truth = oracle.truth(part)
+        if (size := truth.untyped_storage().nbytes()) <= self._room:
+            self._parts[run, name, span], self._room = truth, self._room - size
+        return truth
 
     def _independent_spans(self) -> dict[str, list[Span]]:
         if self._pieces == 1:

@@ -24,6 +24,7 @@ Clock = Callable[[Work, int], float]  # the seconds that one call takes, judged 
 _FEWEST_ROUNDS = 7  # the sign test has no 95% interval below six
 _MOST_ROUNDS = 200
 _TURN_SECONDS = 0.003
+_FAR_BEHIND = 1.5  # times the quickest
 _WARM_UP_CALLS = 3  # torch.compile's CUDA graphs run once, record once, and only then replay
 _QUIET_STEP, _QUIET_STEPS = 0.001, 250
 _KERNEL_GAP_SECONDS = 1.5e-6  # what an empty kernel costs in the middle of a CUDA graph
@@ -61,6 +62,17 @@ def rounds(sides: Sequence[Side], clock: Callable[[Side, int], float], seconds: 
         for index in shuffler.sample(range(len(sides)), len(sides)):
             samples[index].append(clock(sides[index], repeats[index]))
     return [Timing(tuple(side)) for side in samples]
+
+
+def rounds_without_losers(sides: Sequence[Side], clock: Callable[[Side, int], float], seconds: float) -> list[Timing]:
+    """A side that is far behind twice, and whose turns would overrun its share, gets no more. The first side stays."""
+    glances = [clock(side, 1) for side in sides]
+    bar = max(_FAR_BEHIND * min(glances), seconds / (_FEWEST_ROUNDS * len(sides)))
+    seconds_of = {at: min(glances[at], clock(sides[at], 1)) for at in range(1, len(sides)) if glances[at] > bar}
+    timings = {at: Timing((least,)) for at, least in seconds_of.items() if least > bar}
+    rest = [at for at in range(len(sides)) if at not in timings]
+    timings |= zip(rest, rounds([sides[at] for at in rest], clock, seconds * len(rest) / len(sides)), strict=True)
+    return [timings[at] for at in range(len(sides))]
 
 
 def _warm_up(side: Side, clock: Callable[[Side, int], float]) -> float:

@@ -104,14 +104,17 @@ class Trial:
             with suppress(Fault):
                 self._runner.ask(Runner.close_bench, self._number, seconds=self._judge.patience)
 
-    def time(self, plans: Sequence[Plan], seconds: float) -> list[Timing | Verdict]:
-        """Interleaved, for about `seconds` in all. A plan that cannot be timed gets a verdict that says why."""
+    def time(self, plans: Sequence[Plan], seconds: float, drops_losers: bool = False) -> list[Timing | Verdict]:
+        """Interleaved, for about `seconds` in all. A plan that cannot be timed gets a verdict that says why.
+
+        With `drops_losers`, a plan after the first that is far behind may get a single sample.
+        """
         results: dict[str, Timing | Verdict] = {plan.key: unfit for plan in plans if (unfit := self._unfit(plan))}
         batch = {plan.key: plan for plan in plans if plan.key not in results}
         screened: set[str] = set()
         while batch:
             try:
-                results |= self._time_together(list(batch.values()), seconds)
+                results |= self._time_together(list(batch.values()), seconds, drops_losers)
                 break
             except _Blamed as blamed:
                 failed = self._find_culprits(batch, blamed, screened)
@@ -159,7 +162,9 @@ class Trial:
             return Verdict("rejected", str(error), finding=Finding("build"))
         return None
 
-    def _time_together(self, plans: Sequence[Plan], seconds: float) -> dict[str, Timing | Verdict]:
+    def _time_together(
+        self, plans: Sequence[Plan], seconds: float, drops_losers: bool = False
+    ) -> dict[str, Timing | Verdict]:
         keys, running = [plan.key for plan in plans], None
         try:
             self._open_bench()
@@ -173,7 +178,7 @@ class Trial:
             running = None
             calls = _CALLS_TO_TIME * len(plans) * (self._deadline - self._judge.patience)
             timings = self._runner.ask(
-                Runner.time, self._number, keys, seconds, seconds=2 * seconds + self._deadline + calls
+                Runner.time, self._number, keys, seconds, drops_losers, seconds=2 * seconds + self._deadline + calls
             )
         except Fault as fault:
             raise _Blamed(fault, running) from None

@@ -33,7 +33,8 @@ def with_wins(tuning: Tuning, survey: Survey, wins: Mapping[Piece, Win]) -> Tuni
     cuts = tuple(Cut(cut.site, replacing(cut.site.plan, cut.parts, spans)) for cut, spans in chosen.items())
     by_key = {piece.problem.reference.key: win for piece, win in wins.items()}
     winners = {**tuning.winners, **{key: win.candidate for key, win in by_key.items()}}
-    return Tuning(cuts, winners, {**tuning.reports, **{key: win.report for key, win in by_key.items()}})
+    reports = {**tuning.reports, **{key: win.report for key, win in by_key.items()}}
+    return replace(tuning, cuts=cuts, winners=winners, reports=reports)
 
 
 def contest(assignment: Assignment, nodes: Sequence[Node], judge: Judge, store: Store, force: bool) -> Win | str:

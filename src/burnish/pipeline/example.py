@@ -14,9 +14,11 @@ from torch import Tensor, nn
 from burnish.capture import Snapshot, State
 from burnish.core.device import Device
 from burnish.core.errors import BurnishError, first_line, is_out_of_memory
+from burnish.core.precision import Precision
 from burnish.core.tree import Flat
 from burnish.judge import hold, released
 from burnish.runtime.optimized import original
+from burnish.runtime.permission import permitting
 
 
 class Example:
@@ -35,11 +37,12 @@ class Example:
         self._rewind: Callable[[], None] = lambda: None
 
     @contextmanager
-    def borrowed(self) -> Iterator[None]:
+    def borrowed(self, precision: str = "match") -> Iterator[None]:
         """Holds the device, and runs the model once to learn what it returns and what it changes."""
         cards = [self.device.index] if self.device.kind == "cuda" else []
         on_card = torch.cuda.device(cards[0]) if cards else nullcontext()
-        with hold(self.device), on_card, torch.random.fork_rng(cards), torch.no_grad(), self._room():
+        permission = permitting(Precision.granted(precision, self.device.kind))
+        with hold(self.device), on_card, permission, torch.random.fork_rng(cards), torch.no_grad(), self._room():
             self._snapshot = Snapshot(self.model, self.args, self.kwargs)
             try:
                 self._rehearse()

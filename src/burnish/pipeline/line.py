@@ -14,6 +14,7 @@ import torch
 
 from burnish import runtime
 from burnish.capture import State
+from burnish.core.precision import Precision
 from burnish.core.report import Listener, Progress, Report
 from burnish.engines import DynamoEngine, ExportEngine, hand_over
 from burnish.judge import Judge, released
@@ -22,12 +23,14 @@ from burnish.pipeline.capturing import Captured, capture
 from burnish.pipeline.consulting import Consultation
 from burnish.pipeline.example import Example
 from burnish.pipeline.options import Options
-from burnish.pipeline.race import AIDED, BURNISH, UNAIDED, Race, baselines
-from burnish.pipeline.tuning import Tuning, left_to_pytorch, tune
+from burnish.pipeline.race import AIDED, BURNISH, UNAIDED, UNREWRITTEN, Race, baselines
+from burnish.pipeline.tuning import Tuning, left_to_pytorch, tune, without_rewrites
 from burnish.runtime.guards import Contract
 from burnish.runtime.optimized import Engine, Optimized
 from burnish.runtime.recipe import Export, Recipe
-from burnish.search import Store
+from burnish.search import Store, ceilings
+
+_NO_TF32 = "A CPU has no TF32, so nothing is rounded to it."
 
 
 def run(
@@ -47,7 +50,7 @@ def run(
         agents = searching.enter_context(Consultation(example, options, store, tell))
         if judge is None and not no_toolchain:
             judge = searching.enter_context(Judge(device))  # its workers start while the model is captured
-        borrowing.enter_context(example.borrowed())
+        borrowing.enter_context(example.borrowed(options.precision))
         eager = _eager_recipe(example, options)
 
         tell(Progress("capture"))
@@ -57,6 +60,9 @@ def run(
         unaided = tune(captured.sites.values(), device, options, judge, store, tell)
         aided = agents.improve(unaided, judge) if judge and not no_toolchain else None
         search_seconds = time.perf_counter() - start
+        unrewritten = without_rewrites(unaided, device, options, judge, store, tell) if options.ablates else None
+        permitted = Precision.permitted(options.precision, device.kind)
+        floor = measure.floor(captured.sites.values(), permitted, ceilings(device, store)) if options.studies else None
         with released(device):
             searching.close()
             runtime.warm_up(device)
@@ -68,6 +74,8 @@ def run(
         if aided:
             with agents.guarded("The agents' solutions cannot be assembled"):
                 race.enter(AIDED, *_assembled(example, replace(captured, pieces=None), eager, aided))
+        if unrewritten:
+            race.enter(UNREWRITTEN, *_assembled(example, replace(captured, pieces=None), eager, unrewritten))
         for baseline in baselines(example, options) if options.races and not no_toolchain else ():
             tell(Progress("check", f"compiling the baseline {baseline.name}"))
             race.enter_baseline(baseline)
@@ -81,6 +89,7 @@ def run(
         share = (
             measure.kernel_share(tuning.plans, device, frozen, winner.seconds or 0.0) if winner.recipe.kernels else 0.0
         )
+        notes = [no_toolchain, _NO_TF32 * ((options.precision, device.kind) == ("tf32", "cpu")), *captured.notes]
         report = Report(
             device=device.name,
             versions=versions(),
@@ -94,8 +103,11 @@ def run(
             regions=tuning.regions,
             left_to_pytorch=left_to_pytorch(tuning.cuts),
             search_seconds=search_seconds,
-            notes=tuple(filter(None, [no_toolchain, *captured.notes, *agents.notes, *race.notes, race.explanation])),
+            notes=tuple(filter(None, [*notes, *agents.notes, *race.notes, race.explanation])),
             agent=agents.report,
+            precision=options.precision,
+            floor=floor,
+            is_rewritten=unrewritten is not None if options.ablates else None,
         )
         del race  # and with it the losers' memory, before the device goes back
     return hand_over(example.model, winner.recipe, report, winner.engine)
@@ -111,7 +123,11 @@ def versions() -> dict[str, str]:
 
 def _eager_recipe(example: Example, options: Options) -> Recipe:
     contract = Contract.of(example.args, example.kwargs, example.device.kind)
-    return Recipe(example.device, options.frozen, options.on_miss, contract, State(example.model).outline())
+    granted = Precision.granted(options.precision, example.device.kind)
+    if options.precision != "match":  # each call sets the flags that it needs
+        contract = replace(contract, precision=Precision())
+    outline = State(example.model).outline()
+    return Recipe(example.device, options.frozen, options.on_miss, contract, outline, granted=granted)
 
 
 def _assembled(example: Example, captured: Captured, recipe: Recipe, tuning: Tuning) -> tuple[Recipe, Engine]:

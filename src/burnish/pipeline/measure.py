@@ -12,6 +12,9 @@ import torch
 from burnish.core.device import Device
 from burnish.core.errors import BuildError
 from burnish.core.plan import Launch, Plan, op_names
+from burnish.core.precision import Precision
+from burnish.core.report import Floor
+from burnish.core.roofline import Ceilings, work
 from burnish.engines.runner import Runner, divide
 from burnish.judge import interleave
 from burnish.judge.timing import StreamClock, WallClock, rounds
@@ -54,8 +57,8 @@ class Stopwatch:
 
     def __call__(self, plan: Plan, operands: Sequence[Any]) -> float:
         if plan.key not in self._known:
-            work = partial(Runner(Graph(plan), self._device, None), operands)
-            self._known[plan.key] = rounds([work], self._clock, _SECONDS / 4)[0].seconds
+            call = partial(Runner(Graph(plan), self._device, None), operands)
+            self._known[plan.key] = rounds([call], self._clock, _SECONDS / 4)[0].seconds
         return self._known[plan.key]
 
 
@@ -75,6 +78,12 @@ def kernel_share(tuned: Iterable[tuple[Site, Plan]], device: Device, frozen: boo
             if region.reference.kernels or op_names(region.reference):
                 seconds[bool(region.reference.kernels)] += site.count * stopwatch(region.reference, operands)
     return seconds[True] / max(sum(seconds.values()), whole_seconds)
+
+
+def floor(sites: Iterable[Site], precision: Precision, limits: Ceilings) -> Floor:
+    needs = [work(site.plan, precision) for site in sites for _ in range(site.count)]
+    totals = sum(each.bytes for each in needs), sum(each.flops for each in needs)
+    return Floor(sum(map(limits.floor, needs)), *totals, limits.bandwidth)
 
 
 def _steady(plan: Plan, site: Site, device: Device) -> tuple[Plan, tuple[Any, ...]]:

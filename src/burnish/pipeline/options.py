@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from burnish.core.duration import seconds_of
 from burnish.core.errors import BurnishError
 from burnish.core.llm import LLM, Approver
+from burnish.core.precision import NAMES
 from burnish.core.solution import Solution
 from burnish.search.selection import POLICIES
 
@@ -25,11 +26,17 @@ class Options:
     problem_source: str = ""  # of the problem file that the model came from, if it did: `start_from` answers that
     approve: Approver | None = None  # sees each of the LLM's plans before it is written
     uses_solutions: bool = True  # those that agents have left in the store
+    precision: str = "match"  # or "tf32", "bf16"
+    rewrites: bool = True
+    studies: bool = False  # report the floor, and the time of the default schedules
+    ablates: bool = False  # where rewrites made a difference, race a plan without them too
 
     def __post_init__(self) -> None:
         seconds_of(self.budget, "The budget")
         if self.on_miss not in ("fallback", "raise"):
             raise BurnishError(f'on_miss is {self.on_miss!r}. Use "fallback" or "raise".')
+        if self.precision not in NAMES:
+            raise BurnishError(f"The precision is {self.precision!r}. Use one of {', '.join(NAMES)}.")
         if self.approve and not self.llm:
             raise BurnishError("Interactive use needs an LLM whose plans you would approve. Name one.")
         if self.llm and self.llm.policy not in (None, *POLICIES):

@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any
 
 from burnish.core.plan import Plan, op_names
+from burnish.core.precision import Precision
 from burnish.core.problem import Region
 from burnish.core.roofline import Ceilings, work
 from burnish.judge import interleave
@@ -59,11 +60,15 @@ class _Timed:
 
 
 def profile(
-    model: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any] | None = None, frozen: bool = False
+    model: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any] | None = None,
+    frozen: bool = False,
+    precision: str = "match",
 ) -> Profile:
     example = Example(model, args, kwargs)
     device = example.device
-    with Store() as store, example.borrowed():
+    with Store() as store, example.borrowed(precision):
         limits = ceilings(device, store)
         captured = capture(example, frozen)
         whole = interleave({"eager": partial(example.call, example.model)}, device, _WHOLE_SECONDS)["eager"].seconds
@@ -76,7 +81,8 @@ def profile(
                     timed.setdefault(plan.key, _Timed(plan, isinstance(part, Region), stopwatch(plan, operands)))
                     counts[plan.key] += site.count
     total = sum(timed[key].seconds * count for key, count in counts.items())
-    entries = [_entry(timed[key], count, limits, total, max(whole, total)) for key, count in counts.items()]
+    permitted = Precision.permitted(precision, device.kind)
+    entries = [_entry(timed[key], count, limits, permitted, total, max(whole, total)) for key, count in counts.items()]
     working = sum(entry.seconds * entry.count for entry in entries if entry.bound != "launch")
     return Profile(
         device=device.name,
@@ -89,8 +95,8 @@ def profile(
     )
 
 
-def _entry(timed: _Timed, count: int, limits: Ceilings, total: float, whole: float) -> Entry:
-    needs = work(timed.plan)
+def _entry(timed: _Timed, count: int, limits: Ceilings, precision: Precision, total: float, whole: float) -> Entry:
+    needs = work(timed.plan, precision)
     floor = limits.floor(needs)
     bound = {needs.bytes / limits.bandwidth: "memory", limits.launch_seconds: "launch"}.get(floor, "compute")
     return Entry(

@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
+from types import MethodType
 from typing import Any
 
-from burnish.capture import Interceptor, State, compiled
+import torch
+
+from burnish.capture import Interceptor, Scope, State, autocast, compiled
+from burnish.capture.internals import measuring_inside
 from burnish.core.errors import first_line
+from burnish.core.precision import Precision
 from burnish.core.report import Contender
 from burnish.core.verdict import Speedup, Timing, Verdict
-from burnish.engines import CompileEngine
-from burnish.judge import check_callables, interleave, released, speedup
+from burnish.engines import baseline_engine, baseline_model
+from burnish.judge import check_callables, hold, interleave, released, speedup
 from burnish.pipeline.example import Example
 from burnish.pipeline.options import Options
 from burnish.runtime.misses import Misses
@@ -22,6 +28,7 @@ from burnish.runtime.recipe import Baseline, Recipe
 BURNISH, EAGER = "burnish", "eager"
 # Where agents' solutions are in the plan, the compiler's own plan races too. Whichever is kept is called BURNISH.
 UNAIDED, AIDED = "burnish without solutions", "burnish with solutions"
+UNREWRITTEN = "burnish without rewrites"  # for benchmarks; it cannot win
 _WARM_UP_CALLS = 3  # Inductor's CUDA graphs run once, record once, and only then replay
 _RACE_SECONDS = {"cpu": 1.0, "cuda": 0.3}
 
@@ -47,16 +54,25 @@ class Entrant:
         return self.verdict is None or self.verdict.passed
 
     @property
+    def autocasts(self) -> bool:
+        return bool(self.recipe.baseline and self.recipe.baseline.autocast)
+
+    @property
     def is_worth_timing(self) -> bool:
-        """A baseline that is wrong only on some fresh draw cannot win, but the user should see what it would give."""
-        return self.counts or bool(self.recipe.baseline and self.verdict and self.verdict.seed is not None)
+        """A baseline that is too coarse, or wrong only on a fresh draw, cannot win, but its time is of interest."""
+        is_nearly_right = self.autocasts or (self.verdict and self.verdict.seed is not None)
+        return self.counts or bool(self.recipe.baseline and is_nearly_right)
 
 
 def baselines(example: Example, options: Options) -> list[Baseline]:
     modes: list[Any] = ["default"] + ["reduce-overhead"] * (example.device.kind == "cuda")
     modes += ["max-autotune"] * options.max_autotune
     can_freeze = options.frozen and bool(State(example.model).tensors)
-    return [Baseline(mode, freezing) for freezing in (False, True)[: 1 + can_freeze] for mode in modes]
+    found = [Baseline(mode, freezing) for freezing in (False, True)[: 1 + can_freeze] for mode in modes]
+    dtypes = {node.spec.dtype for node in example.results.walk() if node.spec}
+    if options.precision == "bf16" and not dtypes & {torch.bfloat16, torch.float16}:
+        found += [replace(baseline, autocast=True) for baseline in (Baseline("eager"), *found)]
+    return found
 
 
 class Race:
@@ -67,6 +83,8 @@ class Race:
         self.notes: list[str] = []
         self.is_aided = False  # whether the plan with solutions was kept
         self._example, self._options, self._recipe = example, options, recipe
+        if recipe.granted.tf32_matmul:  # if eager wins, the user must get it with the flags that it raced under
+            self.enter_baseline(Baseline("eager"))
 
     def enter(self, name: str, recipe: Recipe, engine: Engine) -> None:
         guarded = Guarded(self._example.model, recipe, engine, "count")
@@ -76,26 +94,28 @@ class Race:
         model, recipe = self._example.model, replace(self._recipe, baseline=baseline)
         # Most of Inductor's autotuning waits for the first run, but max-autotune measures while it compiles.
         scope = {} if baseline.mode == "max-autotune" else {"compiling": partial(released, self._example.device)}
-        engine = CompileEngine(model, baseline, **scope)
+        engine = baseline_engine(model, recipe, **scope)
         guarded = Guarded(model, recipe, engine, "count")
         entrant = Entrant(guarded, recipe, engine, guarded.misses)
         if self._options.bare_baselines:
-            bare = compiled(model, baseline.mode, baseline.freezing, bare=True, **scope)
-            entrant = replace(entrant, call=partial(_call, bare, entrant.misses.record), is_bare=True)
-        self._warm_up(baseline.name, entrant, _WARM_UP_CALLS)
+            call = baseline_model(model, recipe)
+            if baseline.mode != EAGER:
+                bare = compiled(call, baseline.mode, baseline.freezing, bare=True, **scope)
+                call = partial(_call, bare, entrant.misses.record)
+            entrant = replace(entrant, call=call, is_bare=True)
+        shares_card = baseline.mode == "max-autotune" and entrant.is_bare
+        self._warm_up(baseline.name, entrant, _WARM_UP_CALLS, self._autotuning if shares_card else nullcontext)
 
     def check(self) -> None:
         example = self._example
-        calls = {name: example.repeatable(each.call) for name, each in self.entrants.items() if name != EAGER}
-        if not calls:
+        others = {name: entrant for name, entrant in self.entrants.items() if name != EAGER}
+        if not others:
             return
-        bare = [name for name, entrant in self.entrants.items() if entrant.is_bare]
-        example.restore()
-        try:
-            verdicts = check_callables(example.reference, calls, example.args, example.kwargs, own_inputs_only=bare)
-        except Exception as error:  # the model is known to run, but not every one does under the judge's eye
-            verdicts = dict.fromkeys(calls, Verdict("inconclusive", f"it stopped with {first_line(error)}."))
-        for name, verdict in verdicts.items():
+        # Autocast also stores bfloat16, which Burnish may not. In a benchmark that must not cost PyTorch its place.
+        excused = {name: entrant for name, entrant in others.items() if entrant.is_bare and entrant.autocasts}
+        verdicts = self._verdicts(example.reference, {name: others[name] for name in others if name not in excused})
+        under_autocast = MethodType(partial(_autocast_call, example.device.kind), example.reference)
+        for name, verdict in (verdicts | self._verdicts(under_autocast, excused)).items():
             self.entrants[name].verdict = verdict
             if not verdict.passed:
                 outcome = "failed" if verdict.status == "rejected" else "could not be judged in"
@@ -149,6 +169,21 @@ class Race:
         names = sorted(self.entrants, key=lambda name: (name.startswith(BURNISH), name == BURNISH))
         return tuple(Contender(name, self.entrants[name].seconds, self.entrants[name].verdict) for name in names)
 
+    def _verdicts(self, reference: Callable[..., Any], entrants: Mapping[str, Entrant]) -> dict[str, Verdict]:
+        if not entrants:
+            return {}
+        example = self._example
+        calls = {name: example.repeatable(entrant.call) for name, entrant in entrants.items()}
+        bare = [name for name, entrant in entrants.items() if entrant.is_bare]
+        precision = Precision.permitted(self._options.precision, example.device.kind)
+        example.restore()
+        try:
+            return check_callables(
+                reference, calls, example.args, example.kwargs, own_inputs_only=bare, precision=precision
+            )
+        except Exception as error:  # the model is known to run, but not every one does under the judge's eye
+            return dict.fromkeys(calls, Verdict("inconclusive", f"it stopped with {first_line(error)}."))
+
     def _keep_the_better_plan(self) -> None:
         aided, unaided = (self.entrants[name].seconds if name in self.entrants else None for name in (AIDED, UNAIDED))
         self.is_aided = bool(aided and (self._options.force or not unaided or aided <= unaided))
@@ -157,11 +192,19 @@ class Race:
         if aided and not self.is_aided:
             self.notes.append("The agents' solutions are not used: the whole model is faster without them.")
 
-    def _warm_up(self, name: str, entrant: Entrant, calls: int) -> None:
+    @contextmanager
+    def _autotuning(self) -> Iterator[None]:
+        """Most of it is compiling, for which the other problems of a benchmark should not wait."""
+        with released(self._example.device), measuring_inside(partial(hold, self._example.device)):
+            yield
+
+    def _warm_up(self, name: str, entrant: Entrant, calls: int, first: Scope = nullcontext) -> None:
         """Whatever goes wrong here costs only this entrant: the model itself is known to run."""
         self._example.restore()
         try:
-            for _ in range(calls + self._example.is_stateful):
+            with first():
+                self._example.call(entrant.call)
+            for _ in range(calls - 1 + self._example.is_stateful):
                 self._example.call(entrant.call)
             fault = next(iter(entrant.misses.counts), None)
         except Exception as error:
@@ -177,6 +220,10 @@ def _call(interceptor: Interceptor, miss: Callable[[str], None], /, *args: Any, 
     return interceptor(args, kwargs, miss)
 
 
+def _autocast_call(device_type: str, model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    return autocast(model, device_type)(*args, **kwargs)
+
+
 def _subject(name: str) -> str:
     plans = {BURNISH: "Burnish's plan", AIDED: "The plan with solutions", UNAIDED: "The compiler's own plan"}
-    return plans.get(name, name)
+    return (plans | {UNREWRITTEN: "The plan without rewrites"}).get(name, name)

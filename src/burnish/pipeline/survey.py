@@ -74,7 +74,7 @@ class Survey:
         for cut in tuning.cuts:
             for span in spans_of(cut.site.plan, cut.parts, device):
                 reference = span.region.reference
-                piece = pieces.setdefault(reference.key, Piece(problem_of(reference, device, frozen)))
+                piece = pieces.setdefault(reference.key, Piece(problem_of(reference, device, frozen, tuning.precision)))
                 piece.places.append((cut, span))
         self.pieces, self.is_one_graph = list(pieces.values()), len(tuning.cuts) == 1
 

@@ -29,9 +29,9 @@ class Cut:
     parts: tuple[Call | Region, ...]
 
     @staticmethod
-    def of(site: Site, device: Device) -> Cut:
+    def of(site: Site, device: Device, rewrites: bool = True) -> Cut:
         with released(device):
-            return Cut(site, partition(site.plan, device))
+            return Cut(site, partition(site.plan, device, rewrites=rewrites))
 
     def assembled(self, winners: Mapping[str, Candidate]) -> Plan:
         return assemble(self.site.plan, self.parts, {key: winner.plan for key, winner in winners.items()})
@@ -53,6 +53,7 @@ class Tuning:
     cuts: tuple[Cut, ...]
     winners: Mapping[str, Candidate]
     reports: Mapping[str, RegionReport]
+    precision: str = "match"
 
     @property
     def plans(self) -> list[tuple[Site, Plan]]:
@@ -67,24 +68,53 @@ def tune(
     sites: Iterable[Site], device: Device, options: Options, judge: Judge | None, store: Store, tell: Listener
 ) -> Tuning:
     """By the compiler alone. With no judge, nothing is searched."""
-    cuts = tuple(Cut.of(site, device) for site in sites)
-    tasks = tasks_of(cuts, device, options.frozen)
+    cuts = tuple(Cut.of(site, device, options.rewrites) for site in sites)
+    return _completed(Tuning(cuts, {}, {}, options.precision), device, options, judge, store, tell)
+
+
+def without_rewrites(
+    tuning: Tuning, device: Device, options: Options, judge: Judge | None, store: Store, tell: Listener
+) -> Tuning | None:
+    """None if they made no difference. Only the regions in which they did are searched again."""
+    cuts = tuple(Cut.of(cut.site, device, rewrites=False) for cut in tuning.cuts)
+    winners = {key: winner for key, winner in tuning.winners.items() if not _is_rewritten(winner)}
+    is_cut_alike = _counts(cuts) == _counts(tuning.cuts) and left_to_pytorch(cuts) == left_to_pytorch(tuning.cuts)
+    if is_cut_alike and len(winners) == len(tuning.winners):
+        return None
+    reports = {key: report for key, report in tuning.reports.items() if key in winners or key not in tuning.winners}
+    known = Tuning(cuts, winners, reports, tuning.precision)
+    return _completed(known, device, replace(options, rewrites=False), judge, store, tell)
+
+
+def _is_rewritten(candidate: Candidate) -> bool:
+    return bool(candidate.settings.get("rewrites"))
+
+
+def _completed(
+    known: Tuning, device: Device, options: Options, judge: Judge | None, store: Store, tell: Listener
+) -> Tuning:
+    scope = "" if options.rewrites else "without rewrites"
+    tasks = tasks_of(known.cuts, device, options.frozen, options.precision)
+    tasks = [replace(task, scope=scope) for task in tasks if task.problem.reference.key not in known.reports]
     tell(Progress("search", f"{len(tasks)} distinct regions", 0.0))
     if judge is None:
         found = {task.problem.key: Outcome(None, reason="No kernel can be built here.") for task in tasks}
     else:
-        found = search(tasks, [Compiler()], judge, store, options.seconds, options.force, tell)
+        compiler = Compiler(rewrites=options.rewrites)
+        found = search(
+            tasks, [compiler], judge, store, options.seconds, options.force, tell, rates_defaults=options.studies
+        )
     outcomes = {task.problem.reference.key: found[task.problem.key] for task in tasks}
     winners = {key: outcome.winner for key, outcome in outcomes.items() if outcome.winner}
     reports = {task.problem.reference.key: region_report(task, found[task.problem.key]) for task in tasks}
-    return Tuning(cuts, winners, reports)
+    return replace(known, winners={**known.winners, **winners}, reports={**known.reports, **reports})
 
 
-def problem_of(reference: Plan, device: Device, frozen: bool) -> Problem:
-    return Problem(reference, device, frozen, Precision.current() if device.kind == "cuda" else Precision())
+def problem_of(reference: Plan, device: Device, frozen: bool, precision: str = "match") -> Problem:
+    return Problem(reference, device, frozen, Precision.permitted(precision, device.kind))
 
 
-def tasks_of(cuts: Sequence[Cut], device: Device, frozen: bool) -> list[Task]:
+def tasks_of(cuts: Sequence[Cut], device: Device, frozen: bool, precision: str = "match") -> list[Task]:
     """One for each set of equal regions, with the values that the first of them meets."""
     tasks: dict[str, Task] = {}
     counts = _counts(cuts)
@@ -93,7 +123,7 @@ def tasks_of(cuts: Sequence[Cut], device: Device, frozen: bool) -> list[Task]:
         end = max((keys.index(key) + 1 for key in set(keys) - {"", *tasks}), default=0)
         for part, _, operands in visit(cut.site.plan, cut.parts[:end], cut.site.inputs, device):
             if isinstance(part, Region) and (key := part.reference.key) not in tasks:
-                problem = problem_of(part.reference, device, frozen)
+                problem = problem_of(part.reference, device, frozen, precision)
                 tasks[key] = Task(problem, as_specified(part.reference, operands), counts[key])
     return list(tasks.values())
 
@@ -130,6 +160,7 @@ def region_report(task: Task, outcome: Outcome) -> RegionReport:
         seconds=outcome.seconds,
         tried=outcome.tried,
         rejections=outcome.rejections,
+        default_seconds=outcome.default_seconds,
     )
 
 

@@ -134,7 +134,7 @@ class Workshop:
         if fault := runtime.missing_toolchain(example.device):
             raise BurnishError(fault)
         judge = self._judge(example.device)
-        with example.borrowed():
+        with example.borrowed(options.precision):
             self._tell(Progress("capture"))
             sites = capture(example, options.frozen).sites.values()
             tuning = tune(sites, example.device, options, judge, self._store, self._tell)

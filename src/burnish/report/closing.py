@@ -15,7 +15,7 @@ _REGIONS_SHOWN = 8
 
 def summary(report: Report) -> RenderableType:
     """For `rich.print`."""
-    parts: list[RenderableType] = [Text(f"{report.device}, {text.mode(report.frozen)}", style="bold")]
+    parts: list[RenderableType] = [Text(f"{report.device}, {text.mode(report.frozen, report.precision)}", style="bold")]
     if report.regions:
         parts += _regions(report.regions)
     headers = ("", ">time", ">over eager", ">error vs float64", "")

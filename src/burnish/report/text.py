@@ -61,8 +61,9 @@ def printable(words: str) -> str:
     return "".join(each if each.isprintable() or each in "\n\t" else "?" for each in words)
 
 
-def mode(frozen: bool) -> str:
-    return "frozen: the weights must not change" if frozen else "live: the weights are read at each call"
+def mode(frozen: bool, precision: str = "match") -> str:
+    weights = "frozen: the weights must not change" if frozen else "live: the weights are read at each call"
+    return weights + f"; {precision} is permitted to all sides" * (precision != "match")
 
 
 def table(headers: Sequence[str], rows: Iterable[Sequence[str]]) -> Table:

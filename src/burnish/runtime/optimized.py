@@ -17,6 +17,7 @@ from burnish.core.report import Report
 from burnish.runtime import bundle
 from burnish.runtime.guards import SPELLING, guard
 from burnish.runtime.misses import Misses
+from burnish.runtime.permission import permitting
 from burnish.runtime.recipe import Recipe
 from burnish.runtime.spelling import Spelling
 
@@ -47,6 +48,7 @@ class Guarded:
         self.is_stale = False
         self._guard = guard(recipe.contract, engine.needs_gradients)
         self._respell = Spelling(model, recipe.contract.arguments)
+        self._permission = permitting(recipe.granted)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         call = args, kwargs
@@ -59,7 +61,8 @@ class Guarded:
         if isinstance(found, str):
             self.misses.record(found)
             return self.model(*args, **kwargs)
-        return self.engine(found, *call, self.misses.record)
+        with self._permission:
+            return self.engine(found, *call, self.misses.record)
 
     def refresh(self) -> None:
         self.is_stale = True  # and so it stays, if the weights no longer fit

@@ -7,6 +7,7 @@ from typing import Literal
 
 from burnish.core.device import Device
 from burnish.core.plan import Kernel, Plan
+from burnish.core.precision import Precision
 from burnish.core.tree import Tree
 from burnish.runtime.guards import Contract
 
@@ -30,14 +31,16 @@ class Export:
 
 @dataclass(frozen=True)
 class Baseline:
-    """A way to call `torch.compile`."""
+    """A way to call `torch.compile`, or the model itself."""
 
-    mode: Literal["default", "reduce-overhead", "max-autotune"] = "default"
+    mode: Literal["eager", "default", "reduce-overhead", "max-autotune"] = "default"
     freezing: bool = False
+    autocast: bool = False  # to bfloat16, with the results cast back
 
     @property
     def name(self) -> str:
-        return "torch.compile" + f" {self.mode}" * (self.mode != "default") + " freezing" * self.freezing
+        way = {"eager": "eager", "default": "torch.compile"}.get(self.mode, f"torch.compile {self.mode}")
+        return way + " freezing" * self.freezing + " autocast" * self.autocast
 
 
 @dataclass(frozen=True)
@@ -53,6 +56,7 @@ class Recipe:
     obstacles: tuple[str, ...] = ()  # for each of Dynamo's graphs that has no plan, why
     export: Export | None = None
     baseline: Baseline | None = None
+    granted: Precision = field(default_factory=Precision)  # what the user asked for by name
 
     @property
     def kernels(self) -> tuple[Kernel, ...]:

@@ -28,6 +28,7 @@ class Pool:
     """Starts a worker only when all are busy, and at most one a core."""
 
     def __init__(self) -> None:
+        self.niceness = 0  # of new workers, for when they must not take the cores from one who holds a card
         self._idle: list[subprocess.Popen[bytes]] = []
         self._slots = threading.Semaphore(cores())
         atexit.register(self.close)
@@ -55,13 +56,17 @@ class Pool:
                 _stop(worker)
             return worker
         paths = os.pathsep.join(filter(None, sys.path))
-        return subprocess.Popen(
+        worker = subprocess.Popen(
             [sys.executable, "-P", triton_worker.__file__],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
             env=without_secrets(os.environ) | {"PYTHONPATH": paths, "TRITON_INTERPRET": "0"},
         )
+        if self.niceness:
+            with contextlib.suppress(OSError):
+                os.setpriority(os.PRIO_PROCESS, worker.pid, self.niceness)
+        return worker
 
 
 @cache

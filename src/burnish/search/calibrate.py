@@ -32,7 +32,7 @@ def ceilings(device: Device, store: Store) -> Ceilings:
 
 def least_work(problem: Problem) -> Work:
     """What sets a problem's floor. A CPU's cache is quicker than the memory that was measured."""
-    least, device = work(problem.reference), problem.device
+    least, device = work(problem.reference, problem.precision), problem.device
     return replace(least, bytes=0) if device.kind == "cpu" and least.bytes <= device.cache_bytes else least
 
 

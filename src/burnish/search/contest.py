@@ -57,7 +57,7 @@ class Contest:
     def race(self, challengers: Sequence[Candidate]) -> None:
         """Time them beside the leader: briefly, and then at length those that are too close to call."""
         self._needs_final = True
-        timed = self._time(self.history.leader, challengers, self._seconds_a_plan)
+        timed = self._time(self.history.leader, challengers, self._seconds_a_plan, drops_losers=True)
         times = [self.history.seconds(candidate) or 0.0 for candidate in timed]
         close = [candidate for candidate, time in zip(timed, times, strict=True) if time <= _CLOSE * min(times)]
         if len(close) > 1:
@@ -75,10 +75,12 @@ class Contest:
         self._time(best[0], [*best[1:], self.history.reference], _SECOND_LOOK * self._seconds_a_plan)
         return True
 
-    def _time(self, anchor: Candidate, others: Sequence[Candidate], seconds: float) -> list[Candidate]:
+    def _time(
+        self, anchor: Candidate, others: Sequence[Candidate], seconds: float, drops_losers: bool = False
+    ) -> list[Candidate]:
         """One round. The anchor ties it to the earlier ones. Returns those that ran."""
         history, field = self.history, [anchor, *others]
-        base, *results = self._trial.time([candidate.plan for candidate in field], seconds * len(field))
+        base, *results = self._trial.time([candidate.plan for candidate in field], seconds * len(field), drops_losers)
         if isinstance(base, Verdict):
             if anchor is history.reference or base.status == "inconclusive":
                 self._fault = base.reason
@@ -120,6 +122,12 @@ class Contest:
         if self._fault and not outcome.winner:
             return replace(outcome, reason=self._fault)
         return outcome
+
+    def default_seconds(self) -> float | None:
+        """Of what a search with no budget would choose, if the check that a default has not had were to pass it."""
+        history, keys = self.history, {default.plan.key for default in self.policy.defaults()}
+        best = next((one for one in history.contenders() if one.plan.key in keys), history.reference)
+        return history.seconds(best)
 
     @property
     def may_conclude(self) -> bool:

@@ -23,6 +23,7 @@ class Outcome:
     tried: int = 0  # candidates, in this run or an earlier one
     rejections: tuple[str, ...] = ()
     reason: str = ""  # why the reference stays
+    default_seconds: float | None = None  # of the default schedule, or of the reference if that is quicker
 
 
 class History:

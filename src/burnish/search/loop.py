@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
@@ -19,7 +19,7 @@ from burnish.core.plan import digest
 from burnish.core.problem import Candidate, Problem, Proposer
 from burnish.core.report import Listener, Progress
 from burnish.core.verdict import Verdict
-from burnish.judge import Judge, Trial, hold, released
+from burnish.judge import Judge, Trial, hold, meter, released
 from burnish.search.calibrate import ceilings
 from burnish.search.contest import Contest
 from burnish.search.history import History, Outcome
@@ -31,6 +31,7 @@ _LARGEST_ROUND = 8  # of one problem: a climb learns more from two small rounds 
 _NEGLIGIBLE = 0.005  # of the time of all problems together
 
 Wave = dict[Contest, list[Candidate]]
+Builds = dict[Contest, list[Future[Verdict | None]]]
 
 
 @dataclass(frozen=True)
@@ -50,10 +51,12 @@ def search(
     force: bool = False,
     listener: Listener | None = None,
     policy: type[Policy] = HillClimb,
+    rates_defaults: bool = False,
 ) -> dict[str, Outcome]:
     """The best checked answer to each problem, by its key. All of them must be for the judge's device.
 
-    The defaults are tried, and the winners checked, even when the budget's seconds have run out.
+    The defaults are tried, and the winners checked, even when the budget's seconds have run out. Waiting for a card
+    that another process holds does not count against those.
     """
     if not tasks:
         return {}
@@ -80,7 +83,9 @@ def search(
         for contest in pending:
             if contest.may_conclude:
                 store.conclude(keys[contest], budget)
-    return {key: contest.outcome() for key, contest in contests.items()}
+    if not rates_defaults:  # which a search that had concluded would have to compile again
+        return {key: contest.outcome() for key, contest in contests.items()}
+    return {key: replace(each.outcome(), default_seconds=each.default_seconds()) for key, each in contests.items()}
 
 
 @contextmanager
@@ -105,28 +110,29 @@ class _Search:
     listener: Listener | None
 
     def __post_init__(self) -> None:
-        self._deadline = time.monotonic() + self.budget
+        self._deadline = time.monotonic() - meter.waited + self.budget
 
     def run(self) -> None:
-        self._try(self._opening(), is_optional=False)
+        with released(self.device):
+            builds = self._start(wave := self._opening())
+        self._try(wave, builds, is_optional=False)
         while self._explore() or any(contest.final() for contest in self.pending) or self._verify():
             pass
 
     @property
     def _seconds_left(self) -> float:
-        return max(0.0, self._deadline - time.monotonic())
+        return max(0.0, self._deadline + meter.waited - time.monotonic())
 
     def _opening(self) -> Wave:
         """The defaults. Other starting points come along on the cores that those leave idle."""
-        with released(self.device):
-            wave = {contest: list(contest.policy.defaults()) for contest in self.pending if not contest.is_abandoned}
-            wave = {contest: [one for one in wave[contest] if one not in contest.history] for contest in wave}
-            wave = {contest: candidates for contest, candidates in wave.items() if candidates}
-            if wave and self._seconds_left:
-                spare = (runtime.cores() - sum(map(len, wave.values()))) // len(wave)
-                for contest, candidates in wave.items():
-                    size = min(len(candidates) + spare, _LARGEST_ROUND)
-                    candidates += _distinct([*candidates, *contest.policy.suggest()])[len(candidates) : max(size, 0)]
+        wave = {contest: list(contest.policy.defaults()) for contest in self.pending if not contest.is_abandoned}
+        wave = {contest: [one for one in wave[contest] if one not in contest.history] for contest in wave}
+        wave = {contest: candidates for contest, candidates in wave.items() if candidates}
+        if wave and self._seconds_left:
+            spare = (runtime.cores() - sum(map(len, wave.values()))) // len(wave)
+            for contest, candidates in wave.items():
+                size = min(len(candidates) + spare, _LARGEST_ROUND)
+                candidates += _distinct([*candidates, *contest.policy.suggest()])[len(candidates) : max(size, 0)]
         return wave
 
     def _explore(self) -> bool:
@@ -143,8 +149,8 @@ class _Search:
         }
         with released(self.device):
             offers = {contest: _distinct(contest.policy.suggest())[:_LARGEST_ROUND] for contest in rooms}
-        wave = _apportion(offers, rooms, max(_LEAST_WAVE, runtime.cores()))
-        self._try(wave, is_optional=True)
+            builds = self._start(wave := _apportion(offers, rooms, max(_LEAST_WAVE, runtime.cores())))
+        self._try(wave, builds, is_optional=True)
         return bool(wave)
 
     def _verify(self) -> bool:
@@ -154,8 +160,11 @@ class _Search:
                 return True
         return False
 
-    def _try(self, wave: Wave, is_optional: bool) -> None:
-        builds = {contest: [self._build(candidate) for candidate in wave[contest]] for contest in wave}
+    def _start(self, wave: Wave) -> Builds:
+        """Before the card is asked for again, so that the compilers work while others hold it."""
+        return {contest: [self._build(candidate) for candidate in wave[contest]] for contest in wave}
+
+    def _try(self, wave: Wave, builds: Builds, is_optional: bool) -> None:
         every = [build for futures in builds.values() for build in futures]
         if every:
             self._tell(f"compiling {len(every)} candidates")

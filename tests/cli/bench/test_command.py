@@ -1,9 +1,11 @@
 import json
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
-from burnish.cli.bench import results
+from burnish.cli.bench import optimizing, results
+from burnish.pipeline import Options
 from burnish.report.suite import Result, Settings, Suite
 
 SETTINGS = Settings("suite", "card", {}, 1.0, True, False, False)
@@ -85,3 +87,37 @@ def test_a_damaged_store_is_reported_once(refused, problem, tmp_path, monkeypatc
     monkeypatch.setenv("BURNISH_HOME", str(tmp_path))
     (tmp_path / "store.sqlite").write_text("This is not a database at all.")
     assert "damaged" in refused("bench", problem().parent)
+
+
+def test_samples_are_added_to_a_finished_suite(burnish, refused, problem, tmp_path, device):
+    path = problem(
+        "suite/1_softmax.py",
+        "def get_inputs():\n    return [torch.randn(30",
+        "rows = 30\ndef get_inputs():\n    return [torch.randn(rows",
+    )
+    out = tmp_path / "results.json"
+    command = ["bench", path.parent, "--device", device, "--budget", 0, "--live-sample", 0, "--force", "--out", out]
+    assert burnish(*command).exit_code == 0
+    again = burnish(*command, "--odd-sample", 1)
+    assert "1 run to do" in again.stderr and "rows 30 to 29" in again.stdout
+    usual, resized = results.read(out).results
+    assert (usual.floor.bytes, resized.floor.bytes) == (4 * (2 * 30 + 1) * 50, 4 * (2 * 29 + 1) * 50)
+    assert usual.without_rewrites == usual.with_defaults == pytest.approx(usual.figure)
+    assert bool(usual.card_seconds) == (device == "cuda")
+    assert "precision match against bf16" in refused(*command, "--precision", "bf16")
+    assert "rewrites True against False" in refused(*command, "--no-rewrites")
+
+
+def test_samples_come_last_and_are_the_same_for_every_shard():
+    names, samples = list("abcdef"), optimizing.Samples(live=1, odd=2, max_autotune_every=3)
+    jobs = optimizing._jobs({name: Path(name) for name in "bdf"}, names, samples, Options(frozen=True, ablates=True))
+    found = [(job.problem, job.variant, job.options.frozen, job.options.max_autotune) for job in jobs[3:]]
+    assert found == [("b", "odd sizes", True, False), ("d", "", False, False), ("f", "max-autotune", True, True)]
+    assert [job.options.ablates for job in jobs] == [True] * 3 + [False] * 3
+    assert len({job.group for job in jobs}) == 6
+
+
+def test_the_published_results_still_open():
+    for path in (Path(__file__).parents[3] / "benchmarks/results").glob("h100-level*.json"):
+        stored = json.loads(path.read_text())["scores"]
+        assert results.document(results.read(path))["scores"]["mean"] == pytest.approx(stored["mean"])

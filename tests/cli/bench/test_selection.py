@@ -59,3 +59,10 @@ def test_samples():
     assert selection.sample(NAMES, 2) == {NAMES[1], NAMES[4]}
     assert selection.sample(NAMES, 9) == set(NAMES)
     assert selection.sample(NAMES, 0) == set()
+
+
+def test_any_start_of_a_run_is_spread_over_the_suite():
+    order = selection.scattered(range(100))
+    assert sorted(order) == list(range(100))
+    for count in (10, 20, 40, 60):
+        assert all(abs(sum(at // 25 == part for at in order[:count]) - count / 4) <= 2 for part in range(4))

@@ -23,6 +23,11 @@ class Task(Generic[Outcome]):
     memory: float | None = None  # bytes; infinite to run alone. Without it, the worker answers with an estimate.
     is_last: bool = True  # of its problem, so the worker may let go of that
 
+    @property
+    def group(self) -> object:
+        """The jobs of one group go to one worker, one after another."""
+        return self.problem
+
     def failed(self, reason: str) -> Outcome:
         raise NotImplementedError
 
@@ -32,9 +37,14 @@ class Job(Task[Result]):
     """To optimise a problem."""
 
     options: pipeline.Options
+    variant: str = ""
+
+    @property
+    def group(self) -> object:
+        return self.problem, self.options.frozen, self.variant
 
     def failed(self, reason: str) -> Result:
-        return Result(self.problem, self.digest, self.options.frozen, failure=reason)
+        return Result(self.problem, self.digest, self.options.frozen, failure=reason, variant=self.variant)
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """Long-lived worker processes that share one device.
 
 While one problem holds the device, the others trace and compile. A problem is admitted when its estimated memory
-fits beside those that are running, in the order of asking, so that a large one cannot starve. The jobs of one problem
+fits beside those that are running, in the order of asking, so that a large one cannot starve. The jobs of one group
 go to one worker, one after another, so that what it compiled for the first serves the rest.
 """
 
@@ -98,8 +98,8 @@ class Pool:
     def __init__(self, command: Sequence[str], limits: Limits) -> None:
         self._command, self._limits = command, limits
         self._workers: list[Worker] = []
-        self._queue: deque[Job] = deque()  # the next job of each problem
-        self._later: dict[str, deque[Job]] = {}  # the rest, by problem
+        self._queue: deque[Job] = deque()  # the next job of each group
+        self._later: dict[object, deque[Job]] = {}  # the rest, by group
         self._sized: dict[Worker, Job] = {}  # waiting for memory, oldest first
 
     def __enter__(self) -> Pool:
@@ -115,9 +115,9 @@ class Pool:
     def run(self, jobs: Sequence[Task[Outcome]]) -> Iterator[Outcome]:
         """Results in the order in which they end."""
         for job in jobs:
-            self._later.setdefault(job.problem, deque()).append(job)
+            self._later.setdefault(job.group, deque()).append(job)
         memory = None if self._limits.workers > 1 else math.inf
-        self._queue.extend(self._next(problem, memory) for problem, later in self._later.items() if later)
+        self._queue.extend(self._next(group, memory) for group, later in self._later.items() if later)
         while self._queue or self._sized or self._busy():
             self._hand_out()
             self._admit()
@@ -126,9 +126,9 @@ class Pool:
                 if (answer := worker.answer()) is not None and (result := self._settle(worker, answer)):
                     yield result
 
-    def _next(self, problem: str, memory: float | None) -> Job:
-        job = self._later[problem].popleft()
-        return replace(job, memory=memory, is_last=not self._later[problem])
+    def _next(self, group: object, memory: float | None) -> Job:
+        job = self._later[group].popleft()
+        return replace(job, memory=memory, is_last=not self._later[group])
 
     def _busy(self) -> list[Worker]:
         return [worker for worker in self._workers if worker.job]
@@ -182,7 +182,7 @@ class Pool:
             self._queue.append(replace(job, memory=math.inf))
             return None
         if not job.is_last and answer.spent:
-            self._queue.appendleft(self._next(job.problem, job.memory))
+            self._queue.appendleft(self._next(job.group, job.memory))
         elif not job.is_last:
-            self._start(worker, self._next(job.problem, job.memory))
+            self._start(worker, self._next(job.group, job.memory))
         return answer.result

@@ -13,6 +13,8 @@ from burnish.core.errors import BurnishError
 from burnish.core.plan import digest
 from burnish.report import text
 
+_GOLDEN = (5**0.5 - 1) / 2
+
 
 def problems(folder: Path, without: Path | None = None) -> dict[str, Path]:
     """By name, in the order of their numbers. `without` is a folder inside it that holds something else."""
@@ -72,6 +74,12 @@ def shard(names: Sequence[str], part: str) -> list[str]:
 def sample(names: Sequence[str], count: int) -> set[str]:
     """Evenly spread, so that nobody picks them."""
     return {names[(2 * i + 1) * len(names) // (2 * count)] for i in range(count)}
+
+
+def scattered(names: Sequence[str]) -> list[str]:
+    """By the golden ratio, so that however many come first are spread over them all."""
+    left = list(names)
+    return [left.pop(int(turn * _GOLDEN % 1 * len(left))) for turn in range(len(names))]
 
 
 def _workloads(folder: Path) -> dict[str, Path]:

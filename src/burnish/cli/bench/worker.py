@@ -30,9 +30,11 @@ from burnish.core.errors import BurnishError, is_out_of_memory
 from burnish.core.precision import Precision
 from burnish.report.scoring import Sample
 from burnish.report.suite import Result
+from burnish.runtime.triton_pool import pool
 
 # Draws, float64 truth, and the outputs of every contender.
 _COPIES = 8
+_COMPILERS_NICENESS = 10  # all workers wait for the one that holds the card, so its Python comes first
 
 
 class Bench:
@@ -74,9 +76,7 @@ class Bench:
         return True
 
     def _optimize(self, job: Job) -> tuple[Result, bool]:
-        warm_judge = self._judge
-        with judge.hold(self._device):
-            return measure(job, self._device, warm_judge)
+        return measure(job, self._device, self._judge)
 
     def _check(self, job: Check) -> tuple[Sample, bool]:
         assessment = self._checker.check(job.path.absolute(), job.file.absolute(), job.options)
@@ -87,6 +87,7 @@ class Bench:
 def serve(device: Device, pipe: Connection) -> None:
     if device.kind == "cuda":
         torch.cuda.set_device(device.index)
+        pool().niceness = _COMPILERS_NICENESS
     flags = _flags()
     with ExitStack() as closing, suppress(EOFError):
         bench = Bench(device, closing)
