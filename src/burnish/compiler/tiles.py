@@ -240,7 +240,12 @@ class _Builder:
         var = self._var("checked", FLOAT, node.free)
         again = _Job(node.free, (node.exact,), lambda known: [Assign((var,), (_resolved(node.exact, known),))])
         body.append(Assign((var,), (_resolved(node.fast, known),)))
-        body.append(When(~_resolved(node.safe, known), tuple(self.block([again], inside, dict(known)))))
+        safe = _resolved(node.safe, known)
+        if safe.dtype == FLOAT:  # one addition for each element is the cheapest test of them all
+            total = self._var("total", FLOAT, frozenset())
+            body.append(Fold(total, "add", safe, safe.free, frozenset()))
+            safe = abs(total) < math.inf
+        body.append(When(~safe, tuple(self.block([again], inside, dict(known)))))
         return (var,)
 
     def _reduce(

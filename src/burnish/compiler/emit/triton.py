@@ -9,9 +9,10 @@ from burnish.compiler.emit.triton_values import COMBINERS, is_wide, literal, typ
 from burnish.compiler.emit.writer import first_position, grouped, trip_limits
 from burnish.compiler.ir.index import Index
 from burnish.compiler.ir.nest import Store
+from burnish.compiler.ir.node import find
 from burnish.compiler.ir.reducers import identity
-from burnish.compiler.ir.values import Const
-from burnish.compiler.tiles import Assign, Dot, Fold, Loop, Program, Statement, When
+from burnish.compiler.ir.values import Const, Load, Lookup
+from burnish.compiler.tiles import Assign, Dot, Fold, Loop, Program, Statement, When, operands, statements
 
 HEADER = "import triton\nimport triton.language as tl\nfrom triton.language.extra import libdevice\n"
 
@@ -34,10 +35,30 @@ class _Triton(Dots):
         for tiling in self.tilings.values():
             if tiling.block and not tiling.is_looped:
                 self.line(f"{tiling.start} = {self._index(first_position(tiling))}")
+        if self.program.nest.matmuls:
+            self._prepare_epilogue()
         self._body(self.program.body)
         helpers = [f"\n@triton.jit\ndef {op}_of(a, b):\n    return {COMBINERS[op]}\n" for op in self._combiners]
         parameters = ", ".join([*self.buffers.values(), *self.sizes.values()])
         return "\n".join([HEADER, *helpers, f"\n@triton.jit\ndef {name}({parameters}):", *self.lines, ""])
+
+    def _prepare_epilogue(self) -> None:
+        """Tiles as large as the sums keep their frame, or Triton may move them between threads to suit a rare branch.
+
+        Biases and scales are loaded first, since after the main loop there is no work left to hide the wait.
+        """
+        nest = self.program.nest
+        sides, tiled = self._sides(nest.matmuls[0]), self.program.tiled(nest.matmuls[0].reduce.free)
+        looped = {axis for axis, tiling in self.tilings.items() if tiling.is_looped}
+        for statement in statements(self.program.body):
+            is_full = isinstance(statement, Assign) and self.program.tiled(statement.vars[0].free) == tiled
+            if isinstance(statement, Assign) and is_full:
+                self._own_frames = dict.fromkeys(statement.vars, sides) | self._own_frames
+            with self._framed(sides if is_full else self._main):
+                for load in find(operands(statement), Load):
+                    is_vector = any(load.free.isdisjoint(side) for side in sides) and not find([load], Lookup)
+                    if is_vector and load.free <= nest.matmuls[0].reduce.free - looped and load in nest.epilogue:
+                        self._value(load)
 
     def _body(self, body: Iterable[Statement]) -> None:
         for statement in body:
@@ -86,23 +107,24 @@ class _Triton(Dots):
         self.line(f"{tiling.start} = {first}{number} * {tiling.tile}")
 
     def _assign(self, assign: Assign) -> None:
-        inside = self._all(self._inside(assign.inside))
         texts = []
-        for var, value in zip(assign.vars, assign.values, strict=True):
-            if isinstance(value, Const):
-                shape = self._shape(var.free, self._own_frames.get(var))
-                texts.append(f"tl.full({shape}, {literal(value)}, {type_of(var.dtype)})")
-            else:
-                text = self._spread(value, var.free)
-                texts.append(f"tl.where({inside}, {text}, {var.name})" if inside else text)
+        with self._framed(self._own_frames.get(assign.vars[0], self._main)):
+            inside = self._all(self._inside(assign.inside))
+            for var, value in zip(assign.vars, assign.values, strict=True):
+                if isinstance(value, Const):
+                    texts.append(f"tl.full({self._shape(var.free)}, {literal(value)}, {type_of(var.dtype)})")
+                else:
+                    text = self._spread(value, var.free)
+                    texts.append(f"tl.where({inside}, {text}, {var.name})" if inside else text)
         self.line(f"{', '.join(var.name for var in assign.vars)} = {', '.join(texts)}")
 
     def _fold(self, fold: Fold) -> None:
         text = self._spread(fold.value, fold.var.free | fold.axes)
         if inside := self._all(self._inside(fold.inside)):
             text = f"tl.where({inside}, {text}, {self._value(identity(fold.operation, fold.var.dtype))})"
-        for axis in reversed(self.program.tiled(fold.axes)):
-            dim = self._frame.index((axis,))
+        dims = [self._frame.index((axis,)) for axis in reversed(self.program.tiled(fold.axes))]
+        # A whole tile is folded in whatever order its threads hold it.
+        for dim in dims if self.program.tiled(fold.var.free) or len(dims) < 2 else [None]:
             if fold.operation == "add":
                 text = f"tl.sum({text}, {dim}, keep_dims=True)"
             else:

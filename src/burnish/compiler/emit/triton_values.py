@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 
 import torch
 
@@ -85,21 +86,34 @@ class Values(Writer):
             case Position():
                 return f"tl.cast({self._index(node.index)}, {type_of(node.dtype)})"
             case Var():
-                return self._reframed(node.name, self._own_frames.get(node, self._frame))
+                return self._reframed(node)
             case Lookup():
                 return self._lookup(node)
         return self._operation(node)
 
-    def _reframed(self, text: str, frame: Frame) -> str:
-        """A tile of another frame, in this one."""
+    @contextmanager
+    def _framed(self, frame: Frame) -> Iterator[None]:
+        self._frame = frame
+        yield
+        self._frame = self._main
+
+    def _reframed(self, var: Var) -> str:
+        """A tile in this frame, whichever it is held in."""
+        text, frame = var.name, self._own_frames.get(var, self._main)
         if frame == self._frame:
             return text
         own, wanted = ([axis for dim in dims for axis in dim] for dims in (frame, self._frame))
-        lacking = [axis for axis in wanted if axis not in own]
-        if lacking or any(len(dim) != 1 for dim in frame):
-            text = f"tl.reshape({text}, {[self.tilings[axis].tile for axis in own] + [1] * len(lacking)})"
-        order = [(own + lacking).index(axis) for axis in wanted]
-        return text if order == sorted(order) else f"tl.permute({text}, {order})"
+        own += [axis for axis in wanted if axis not in own]
+        if len(frame) != len(own) or not all(frame):
+            text = f"tl.reshape({text}, {self._shape(var.free, tuple((axis,) for axis in own))})"
+        if own != wanted:
+            text = f"tl.permute({text}, {[own.index(axis) for axis in wanted]})"
+        if any(len(dim) != 1 for dim in self._frame):
+            spanned = frozenset(axis for dim in self._frame if var.free.intersection(dim) for axis in dim)
+            if not spanned <= var.free:
+                text = f"tl.broadcast_to({text}, {self._shape(spanned, tuple((axis,) for axis in wanted))})"
+            text = f"tl.reshape({text}, {self._shape(var.free)})"
+        return text
 
     def _operation(self, node: Op) -> str:
         if node.name in INFIX:

@@ -266,7 +266,7 @@ class Part(Value):
 
 @dataclass(frozen=True, eq=False)
 class Fallback(Value):
-    """`fast` where it is `safe`. The `exact` value is right everywhere, and is computed only for tiles that need it."""
+    """`fast` where `safe` is true, or is a finite float. Only other tiles compute `exact`, which is always right."""
 
     safe: Value
     fast: Value

@@ -6,7 +6,6 @@ A recipe is a way, and for a transposed convolution also the count of last dimen
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -191,7 +190,7 @@ def checked(lowering: Lowering, whole: Convolution, at: Point, sums: Value, fact
         exact = _total(SUM, [weight], where(Mask.of(is_own), _total(reducer, [channel], term), 0))
     else:
         exact = _total(reducer, [weight, channel], term)
-    return Fallback(abs(sums) < math.inf, sums * factor, exact)
+    return Fallback(sums, sums * factor, exact)
 
 
 def _permitted(lowering: Lowering, whole: Convolution) -> tuple[Contraction, Callable[[Value], Value]]:
