@@ -10,7 +10,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from burnish.compiler.axes import split_for, stretched
+from burnish.compiler.axes import split_for, step, stretched
 from burnish.compiler.ir.index import Axis, Index, flatten, unflatten
 from burnish.compiler.ir.nest import Nest, Store, volume
 from burnish.compiler.ir.node import Node, find, rewrite, walk
@@ -186,12 +186,20 @@ def _shared_axes(reader: Nest, producer: Nest, loads: Sequence[Load]) -> Point:
         return {}
     context = frozenset().union(*(reader.contexts[load] for load in loads))
     siblings = (reduce.axes for reduce in reader.reduces if not reduce.axes & context)
-    own = sorted(producer.reduced)
+    own = _as_read(producer.reduced, producer, reader)
     broadcast = context - loads[0].free
     for axes in (broadcast, broadcast & reader.reduced, *siblings):
         if volume(axes) is volume(own):
-            return dict(zip(own, unflatten(_flattened(sorted(axes)), [axis.extent for axis in own]), strict=True))
+            flat = _flattened(_as_read(axes, reader, producer))
+            return dict(zip(own, unflatten(flat, [axis.extent for axis in own]), strict=True))
     return {}
+
+
+def _as_read(axes: frozenset[Axis], nest: Nest, other: Nest) -> list[Axis]:
+    """In the order of a buffer that both nests read, so that their loads of it come out the same."""
+    common = (load.offset for load in nest.loads if load.buffer in other.reads and axes <= load.offset.free)
+    offset = next(common, Index.of(0))
+    return sorted(sorted(axes), key=lambda axis: -step(offset, axis))
 
 
 def _flattened(axes: Sequence[Axis]) -> Index:
