@@ -11,6 +11,7 @@ from burnish.judge.outcome import values
 from burnish.judge.rounding import Rounding, convolution_terms, to_tf32
 from burnish.judge.slices import Replay
 from burnish.judge.subject import Subject
+from burnish.judge.widened import transposed_in_pieces
 
 
 def truth(function, *args):
@@ -165,3 +166,11 @@ def test_candidates_share_the_slices_of_the_truth(is_shared, monkeypatch):
     assert bool(replayed) != is_shared
     next(iter(right.values()))[40, 7] *= 1.0001
     assert expectation.grade(expectation.form, right).fault
+
+
+@pytest.mark.parametrize("has_bias", [False, True])
+def test_a_transposed_convolution_in_pieces_is_the_same(device, has_bias):
+    x, weight, bias = (torch.randn(shape, device=device).double() for shape in ((2, 3, 4, 5, 6), (3, 7, 3, 3, 2), 7))
+    arguments = {"input": x, "weight": weight, "bias": bias if has_bias else None, "transposed": True, "groups": 1}
+    arguments |= {"stride": [2, 1, 2], "padding": [1, 1, 0], "dilation": [1, 2, 1], "output_padding": [1, 0, 0]}
+    torch.testing.assert_close(transposed_in_pieces(arguments, 3), torch.convolution(**arguments))

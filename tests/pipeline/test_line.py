@@ -162,6 +162,6 @@ def test_the_profile_counts_work_and_bounds_the_gain(device, frozen):
     entries = {entry.ops: entry for entry in profile.entries}
     layer, convolution = entries["addmm", "gelu"], entries[("convolution",)]
     assert (layer.count, layer.lowered, layer.flops, layer.bytes) == (3, True, 2 * 4 * 16 * 16, 4 * (256 + 16 + 128))
-    assert (convolution.count, convolution.lowered, convolution.flops) == (1, False, 2 * 4 * 2 * 14 * 3)
+    assert (convolution.count, convolution.lowered, convolution.flops) == (1, True, 2 * 4 * 2 * 14 * 3)
     assert sum(entry.share for entry in profile.entries) == pytest.approx(1)
     assert all(entry.best_speedup >= 1 and 0 < entry.roofline_share <= 1 for entry in profile.entries)

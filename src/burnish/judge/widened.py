@@ -40,9 +40,20 @@ def _convolution(**arguments: Any) -> Tensor:
     """As patches and a matmul: cuDNN's float64 kernels are slow for some shapes, transposed ones above all."""
     source, weight = arguments["input"], arguments["weight"]
     unfolded = source.shape[2:].numel() * weight.shape[1:].numel()
-    if source.is_cuda and arguments["groups"] == 1 and unfolded <= _MOST_UNFOLDED:
+    pieces = -(-unfolded // _MOST_UNFOLDED)
+    if source.is_cuda and arguments["groups"] == 1 and pieces <= 1:
         return internals.convolution_without_cudnn(**arguments)
+    if source.is_cuda and arguments["groups"] == 1 and arguments["transposed"] and pieces <= weight.size(1):
+        return transposed_in_pieces(arguments, pieces)
     return torch.convolution(**arguments)
+
+
+def transposed_in_pieces(arguments: Arguments, pieces: int) -> Tensor:
+    """Some of its output channels at a time, since its patches are of those."""
+    weights, bias = arguments["weight"].tensor_split(pieces, 1), arguments["bias"]
+    biases = [None] * pieces if bias is None else bias.tensor_split(pieces)
+    parts = [arguments | {"weight": each.contiguous(), "bias": own} for each, own in zip(weights, biases, strict=True)]
+    return torch.cat([internals.convolution_without_cudnn(**part) for part in parts], 1)
 
 
 def _lstm_layer(**arguments: Any) -> tuple[Tensor, ...]:

@@ -41,7 +41,7 @@ def _regions(regions: tuple[RegionReport, ...]) -> Iterator[RenderableType]:
             text.operators(region.ops),
             str(region.count),
             text.duration(region.reference_seconds),
-            text.duration(region.seconds if region.kernels or region.author else None),
+            text.duration(region.seconds if region.kernels or region.author or not region.reason else None),
             str(region.tried),
             _runs_as(region),
         )
@@ -57,7 +57,7 @@ def _runs_as(region: RegionReport) -> str:
     what = text.counted(len(region.kernels), "kernel") if region.kernels else "PyTorch's operators"
     if region.author:
         return f"{what}, by {text.printable(region.author)}"
-    return what if region.kernels else f"PyTorch: {region.reason}"
+    return what if region.kernels or not region.reason else f"PyTorch: {region.reason}"
 
 
 def _contender(contender: Contender, report: Report) -> tuple[str, ...]:

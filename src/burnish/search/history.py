@@ -11,7 +11,7 @@ import torch
 from burnish.core.plan import Call, Plan, digest
 from burnish.core.problem import Candidate, Problem
 from burnish.core.verdict import Verdict
-from burnish.runtime import toolchain
+from burnish.runtime import hoist, toolchain
 from burnish.search.store import Attempt, Store
 
 
@@ -71,7 +71,12 @@ class History:
 
     def rank(self, attempt: Attempt) -> tuple[bool, float]:
         """Lower is better. Under `force`, kernels alone come before any plan that leaves some work to PyTorch."""
-        return self.force and calls_pytorch(attempt.candidate.plan), attempt.seconds or 0.0
+        return self.force and self.calls_pytorch(attempt.candidate), attempt.seconds or 0.0
+
+    def calls_pytorch(self, candidate: Candidate) -> bool:
+        """At each call: work on frozen weights does not count."""
+        plan = candidate.plan
+        return calls_pytorch(plan) and (not self.problem.frozen or calls_pytorch(hoist(plan)[1]))
 
     def standing(self) -> list[Attempt]:
         """The candidates that ran and that nothing speaks against, oldest first."""

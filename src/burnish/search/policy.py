@@ -9,7 +9,7 @@ from itertools import zip_longest
 from typing import Protocol
 
 from burnish.core.problem import Candidate, Proposer
-from burnish.search.history import History, calls_pytorch
+from burnish.search.history import History
 
 _PATIENCE = 12  # neighbours in a row that bring nothing
 _WORTHWHILE = 0.98  # of the best time so far
@@ -37,8 +37,8 @@ class HillClimb:
 
     def defaults(self) -> Sequence[Candidate]:
         firsts = [offers[0] for offers in self._offers if offers]
-        if self._history.force and all(calls_pytorch(first.plan) for first in firsts):
-            firsts += [start for start in self._starts if not calls_pytorch(start.plan)][:1]
+        if self._history.force and all(map(self._history.calls_pytorch, firsts)):
+            firsts += [start for start in self._starts if not self._history.calls_pytorch(start)][:1]
         return firsts
 
     def suggest(self) -> Sequence[Candidate]:

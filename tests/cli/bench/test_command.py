@@ -1,7 +1,10 @@
 import json
+import subprocess
+import sys
 from dataclasses import replace
 from pathlib import Path
 
+import psutil
 import pytest
 
 from burnish.cli.bench import optimizing, results
@@ -121,3 +124,17 @@ def test_the_published_results_still_open():
     for path in (Path(__file__).parents[3] / "benchmarks/results").glob("h100-level*.json"):
         stored = json.loads(path.read_text())["scores"]
         assert results.document(results.read(path))["scores"]["mean"] == pytest.approx(stored["mean"])
+
+
+def test_a_run_that_is_terminated_leaves_a_file_that_can_be_shown(burnish, problem, tmp_path):
+    problem("suite/1_broken.py", "import torch", "1 / 0")
+    folder = problem("suite/2_hangs.py", "import torch", "import time; time.sleep(600)").parent
+    out = tmp_path / "results.json"
+    command = [sys.executable, "-m", "burnish", "bench", folder, "--device", "cpu", "--out", out]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as run:
+        assert any("1_broken: error" in line for line in run.stderr)
+        workers = psutil.Process(run.pid).children()
+        run.terminate()
+    psutil.wait_procs(workers, 60, None)
+    assert workers and not any(each.is_running() and each.status() != "zombie" for each in workers)
+    assert "of the 1 that have been run" in burnish("bench", folder, "--merge", out).stdout
