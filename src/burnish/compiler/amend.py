@@ -52,7 +52,7 @@ def _among(names: Any, known: Collection[str], noun: str, kind: Any = Mapping | 
 
 def _turned(schedule: Schedule, knobs: Any) -> Schedule:
     for name in _among(knobs, asdict(schedule), "knob", Mapping):
-        kind, least = type(getattr(schedule, name)), int(name not in ("split", "lanewise"))
+        kind, least = type(getattr(schedule, name)), int(getattr(Schedule(), name) > 0)
         if type(knobs[name]) is not kind or not least <= knobs[name] <= 1 << 24:
             raise BurnishError(f"The knob {name} is {knobs[name]!r}. Give a value like {getattr(schedule, name)!r}.")
     return replace(schedule, **knobs)

@@ -22,6 +22,7 @@ HOPELESS = 16
 FEWEST_FILTERS = 4  # in a group, for a matrix unit to be of use
 MOST_SUMMED = 32  # terms, for plain multiply-adds to have a chance against one
 FULL_WIDTH = 128
+SHORTEST_SHARE = 512  # of a matmul's depth
 
 
 def recipes_for(problem: Problem) -> list[str]:
@@ -65,6 +66,18 @@ def _for_matmul(problem: Problem, a: Tensor, b: Tensor) -> list[str]:
     work = (product(a.shape) * b.shape[-2]).typical
     if a.dtype != FLOAT:
         return ["direct", LIBRARY]
-    if work > HOPELESS * WORTH_SPLITTING:
-        return ["halves", LIBRARY]
-    return ["halves", "direct", LIBRARY] if work > WORTH_SPLITTING else ["direct", "halves", LIBRARY]
+    precision = problem.precision
+    ways = ["bfloat16" if precision.bf16 else "halves"]
+    if not precision.bf16 and (shares := _shares(problem, a, b)) > 1:
+        ways.insert(0, f"halves:{shares}")
+    if work <= WORTH_SPLITTING:
+        return ["direct", *ways, LIBRARY]
+    has_a_chance = precision.bf16 or precision.tf32_matmul or work <= HOPELESS * WORTH_SPLITTING
+    return [*ways, *["direct"] * has_a_chance, LIBRARY]
+
+
+def _shares(problem: Problem, a: Tensor, b: Tensor) -> int:
+    """Of the depth, so that full tiles give every multiprocessor one."""
+    tiles = product([*a.shape[:-2], *(x.shape[-2].ceil_over(FULL_WIDTH) for x in (a, b))]).typical
+    most = min(problem.device.cores // tiles, a.shape[-1].typical // SHORTEST_SHARE)
+    return 1 << max(most.bit_length() - 1, 0)

@@ -67,6 +67,7 @@ class Dot:
     var: Var
     matmul: Matmul
     accumulate: bool
+    minor: Var | None = None  # takes all products but the last, which are too small for that truncation to matter
 
 
 @dataclass(frozen=True)
@@ -258,6 +259,11 @@ class _Builder:
         lanewise = self._schedule.lanewise and not matmul
         axes = node.free | node.axes if lanewise else node.free
         vars = tuple(self._var("sums" if matmul else "state", value.dtype, axes) for value in node.state)
+        if matmul and looped and self._schedule.overlap and len(matmul.products) > 1:
+            sums, minor = vars[0], self._var("minor", FLOAT, axes)
+            before.append(Assign((sums, minor), reducer.identity(node.state) * 2))
+            jobs.append(_Job(node.free | node.axes, node.state, lambda _: [Dot(sums, matmul, True, minor)]))
+            return (sums + minor,)
 
         def update(known: Known) -> list[Statement]:
             if matmul:

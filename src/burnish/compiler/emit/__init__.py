@@ -26,6 +26,6 @@ def launch_of(program: Program, device: Device) -> Launch:
         reads=tuple(buffer.name for buffer in nest.reads),
         writes=tuple(buffer.name for buffer in nest.writes),
         sizes=tuple(variable.symbol.name for variable in variables(program)),
-        grid=program.number.extent.size,
+        grid=schedule.resident or program.number.extent.size,
         zeroed=tuple(store.buffer.name for store in nest.stores if store.accumulate),
     )

@@ -28,8 +28,20 @@ class _Triton(Dots):
         for variable, size in self.sizes.items():
             if not is_wide(Index.of(variable)):
                 self.line(f"{size} = tl.cast({size}, tl.int32)")
-        if self.program.blocks:
-            self.line("program = tl.program_id(0)")
+        self._describe_boxes()
+        if resident := self.program.schedule.resident:
+            count = self._index(self.program.number.extent)
+            with self.block(f"for program in tl.range(tl.program_id(0), {count}, {resident}, flatten=True):"):
+                self._program()
+        else:
+            if self.program.blocks:
+                self.line("program = tl.program_id(0)")
+            self._program()
+        helpers = [f"\n@triton.jit\ndef {op}_of(a, b):\n    return {COMBINERS[op]}\n" for op in self._combiners]
+        parameters = ", ".join([*self.buffers.values(), *self.sizes.values()])
+        return "\n".join([HEADER, *helpers, f"\n@triton.jit\ndef {name}({parameters}):", *self.lines, ""])
+
+    def _program(self) -> None:
         for block, place in self.program.blocks.items():
             self.line(f"{block} = {self._index(place)}")
         for tiling in self.tilings.values():
@@ -38,9 +50,6 @@ class _Triton(Dots):
         if self.program.nest.matmuls:
             self._prepare_epilogue()
         self._body(self.program.body)
-        helpers = [f"\n@triton.jit\ndef {op}_of(a, b):\n    return {COMBINERS[op]}\n" for op in self._combiners]
-        parameters = ", ".join([*self.buffers.values(), *self.sizes.values()])
-        return "\n".join([HEADER, *helpers, f"\n@triton.jit\ndef {name}({parameters}):", *self.lines, ""])
 
     def _prepare_epilogue(self) -> None:
         """Tiles as large as the sums keep their frame, or Triton may move them between threads to suit a rare branch.

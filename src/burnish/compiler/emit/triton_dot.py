@@ -2,41 +2,83 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterable, Sequence
+from itertools import chain
+
 from burnish.compiler.emit.triton_values import Frame, Values, type_of
-from burnish.compiler.ir.index import Axis
+from burnish.compiler.ir.index import Axis, Index
 from burnish.compiler.ir.nest import Matmul
 from burnish.compiler.ir.values import FLOAT, Load, Value
-from burnish.compiler.schedule.tiling import windows
+from burnish.compiler.schedule.boxes import Box, box_of
+from burnish.compiler.schedule.tiling import elements, windows
 from burnish.compiler.tiles import Dot, Program, statements
 
 
 class Dots(Values):
     def __init__(self, program: Program) -> None:
         super().__init__(program)
-        self._own_frames |= {s.var: self._sides(s.matmul) for s in statements(program.body) if isinstance(s, Dot)}
+        self._dots = [statement for statement in statements(program.body) if isinstance(statement, Dot)]
+        self._own_frames |= {var: self._sides(d.matmul) for d in self._dots for var in (d.var, d.minor) if var}
+        self._fetches: dict[tuple[Value, Frame], Callable[[], str]] = {}
+
+    def _describe_boxes(self) -> None:
+        """Once for each program. An exact fallback is too rare to be worth that."""
+        for dot in self._dots[:1] if self.program.schedule.tma else ():
+            for value, frame in dict.fromkeys(chain(*self._factors(dot.matmul))):
+                if isinstance(value, Load) and (box := box_of(value, dot.matmul, self.tilings)):
+                    self._describe(value, frame, box)
+
+    def _describe(self, load: Load, frame: Frame, box: Box) -> None:
+        is_transposed = box.contiguous in frame[0]
+        outer, inner = frame[::-1] if is_transposed else frame
+        if inner[-1] is not box.contiguous or not {*outer, *inner} <= box.strides.keys():
+            return
+        axes = [*(axis for axis in box.strides if axis not in outer + inner), *outer, *inner]
+
+        def listed(indices: Iterable[Index]) -> str:
+            return f"[{', '.join(map(self._index, indices))}]"
+
+        def fetch() -> str:
+            text = f"{name}.load({listed(self.tilings[axis].start for axis in axes)})"
+            if len(axes) > 2:
+                text += f".reshape({elements(self.tilings, outer)}, {elements(self.tilings, inner)})"
+            return text + ".T" * is_transposed
+
+        name, start = self.fresh("box"), f" + {box.start}" * bool(box.start.terms)
+        shape, strides = listed(axis.extent for axis in axes), listed(box.strides[axis] for axis in axes)
+        tile = [self.tilings[axis].tile for axis in axes]
+        self.line(f"{name} = tl.make_tensor_descriptor({self.buffers[load.buffer]}{start}, {shape}, {strides}, {tile})")
+        self._fetches[load, frame] = fetch
 
     def _dot(self, dot: Dot) -> None:
         matmul, var = dot.matmul, dot.var.name
-        (rows, columns), depth = self._sides(matmul), (matmul.depth,)
+        pairs = [", ".join(self._operand(*factor, matmul) for factor in pair) for pair in self._factors(matmul)]
+        if not dot.accumulate or len(pairs) == 1:
+            self._multiply(var, pairs, matmul, dot.accumulate)
+            return
+        self._multiply(f"{var}_step", pairs[-1:] if dot.minor else pairs, matmul, accumulate=False)
+        if dot.minor:
+            self._multiply(dot.minor.name, pairs[:-1], matmul, accumulate=True)
+        self.line(f"{var} = tl.fma({var}_step, 1.0, {var})")  # Triton would move a plain sum into the matrix unit
+
+    def _multiply(self, target: str, pairs: Sequence[str], matmul: Matmul, accumulate: bool) -> None:
         precision = f', input_precision="{"tf32" if matmul.is_tf32 else "ieee"}"' if matmul.operands == FLOAT else ""
-        apart = len(matmul.products) > 1
-        sums = var if dot.accumulate and not apart else None
-        pairs = [
-            (self._operand(a, (rows, depth), matmul), self._operand(b, (depth, columns), matmul))
-            for a, b in (pair[::-1] if self.program.schedule.swap else pair for pair in matmul.products)
-        ]
-        for a, b in pairs:
-            target = f"{var}_step" if dot.accumulate and apart else var
-            self.line(f"{target} = tl.dot({a}, {b}{f', {sums}' if sums else ''}{precision})")
-            sums = target
-        if sums != var:
-            self.line(f"{var} += {sums}")
+        for number, pair in enumerate(pairs):
+            self.line(f"{target} = tl.dot({pair}{f', {target}' if accumulate or number else ''}{precision})")
+
+    def _factors(self, matmul: Matmul) -> list[list[tuple[Value, Frame]]]:
+        """Of each product, in the order in which the matrix unit takes them."""
+        (rows, columns), depth = self._sides(matmul), (matmul.depth,)
+        pairs = (pair[::-1] if self.program.schedule.swap else pair for pair in matmul.products)
+        return [[(a, (rows, depth)), (b, (depth, columns))] for a, b in pairs]
 
     def _operand(self, value: Value, frame: Frame, matmul: Matmul) -> str:
         key = frame, value, matmul.operands
         if key not in self.names:
             self._frame = frame
-            if isinstance(value, Load) and value.buffer.dtype == matmul.operands:
+            if fetch := self._fetches.get((value, frame)):
+                text = fetch()
+            elif isinstance(value, Load) and value.buffer.dtype == matmul.operands:
                 text = self._load(value)
             else:
                 text = self._spread(value, frozenset().union(*frame))

@@ -17,18 +17,16 @@ from functools import reduce
 
 import torch
 
-from burnish.compiler.ir.index import Index
-from burnish.compiler.ir.reducers import MAX, SUM, Contraction, Plain
+from burnish.compiler.ir.reducers import MAX, SUM, Contraction
 from burnish.compiler.ir.values import FLOAT, Fallback, Reduce, Value, cast, narrow, op, position, where
-from burnish.compiler.lower.movement import read_padded
+from burnish.compiler.lower.narrowing import WIDEST_SCALE, unscale_for
+from burnish.compiler.lower.operands import aligned, buffer_like
 from burnish.compiler.lower.site import Lowering, Point, Tensor
 
 HALF_BITS = 11
 PEAK = 2.0**15  # every scaled element is below this
 UNDERFLOW = 2.0**-25  # the most that float16 loses of an element below its normal range
 SMALL = 8.0  # a scaled element of at least this size counts towards the lower bound on sum(|a * b|)
-WIDEST_SCALE = 2.0**48  # so that two inverse scales multiply without overflow
-DEPTH_ALIGNMENT = 64  # lines are padded with zeros, so that the main loop needs no mask
 
 
 @dataclass(frozen=True)
@@ -67,31 +65,30 @@ def _is_safe(scaled: Value, a: Halves, row: Point, b: Halves, column: Point, pre
     return harm <= precision * op("max", abs(scaled), bulk)
 
 
-def _split(lowering: Lowering, x: Tensor, count: int) -> Halves:
-    shape = (*x.shape[:-1], x.shape[-1].ceil_over(DEPTH_ALIGNMENT) * DEPTH_ALIGNMENT)
-    at: tuple[Index, ...] = lowering.axes.over(shape)
-    value = read_padded(x, at, 0)
+def _split(lowering: Lowering, source: Tensor, count: int) -> Halves:
+    x = aligned(source)
+    (peaks,) = lowering.reduce("peak", MAX, x.shape, [x.rank - 1], lambda at: (abs(x[at]),))
+    at = lowering.axes.over(x.shape)
+    value, peak = x[at], peaks[at]
 
-    def over_line(reducer: Plain, term: Value) -> Value:
-        return Reduce(reducer, at[-1].free, (cast(term, FLOAT),)).parts[0]
+    def over_line(term: Value) -> Value:
+        return Reduce(SUM, at[-1].free, (cast(term, FLOAT),)).parts[0]
 
-    peak = over_line(MAX, abs(value))
-    binade = op("bitcast", op("bitcast", peak) & 0x7F800000)
-    unscale = op("min", op("max", binade, 1 / WIDEST_SCALE), WIDEST_SCALE) * (2 / PEAK)
+    unscale = unscale_for(peak)
     scaled = value * op("div", 1, unscale)
     high = narrow(scaled, torch.float16)
     keeps_all_bits = 2.0 ** (-14 + HALF_BITS * (count - 1))
-    losses = over_line(SUM, (abs(scaled) < keeps_all_bits) & value.ne(0))
+    losses = over_line((abs(scaled) < keeps_all_bits) & value.ne(0))
     facts = {
         "unscale": unscale,
         "lost": where(peak < 2 * WIDEST_SCALE, losses * UNDERFLOW, math.nan),
-        "norm": over_line(SUM, abs(scaled)),
-        "small": over_line(SUM, abs(scaled) < SMALL) - position(shape[-1] - x.shape[-1], FLOAT),
+        "norm": over_line(abs(scaled)),
+        "small": over_line(abs(scaled) < SMALL) - position(x.shape[-1] - source.shape[-1], FLOAT),
     }
     halves = {"high": high, "low": scaled - high}
     stored = lowering.add(
-        *((lowering.temporary(name, shape, torch.float16), at, halves[name]) for name in list(halves)[:count]),
-        *((lowering.temporary(name, shape[:-1], FLOAT), at[:-1], fact) for name, fact in facts.items()),
+        *((buffer_like(lowering, name, x, torch.float16), at, halves[name]) for name in list(halves)[:count]),
+        *((lowering.temporary(name, x.shape[:-1], FLOAT), at[:-1], fact) for name, fact in facts.items()),
     )
     lowering.keep_last_apart()
     return Halves(stored[:count], *stored[count:])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,16 +11,19 @@ import torch
 from burnish.compiler.ir.index import Index
 from burnish.compiler.ir.node import find
 from burnish.compiler.ir.reducers import SUM, Contraction
-from burnish.compiler.ir.values import FLOAT, Load, Lookup, Reduce, Value
+from burnish.compiler.ir.values import FLOAT, Load, Lookup, Reduce, Value, narrow
 from burnish.compiler.lower.halves import product_of_halves
 from burnish.compiler.lower.movement import read_padded
-from burnish.compiler.lower.site import ONE, Lowering, Point, Rules, Site, Tensor, require
+from burnish.compiler.lower.narrowing import to_tf32
+from burnish.compiler.lower.operands import aligned, buffer_like, in_shares, is_transposed
+from burnish.compiler.lower.site import ONE, ZERO, Lowering, Point, Rules, Site, Tensor, require
 from burnish.core.device import Device
 
 RULES = Rules()
 
 # Both operands are indexed [*batch, line, depth]: `b` is held transposed, so that the two sides are alike.
 Product = Callable[[Point], Value]
+Recipe = Callable[[Lowering, Tensor, Tensor], Product]
 
 
 def panel_width(device: Device) -> int:
@@ -51,10 +55,13 @@ def addmm(site: Site, bias: Tensor | None, a: Tensor, b: Tensor, beta: Any = 1, 
     return lowering.add((lowering.temporary("product", site.shape, site.dtype), at, value))[0]
 
 
-def _recipe(lowering: Lowering, a: Tensor, b: Tensor) -> Callable[[Lowering, Tensor, Tensor], Product]:
+def _recipe(lowering: Lowering, a: Tensor, b: Tensor) -> Recipe:
     if lowering.recipe == "packed" and a.shape[-2] is ONE and _is_matrix(b):
         return _packed  # the microkernel streams packed weights faster than a reduction reads plain ones
-    return RECIPES[lowering.recipe] if _is_matrix(a) and _is_matrix(b) else _summed
+    if not (_is_matrix(a) and _is_matrix(b)):
+        return _summed
+    way, _, shares = lowering.recipe.partition(":")
+    return partial(_in_shares, RECIPES[way], int(shares)) if shares else RECIPES[way]
 
 
 def _is_matrix(x: Tensor) -> bool:
@@ -76,8 +83,24 @@ def _summed(lowering: Lowering, a: Tensor, b: Tensor) -> Product:
 
 
 def _direct(lowering: Lowering, a: Tensor, b: Tensor) -> Product:
-    operands = a.dtype if lowering.device.kind == "cuda" else FLOAT
-    return _contracted(lowering, prologue(lowering, a), prologue(lowering, b), Contraction("add", operands))
+    return _as_permitted(lowering, _operand(lowering, a), _operand(lowering, b))
+
+
+def _as_permitted(lowering: Lowering, a: Tensor, b: Tensor) -> Product:
+    reducer, rounded = permitted(lowering, a.dtype, lowering.precision.tf32_matmul)
+    a, b = (Tensor(x.shape, x.dtype, lambda at, x=x: rounded(x[at])) for x in (a, b))  # type: ignore[misc]
+    return _contracted(lowering, a, b, reducer)
+
+
+def _bfloat16(lowering: Lowering, a: Tensor, b: Tensor) -> Product:
+    require(lowering.precision.bf16)
+
+    def copied(x: Tensor) -> Tensor:
+        copy = lowering.store(x, buffer_like(lowering, "bfloat16", x, torch.bfloat16))
+        lowering.keep_last_apart()
+        return copy
+
+    return _contracted(lowering, copied(aligned(a)), copied(aligned(b)), Contraction("add", torch.bfloat16))
 
 
 def _packed(lowering: Lowering, a: Tensor, b: Tensor) -> Product:
@@ -91,11 +114,41 @@ def _packed_first(lowering: Lowering, a: Tensor, b: Tensor) -> Product:
 
 
 def _halves(lowering: Lowering, a: Tensor, b: Tensor) -> Product:
-    a, b = prologue(lowering, a), prologue(lowering, b)
-    return product_of_halves(lowering, a, b, exact=_contracted(lowering, a, b, Contraction("add", FLOAT)))
+    a, b = _operand(lowering, a), _operand(lowering, b)
+    return product_of_halves(lowering, a, b, exact=_as_permitted(lowering, a, b))
 
 
-RECIPES = {"direct": _direct, "packed": _packed, "packed_first": _packed_first, "halves": _halves}
+def _in_shares(recipe: Recipe, count: int, lowering: Lowering, a: Tensor, b: Tensor) -> Product:
+    """A matmul for each share of the depth, with its own scales and its own check, and then their sum."""
+    a, b = in_shares(_operand(lowering, a), count), in_shares(_operand(lowering, b), count)
+    shape = (*a.shape[:-1], b.shape[-2])
+    shares = lowering.store(Tensor(shape, FLOAT, recipe(lowering, a, b)), lowering.temporary("shares", shape, FLOAT))
+    lowering.keep_last_apart()
+    (sums,) = lowering.reduce("sums", SUM, shape, [len(shape) - 3], lambda at: (shares[at],))
+    return lambda at: sums[(*at[:-2], ZERO, *at[-2:])]
+
+
+RECIPES: dict[str, Recipe] = {
+    "direct": _direct,
+    "packed": _packed,
+    "packed_first": _packed_first,
+    "halves": _halves,
+    "bfloat16": _bfloat16,
+}
+
+
+def permitted(lowering: Lowering, dtype: torch.dtype, tf32: bool) -> tuple[Contraction, Callable[[Value], Value]]:
+    """The fastest product that needs no scaling, and what makes an operand for it."""
+    if lowering.device.kind == "cuda" and dtype == FLOAT and lowering.precision.bf16:
+        return Contraction("add", torch.bfloat16), lambda value: narrow(value, torch.bfloat16)
+    if lowering.device.kind == "cuda" and dtype == FLOAT and tf32:
+        return Contraction("add", FLOAT, is_tf32=True), to_tf32
+    return Contraction("add", dtype if lowering.device.kind == "cuda" else FLOAT), lambda value: value
+
+
+def _operand(lowering: Lowering, x: Tensor) -> Tensor:
+    """A `prologue` that keeps the layout of what it reads."""
+    return prologue(lowering, x.transposed()).transposed() if is_transposed(x) else prologue(lowering, x)
 
 
 def prologue(lowering: Lowering, x: Tensor) -> Tensor:

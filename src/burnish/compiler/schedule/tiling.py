@@ -32,6 +32,9 @@ class Schedule:
     stages: int = 1
     lanewise: bool = False  # a looped reduction keeps a state in every lane, and folds the tile only at the end
     swap: bool = False  # the matrix unit computes the transposed product, so that each thread holds a run of rows
+    tma: bool = False  # the copy engine fetches those operands of a matmul that are plain boxes
+    overlap: bool = False  # of several products, the small ones have sums of their own, and run while the last is added
+    resident: int = 0  # the programs that are started, each to do the work of many in turn; 0 starts all
 
 
 @dataclass(frozen=True)

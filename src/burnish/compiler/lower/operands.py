@@ -1,0 +1,49 @@
+"""A matmul's operands, indexed [*batch, line, depth], and the copies of them that a GPU's matrix unit reads."""
+
+from __future__ import annotations
+
+import torch
+
+from burnish.compiler.axes import step
+from burnish.compiler.ir.index import Index
+from burnish.compiler.ir.nest import volume
+from burnish.compiler.ir.node import find
+from burnish.compiler.ir.values import Buffer, Load
+from burnish.compiler.lower.movement import read_padded
+from burnish.compiler.lower.site import Lowering, Shape, Tensor
+
+DEPTH_ALIGNMENT = 64  # lines are padded with zeros, so that the main loop needs no mask
+SHORTEST_DEPTH = 16
+LINE_ALIGNMENT = 16
+
+
+def is_transposed(x: Tensor) -> bool:
+    """Whether its lines lie side by side in memory, rather than end to end."""
+    (line,), (depth,) = (position.free for position in x.anywhere[-2:])
+    largest = max(find([x[x.anywhere]], Load), key=lambda load: volume(load.free).typical, default=None)
+    return largest is not None and 0 < step(largest.offset, line) < step(largest.offset, depth)
+
+
+def aligned(x: Tensor) -> Tensor:
+    """With the zeros after it that make every row of a copy start on a boundary."""
+    *batch, lines, depth = x.shape
+    unit = min(DEPTH_ALIGNMENT, max(SHORTEST_DEPTH, 1 << (depth.high - 1).bit_length()))
+    lines = lines.ceil_over(LINE_ALIGNMENT) * LINE_ALIGNMENT if is_transposed(x) else lines
+    return Tensor((*batch, lines, depth.ceil_over(unit) * unit), x.dtype, lambda at: read_padded(x, at, 0))
+
+
+def buffer_like(lowering: Lowering, label: str, x: Tensor, dtype: torch.dtype) -> Buffer:
+    """Laid out as `x` is. A matrix unit reads 16-bit operands either way, so no copy need transpose."""
+    if not is_transposed(x):
+        return lowering.temporary(label, x.shape, dtype)
+    buffer = lowering.temporary(label, x.transposed().shape, dtype)
+    *batch, depth, line = buffer.strides
+    return Buffer(buffer.name, x.shape, (*batch, line, depth), dtype)
+
+
+def in_shares(x: Tensor, count: int) -> Tensor:
+    """The depth cut into shares, which become the last dimension of the batch."""
+    *batch, lines, depth = x.shape
+    length = depth.ceil_over(count * DEPTH_ALIGNMENT) * DEPTH_ALIGNMENT
+    shape: Shape = (*batch, Index.of(count), lines, length)
+    return Tensor(shape, x.dtype, lambda at: read_padded(x, (*at[:-3], at[-2], at[-3] * length + at[-1]), 0))
