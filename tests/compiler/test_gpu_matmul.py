@@ -1,0 +1,107 @@
+"""The knobs, recipes and precisions of matmuls on a GPU."""
+
+import math
+from dataclasses import replace
+
+import pytest
+import torch
+import torch.nn.functional as F
+from compiling import TARGETS, check, compiled, placed, problems, run, traced
+
+from burnish.compiler.compile import Settings, compile_problem
+from burnish.compiler.recipes import recipes_for
+from burnish.core.plan import Launch
+from burnish.core.precision import Precision
+
+GPU_TARGETS = TARGETS[1:]
+TF32, BF16 = Precision(tf32_matmul=True), Precision(bf16=True)
+
+
+def chosen(recipe, precision=None, **knobs):
+    def choose(problem):
+        problem = replace(problem, precision=precision or problem.precision)
+        kernels = [kernel for kernel in compile_problem(problem, Settings(recipe)).kernels if kernel.nest.matmuls]
+        schedules = {kernel.name: replace(kernel.program.schedule, **knobs) for kernel in kernels}
+        return compile_problem(problem, Settings(recipe, schedules=schedules))
+
+    return choose
+
+
+def source(plan):
+    (kernel,) = (step.kernel for step in plan.steps if isinstance(step, Launch) and "matmul" in step.kernel.name)
+    return kernel.source
+
+
+def large(*shapes):
+    return [torch.empty(shape, device="meta") for shape in shapes]
+
+
+LAYOUTS = {
+    "plain": (torch.mm, [(37, 150), (150, 45)]),
+    "both_transposed": (lambda a, b: a.T @ b.T, [(150, 37), (45, 150)]),
+    "computed_and_transposed": (lambda a, b: a.sigmoid().T @ b.tanh(), [(150, 37), (150, 45)]),
+    "batched": (torch.bmm, [(2, 37, 70), (2, 70, 20)]),
+    "pooled": (lambda a, b: F.max_pool1d(F.linear(a, b), 2).sum(1), [(20, 130), (72, 130)]),
+    "shallow": (torch.mm, [(70, 9), (9, 45)]),
+}
+
+
+@pytest.mark.parametrize("target", GPU_TARGETS)
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_resident_programs_fetch_boxes_in_every_layout(layout, target):
+    function, shapes = LAYOUTS[layout]
+    choose = chosen("halves", rows=32, columns=32, tma=True, overlap=True, resident=3)
+    plan = check(function, [torch.randn(shape) for shape in shapes], target, choose=choose)
+    assert source(plan).count("make_tensor_descriptor") == 4
+
+
+@pytest.mark.parametrize("target", GPU_TARGETS)
+@pytest.mark.parametrize(
+    ("view", "boxes"),
+    [
+        (lambda a: a[:, 8:48], 2),
+        (lambda a: a[:, 3:43], 1),
+        (lambda a: a[:, ::2], 1),
+        (lambda a: a[:, :40].flip(0), 1),
+        (lambda a: a.flatten()[: 20 * 41].view(20, 41)[:, :40], 1),
+        (lambda a: F.pad(a[:, :32], (0, 8)), 1),
+    ],
+)
+def test_only_an_aligned_box_goes_to_the_copy_engine(view, boxes, target):
+    tensors = [torch.randn(20, 80).half(), torch.randn(40, 24).half()]
+    plan = check(lambda a, b: view(a) @ b, tensors, target, choose=chosen("direct", tma=True))
+    assert source(plan).count("make_tensor_descriptor") == boxes
+
+
+@pytest.mark.parametrize("target", GPU_TARGETS)
+def test_each_share_of_the_depth_has_its_own_check(target):
+    scales = torch.cat([torch.ones(128), torch.logspace(-12, 12, 172)])
+    a, b = placed([torch.randn(20, 300) * scales, torch.randn(300, 24) / scales[:, None]], target)
+    a[3, 200] = math.inf
+    (result,) = run(compiled(torch.mm, [a, b], target, choose=chosen("halves:3")), [a, b], target)
+    a, b = a.double(), b.double()
+    assert (((result - a @ b).abs() <= 2**-20 * (a.abs() @ b.abs())) | (result == a @ b)).all()
+
+
+@pytest.mark.parametrize("target", GPU_TARGETS)
+@pytest.mark.parametrize(("recipe", "precision"), [("direct", TF32), ("direct", BF16), ("bfloat16", BF16)])
+def test_operands_are_rounded_as_permitted_and_sums_are_not(recipe, precision, target):
+    def rounded(x):
+        return (x.bfloat16() if precision.bf16 else x.half()).double()
+
+    a, b = placed([torch.randn(20, 100), torch.randn(100, 27)], target)
+    (result,) = run(compiled(torch.mm, [a, b], target, choose=chosen(recipe, precision)), [a, b], target)
+    torch.testing.assert_close(result, (rounded(a) @ rounded(b)).float(), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("shapes", "precision", "first"),
+    [
+        ([(256, 1 << 19), (1 << 19, 256)], Precision(), "halves:32"),
+        ([(4096, 4096), (4096, 4096)], Precision(), "halves"),
+        ([(4096, 4096), (4096, 4096)], BF16, "bfloat16"),
+    ],
+)
+def test_the_first_recipe_suits_the_shape_and_the_precision(shapes, precision, first):
+    _, (problem,) = problems(traced(torch.mm, large(*shapes), "interpreter"), "interpreter")
+    assert recipes_for(replace(problem, precision=precision))[0] == first
