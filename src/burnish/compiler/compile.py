@@ -83,8 +83,9 @@ def _pieces(problem: Problem, settings: Settings) -> list[Call | Plan]:
 
 def _stages(name: str, nest: Nest, model: Model, settings: Settings) -> Iterator[Scheduled]:
     schedule = settings.schedules.get(name) or model.default(nest)
-    tilings = model.tilings(nest, schedule)
-    first, second = in_stages(nest, tilings, name)
+    unrolled = model.unrolled(nest, schedule)
+    tilings = model.tilings(unrolled, schedule)
+    first, second = in_stages(unrolled, tilings, name)
     yield Scheduled(name, nest, to_tiles(first, schedule, tilings))
     if second:
         yield from _stages(f"{name}_rest", second, model, settings)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 
 from burnish.compiler.emit.triton_dot import Dots
 from burnish.compiler.emit.triton_values import COMBINERS, is_wide, literal, type_of
@@ -13,6 +13,7 @@ from burnish.compiler.ir.node import find
 from burnish.compiler.ir.reducers import identity
 from burnish.compiler.ir.values import Const, Load, Lookup
 from burnish.compiler.tiles import Assign, Dot, Fold, Loop, Program, Statement, When, operands, statements
+from burnish.compiler.unroll import first_of_each_row
 
 HEADER = "import triton\nimport triton.language as tl\nfrom triton.language.extra import libdevice\n"
 
@@ -69,7 +70,9 @@ class _Triton(Dots):
                     if is_vector and load.free <= nest.matmuls[0].reduce.free - looped and load in nest.epilogue:
                         self._value(load)
 
-    def _body(self, body: Iterable[Statement]) -> None:
+    def _body(self, body: Sequence[Statement]) -> None:
+        if self.program.schedule.unroll and self.program.schedule.stages > 1:
+            self._fetch_ahead(body)
         for statement in body:
             match statement:
                 case Assign():
@@ -79,6 +82,10 @@ class _Triton(Dots):
                 case Dot():
                     self._dot(statement)
                 case Store():
+                    # No load may move above a store, so all members of a patch are computed before the first leaves.
+                    for other in body:
+                        if isinstance(other, Store) and other.buffer == statement.buffer:
+                            self._value(other.value)
                     self._store(statement)
                 case Loop():
                     self._loop(statement)
@@ -88,6 +95,14 @@ class _Triton(Dots):
                         was_rare, self._is_rare = self._is_rare, True
                         self._body(inner)
                         self._is_rare = was_rare
+
+    def _fetch_ahead(self, body: Sequence[Statement]) -> None:
+        """To save registers the assembler would wait for each row of a patch in turn. But it heeds a barrier."""
+        loads = find((root for statement in body for root in operands(statement)), Load)
+        if len(first := first_of_each_row(loads)) > 1:
+            for load in first:
+                self._value(load)
+            self.line("tl.debug_barrier()")
 
     def _loop(self, loop: Loop) -> None:
         """Triton overlaps loads with work only in an innermost loop, so a matmul's steps and depth share one."""

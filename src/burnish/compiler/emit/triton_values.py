@@ -147,12 +147,16 @@ class Values(Writer):
     def _address(self, access: Load | Store) -> str:
         """What is the same for a whole tile is added first, and then one dimension's share at a time."""
         shares: dict[tuple[int, ...], Index] = {}
-        for atoms, factor in access.offset.terms:
+        # Added last, a constant becomes part of the instruction, and the taps of a window share one address.
+        constant = (
+            sum(factor for atoms, factor in access.offset.terms if not atoms) if self.program.schedule.unroll else 0
+        )
+        for atoms, factor in (access.offset - constant).terms:
             term = Index(((atoms, factor),))
             dims = tuple(number for number, dim in enumerate(self._frame) if term.free.intersection(dim))
             shares[dims] = Index((*shares[dims].terms, *term.terms)) if dims in shares else term
         parts = (grouped(self._index(shares[dims])) for dims in sorted(shares, key=lambda dims: (len(dims), dims)))
-        address = " + ".join([self.buffers[access.buffer], *parts])
+        address = " + ".join([self.buffers[access.buffer], *parts, *[str(constant)] * bool(constant)])
         spans = self.program.tiled(access.offset.free)
         if spans != self.program.tiled(access.free) or (self._frame and not spans):
             address += f" + tl.zeros({self._shape(access.free)}, tl.int32)"

@@ -89,7 +89,7 @@ class Nest(Node):
 
     @property
     def writes(self) -> tuple[Buffer, ...]:
-        return tuple(store.buffer for store in self.stores)
+        return tuple(dict.fromkeys(store.buffer for store in self.stores))
 
     @cached_property
     def contexts(self) -> dict[Node, frozenset[Axis]]:

@@ -6,11 +6,11 @@ from collections.abc import Iterator
 
 from burnish.compiler.ir.nest import Nest
 from burnish.compiler.schedule.gpu_convolution import GpuConvolutions
-from burnish.compiler.schedule.gpu_loops import GpuLoops
+from burnish.compiler.schedule.gpu_windows import GpuWindows
 from burnish.compiler.schedule.tiling import Schedule
 
 
-class Gpu(GpuConvolutions, GpuLoops):
+class Gpu(GpuConvolutions, GpuWindows):
     terms_for_a_store = 400
 
     def fits(self, nest: Nest, schedule: Schedule) -> bool:

@@ -59,6 +59,10 @@ class Model:
     def fits(self, nest: Nest, schedule: Schedule) -> bool:
         raise NotImplementedError
 
+    def unrolled(self, nest: Nest, schedule: Schedule) -> Nest:
+        """The nest that the schedule cuts into tiles."""
+        return nest
+
     def tilings(self, nest: Nest, schedule: Schedule) -> Tilings:
         return tilings_of(nest, schedule, self.device)
 

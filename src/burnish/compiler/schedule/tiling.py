@@ -35,6 +35,7 @@ class Schedule:
     tma: bool = False  # the copy engine fetches those operands of a matmul that are plain boxes
     overlap: bool = False  # of several products, the small ones have sums of their own, and run while the last is added
     resident: int = 0  # the programs that are started, each to do the work of many in turn; 0 starts all
+    unroll: int = 0  # the most taps of a window that are written out, for a patch of `rows` results in each lane
 
 
 @dataclass(frozen=True)
