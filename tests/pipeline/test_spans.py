@@ -32,7 +32,7 @@ def layers(x, *weights):
 
 
 def effects(x, w, v):
-    y = F.dropout(x.cumsum(0), 0.5, training=True).sort().values
+    y = F.dropout(x.lgamma(), 0.5, training=True).sort().values
     x.add_(1)
     return y.view(-1)
 
@@ -65,7 +65,7 @@ def test_layers_that_share_a_mask_are_no_loop():
 
 def test_no_span_draws_or_writes_to_an_input():
     _, _, spans, _ = surveyed(effects)
-    assert {"cumsum", "sort"} <= {op for span in spans for op in op_names(span.region.reference)}
+    assert {"lgamma", "sort"} <= {op for span in spans for op in op_names(span.region.reference)}
     assert not any(step.has_effects for span in spans for step in span.region.reference.steps)
 
 
@@ -99,8 +99,6 @@ def test_the_choice_among_overlapping_spans_gains_most():
 
 
 def test_a_constant_does_not_cut_a_span_and_a_broadcast_result_is_not_offered():
-    assert "cumsum burnish.literal mul" in offered(
-        surveyed(lambda x: x.cumsum(0) * torch.tensor([1.0, 2]), [(8, 2)])[2]
-    )
-    spans = surveyed(lambda x: x.cumsum(0).expand(3, 8, 2), [(8, 2)])[2]
+    assert "lgamma burnish.literal mul" in offered(surveyed(lambda x: x.lgamma() * torch.tensor([1.0, 2]), [(8, 2)])[2])
+    spans = surveyed(lambda x: x.lgamma().expand(3, 8, 2), [(8, 2)])[2]
     assert [span.region.reference.specs[span.region.reference.outputs[0]].shape for span in spans] == [(8, 2)]

@@ -20,7 +20,7 @@ def normalized(nest: Nest) -> Nest:
     return nest.substituted({axis: Index.of(Axis((n,), axis.extent)) for n, axis in enumerate(order)})
 
 
-def split_for(nodes: Iterable[Node], ragged: bool = False) -> dict[Axis, Index]:
+def split_for(nodes: Iterable[Node], ragged: bool = False, whole: frozenset[Axis] = frozenset()) -> dict[Axis, Index]:
     """A split of one axis that takes a division out of these nodes. Empty when none does.
 
     A `ragged` one may run past the end of the axis, and is to be made by `stretched`.
@@ -28,7 +28,7 @@ def split_for(nodes: Iterable[Node], ragged: bool = False) -> dict[Axis, Index]:
     for division in nodes:
         if not isinstance(division, Division):
             continue
-        for axis in sorted(division.numerator.free):
+        for axis in sorted(division.numerator.free - whole):
             stride = division.numerator.stride(axis)
             inner = stride and division.divisor.exactly_over(stride)
             outer = inner and axis.extent.exactly_over(inner)
@@ -86,7 +86,7 @@ def step(offset: Index, axis: Axis) -> float:
 
 def _split_for_accesses(nest: Nest) -> dict[Axis, Index]:
     # A matmul's operands may be packed in panels, which is no reason to cut up its tile.
-    return split_for(nest.epilogue)
+    return split_for(nest.epilogue, whole=nest.scanned)
 
 
 def _merge(nest: Nest) -> dict[Axis, Index]:

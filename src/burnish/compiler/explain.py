@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from burnish.compiler.compile import Compiled
 from burnish.compiler.ir.nest import Store
 from burnish.compiler.ir.show import Printer, show_axes, show_nest
-from burnish.compiler.tiles import Assign, Dot, Fold, Loop, Program, Statement, When, operands
+from burnish.compiler.tiles import Assign, Dot, Fold, Loop, Program, Running, Statement, When, operands
 from burnish.core.source import show
 
 
@@ -38,6 +38,8 @@ def _body(body: Iterable[Statement], printer: Printer, indent: str) -> None:
                 text = f"{', '.join(var.name for var in statement.vars)} = {text}"
             case Fold():
                 text = f"{statement.var} = fold {statement.operation} over {show_axes(statement.axes)} of {text}"
+            case Running():
+                text = f"scan {', '.join(map(str, statement.vars))} along {statement.axis} with {statement.reducer}"
             case Dot():
                 text = f"{statement.var} {'+' * statement.accumulate}= dot over {statement.matmul.depth} of {text}"
             case Loop():

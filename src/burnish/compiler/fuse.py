@@ -15,6 +15,7 @@ from burnish.compiler.ir.index import Axis, Index, flatten, unflatten
 from burnish.compiler.ir.nest import Nest, Store, volume
 from burnish.compiler.ir.node import Node, find, rewrite, walk
 from burnish.compiler.ir.values import Buffer, Fallback, Load, Reduce, padded
+from burnish.compiler.lining import turned, unpadded
 
 Point = dict[Axis, Index]
 
@@ -127,13 +128,16 @@ def _repeated_in(reader: Nest, producer: Nest) -> Nest:
 
 def _moved_into(reader: Nest, producer: Nest, also_store: Sequence[Store]) -> Nest | None:
     """Costly work is done once, so the reader must load all at the same point, and each element once if at all."""
+    if producer.scanned:
+        reader = turned(reader, producer)
+        reader, producer = (reader, producer) if also_store else unpadded(reader, producer)
     while True:
         loads = [load for load in reader.loads if load.buffer in producer.writes]
         points = [_point(producer, load) for load in loads]
         indices = list(walk(index for point in points for index in point.values()))
-        if change := split_for(indices):
+        if change := split_for(indices, whole=reader.scanned):
             reader = reader.substituted(change)
-        elif not reader.matmuls and (change := split_for(indices, ragged=True)):
+        elif not reader.matmuls and (change := split_for(indices, ragged=True, whole=reader.scanned)):
             reader = stretched(reader, change, unmasked=producer.writes)
         else:
             break
@@ -141,6 +145,8 @@ def _moved_into(reader: Nest, producer: Nest, also_store: Sequence[Store]) -> Ne
     if any(other != point for other in points) or any(load.mask.margins for load in loads):
         return None
     if not _is_one_to_one(point) and (also_store or not _never_repeats(point)):
+        return None
+    if not all(isinstance(point[axis].atom, Axis) for axis in producer.scanned):
         return None
     moved = producer.substituted(point | _shared_axes(reader, producer, loads))
     if [bool(matmul.rows) for matmul in moved.matmuls] != [bool(matmul.rows) for matmul in producer.matmuls]:
@@ -182,7 +188,7 @@ def _never_repeats(point: Point) -> bool:
 
 def _shared_axes(reader: Nest, producer: Nest, loads: Sequence[Load]) -> Point:
     """The producer's reduced axes in terms of the reader's: those it is broadcast over, or another reduction's."""
-    if producer.matmuls or not producer.reduced:
+    if producer.matmuls or producer.scanned or not producer.reduced:
         return {}
     context = frozenset().union(*(reader.contexts[load] for load in loads))
     siblings = (reduce.axes for reduce in reader.reduces if not reduce.axes & context)
@@ -208,7 +214,7 @@ def _flattened(axes: Sequence[Axis]) -> Index:
 
 def _is_legal(kernel: Nest) -> bool:
     """Whether loops can be made of it. A matmul's tile is the whole kernel's, and its operands are elementwise."""
-    if kernel.loop_order is None:
+    if kernel.loop_order is None or (kernel.scanned and kernel.matmuls):
         return False
     if not kernel.matmuls:
         return True

@@ -19,8 +19,8 @@ from burnish.compiler.axes import step
 from burnish.compiler.ir.index import Axis, Coordinate, Index, product, unflatten
 from burnish.compiler.ir.nest import Matmul, Nest, Store, volume
 from burnish.compiler.ir.node import N, Node, find, replace_nodes, walk
-from burnish.compiler.ir.reducers import State
-from burnish.compiler.ir.values import FLOAT, Const, Fallback, Load, Reduce, Value, position
+from burnish.compiler.ir.reducers import Reducer, State
+from burnish.compiler.ir.values import FLOAT, Const, Fallback, Load, Mask, Reduce, Scan, Value, const, position, where
 from burnish.compiler.schedule.tiling import Schedule, Tilings
 
 
@@ -61,6 +61,15 @@ class Fold:
 
 
 @dataclass(frozen=True)
+class Running:
+    """In place, each lane's state becomes that of all the tile's lanes up to it along an axis."""
+
+    vars: tuple[Var, ...]
+    reducer: Reducer
+    axis: Axis
+
+
+@dataclass(frozen=True)
 class Dot:
     """One tile of a matmul. Several products are summed from zero first, since a matrix unit truncates as it adds."""
 
@@ -88,7 +97,7 @@ class When:
     body: tuple[Statement, ...]
 
 
-Statement = Assign | Fold | Dot | Store | Loop | When
+Statement = Assign | Fold | Running | Dot | Store | Loop | When
 
 
 @dataclass(frozen=True)
@@ -194,6 +203,7 @@ class _Builder:
         self._looped = [axis for axis in nest.loop_order or () if tilings[axis].is_looped]
         self._limits = {axis: limit for matmul in nest.matmuls for axis, limit in matmul.limits.items()}
         self._passes: Counter[Axis] = Counter()
+        self._carries: dict[Axis, list[Statement]] = {}  # what the scans in an axis's open loop start from
 
     def block(self, jobs: Sequence[_Job], inside: frozenset[Axis], known: Known) -> list[Statement]:
         """Each reduction goes in the outermost loop that it can, and those that are ready together share loops."""
@@ -213,7 +223,8 @@ class _Builder:
             # Every other pass runs backwards, and so begins with what is still in the cache.
             self._passes[axis] += 1
             inner = tuple(self.block(members, inside | {axis}, dict(known)))
-            body.append(Loop(axis, inner, self._passes[axis] % 2 == 0, self._limits.get(axis)))
+            carries = self._carries.pop(axis, [])
+            body += [*carries, Loop(axis, inner, self._passes[axis] % 2 == 0 and not carries, self._limits.get(axis))]
         return body
 
     def _waiting(self, roots: Iterable[Node], inside: frozenset[Axis], known: Known) -> list[Node]:
@@ -231,6 +242,8 @@ class _Builder:
         for node in nodes:
             if isinstance(node, Fallback):
                 results[node] = self._fallback(node, before, inside, known)
+            elif isinstance(node, Scan):
+                results[node] = self._scan(node, before, known)
             elif isinstance(node, Reduce):
                 results[node] = self._reduce(node, before, jobs, after, known)
         body = before + self.block(jobs, inside, known) + after
@@ -248,6 +261,25 @@ class _Builder:
             safe = abs(total) < math.inf
         body.append(When(~safe, tuple(self.block([again], inside, dict(known)))))
         return (var,)
+
+    def _scan(self, node: Scan, body: list[Statement], known: Known) -> State:
+        (axis,), reducer = node.axes, node.reducer
+        tiling = self._tilings[axis]
+        vars = tuple(self._var("running", value.dtype, node.free) for value in node.state)
+        body.append(Assign(vars, _all_resolved(node.state, known)))
+        body += [Running(vars, reducer, axis)] * (tiling.tile > 1)
+        if not tiling.is_looped:
+            return vars
+        carry = tuple(self._var("carry", var.dtype, node.free - node.axes) for var in vars)
+        self._carries.setdefault(axis, []).append(Assign(carry, reducer.identity(vars)))
+        body.append(Assign(vars, reducer.combine(carry, vars)))
+        # The last lane, and not a fold of the terms, which would multiply them out of their order.
+        is_last = Mask.of([Index.of(axis) - tiling.start - (tiling.tile - 1)])
+        ends = tuple(self._var("last", var.dtype, var.free) for var in carry) if tiling.tile > 1 else vars
+        for end, var in zip(ends, vars, strict=True) if tiling.tile > 1 else ():
+            body.append(Fold(end, "add", where(is_last, var, const(0, var.dtype)), node.axes, frozenset()))
+        body.append(Assign(carry, ends))
+        return vars
 
     def _reduce(
         self, node: Reduce, before: list[Statement], jobs: list[_Job], after: list[Statement], known: Known

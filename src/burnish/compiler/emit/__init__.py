@@ -5,6 +5,7 @@ from __future__ import annotations
 from burnish.compiler.emit import cpp, triton
 from burnish.compiler.emit.writer import variables
 from burnish.compiler.ir.reducers import Extreme, OnlineSoftmax, Plain, Welford
+from burnish.compiler.ir.values import Scan
 from burnish.compiler.tiles import Program
 from burnish.core.device import Device
 from burnish.core.plan import Kernel, Launch
@@ -14,7 +15,7 @@ _LABELS = {Plain: "reduce", Extreme: "extreme", Welford: "moments", OnlineSoftma
 
 def launch_of(program: Program, device: Device) -> Launch:
     nest, schedule = program.nest, program.schedule
-    labels = (_LABELS.get(type(reduce.reducer), "matmul") for reduce in nest.reduces)
+    labels = ("scan" if isinstance(r, Scan) else _LABELS.get(type(r.reducer), "matmul") for r in nest.reduces)
     name = "_".join(dict.fromkeys(labels)) or "elementwise"
     name += "_kernel"
     if device.kind == "cuda":

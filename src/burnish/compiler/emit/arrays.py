@@ -10,7 +10,7 @@ from itertools import count
 from burnish.compiler.ir.nest import Store
 from burnish.compiler.ir.node import Node, replace_nodes, walk
 from burnish.compiler.ir.values import Op, Value
-from burnish.compiler.tiles import Assign, Dot, Fold, Loop, Program, Statement, Var, When, operands
+from burnish.compiler.tiles import Assign, Dot, Fold, Loop, Program, Running, Statement, Var, When, operands
 
 CHEAP = {"add", "sub", "mul", "abs", "max", "min", "where", "cast", "lt", "le", "eq", "ne", "and", "or", "not"}
 MOST_CHEAP_OPERATIONS = 2  # that are done again sooner than stored and loaded
@@ -60,7 +60,7 @@ def _roots(statement: Statement) -> tuple[Node, ...]:
     return () if isinstance(statement, Dot | When) else operands(statement)
 
 
-def _using(statement: Assign | Fold | Dot | Store, arrays: dict[Node, Node]) -> Statement:
+def _using(statement: Assign | Fold | Running | Dot | Store, arrays: dict[Node, Node]) -> Statement:
     def changed(value: Value) -> Value:
         return replace_nodes(value, arrays)
 

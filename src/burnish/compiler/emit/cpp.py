@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
 from burnish.compiler.emit.arrays import with_arrays
+from burnish.compiler.emit.cpp_scan import print_running
 from burnish.compiler.emit.cpp_values import CALLS, INFIX, TYPES, Place, Values, literal
 from burnish.compiler.emit.writer import first_position, trip_limits
 from burnish.compiler.ir.index import Axis, Index, flatten
@@ -17,7 +18,7 @@ from burnish.compiler.ir.values import FLOAT, Load, Lookup, Value, op
 from burnish.compiler.lower.matmul import panel_width
 from burnish.compiler.schedule.model import SMALL_KERNEL
 from burnish.compiler.schedule.tiling import elements
-from burnish.compiler.tiles import Assign, Dot, Fold, Loop, Program, Statement, Var, When, statements
+from burnish.compiler.tiles import Assign, Dot, Fold, Loop, Program, Running, Statement, Var, When, statements
 from burnish.core.device import Device
 
 HEADER = "#include <burnish/kernel.h>\n\nusing namespace burnish;\n"
@@ -78,6 +79,8 @@ class _Cpp(Values):
                     self._fold([fold for fold in run if isinstance(fold, Fold)])
                 case Store():
                     self._store([store for store in run if isinstance(store, Store)])
+                case Running() as running:
+                    print_running(self, running, self._over, self._lanes_in_vector)
                 case Dot() as dot:
                     self._dot(dot)
                 case Loop() as loop:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from burnish.compiler.emit.triton_dot import Dots
+from burnish.compiler.emit.triton_scan import Scans
 from burnish.compiler.emit.triton_values import COMBINERS, is_wide, literal, type_of
 from burnish.compiler.emit.writer import first_position, grouped, trip_limits
 from burnish.compiler.ir.index import Index
@@ -12,7 +13,7 @@ from burnish.compiler.ir.nest import Store
 from burnish.compiler.ir.node import find
 from burnish.compiler.ir.reducers import identity
 from burnish.compiler.ir.values import Const, Load, Lookup
-from burnish.compiler.tiles import Assign, Dot, Fold, Loop, Program, Statement, When, operands, statements
+from burnish.compiler.tiles import Assign, Dot, Fold, Loop, Program, Running, Statement, When, operands, statements
 from burnish.compiler.unroll import first_of_each_row
 
 HEADER = "import triton\nimport triton.language as tl\nfrom triton.language.extra import libdevice\n"
@@ -22,7 +23,7 @@ def emit(program: Program, name: str) -> str:
     return _Triton(program).source(name)
 
 
-class _Triton(Dots):
+class _Triton(Scans, Dots):
     _is_rare = False  # whether this is code that few tiles run
 
     def source(self, name: str) -> str:
@@ -40,7 +41,9 @@ class _Triton(Dots):
             self._program()
         helpers = [f"\n@triton.jit\ndef {op}_of(a, b):\n    return {COMBINERS[op]}\n" for op in self._combiners]
         parameters = ", ".join([*self.buffers.values(), *self.sizes.values()])
-        return "\n".join([HEADER, *helpers, f"\n@triton.jit\ndef {name}({parameters}):", *self.lines, ""])
+        return "\n".join(
+            [HEADER, *helpers, *self._functions, f"\n@triton.jit\ndef {name}({parameters}):", *self.lines, ""]
+        )
 
     def _program(self) -> None:
         for block, place in self.program.blocks.items():
@@ -79,6 +82,8 @@ class _Triton(Dots):
                     self._assign(statement)
                 case Fold():
                     self._fold(statement)
+                case Running():
+                    self._running(statement)
                 case Dot():
                     self._dot(statement)
                 case Store():

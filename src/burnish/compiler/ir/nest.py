@@ -13,7 +13,7 @@ import torch
 from burnish.compiler.ir.index import Axis, Index, product
 from burnish.compiler.ir.node import Node, find, rewrite, walk
 from burnish.compiler.ir.reducers import Contraction
-from burnish.compiler.ir.values import Buffer, Fallback, Load, Mask, Op, Reduce, Value
+from burnish.compiler.ir.values import Buffer, Fallback, Load, Mask, Op, Reduce, Scan, Value
 
 
 @dataclass(frozen=True, eq=False)
@@ -106,6 +106,10 @@ class Nest(Node):
         return frozenset().union(*(reduce.axes for reduce in self.reduces))
 
     @cached_property
+    def scanned(self) -> frozenset[Axis]:
+        return frozenset().union(*(reduce.axes for reduce in self.reduces if isinstance(reduce, Scan)))
+
+    @cached_property
     def shared(self) -> frozenset[Axis]:
         """Axes along which a reduction's result is broadcast. One program must cover each, or repeat the work."""
         return frozenset().union(*(self.contexts[r] - r.free for r in self.epilogue if isinstance(r, Reduce)))
@@ -140,7 +144,7 @@ class Nest(Node):
 
     def _ordered(self, without: frozenset[Axis]) -> list[Axis] | None:
         axes = [axis for axis in self.axes if axis not in without]
-        inside = {axis: {a for r in self.reduces if axis in r.axes for a in r.free - without} for axis in axes}
+        inside = {axis: {a for r in self.reduces if axis in r.axes for a in r.free - r.axes - without} for axis in axes}
         order: list[Axis] = []
         while ready := [axis for axis in axes if axis not in order and inside[axis] <= set(order)]:
             order.append(ready[0])

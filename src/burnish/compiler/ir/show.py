@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from burnish.compiler.ir.index import Atom, Axis, Index
 from burnish.compiler.ir.nest import Nest, Store
 from burnish.compiler.ir.node import Node, walk
-from burnish.compiler.ir.values import Const, Fallback, Load, Lookup, Mask, Op, Part, Position, Reduce
+from burnish.compiler.ir.values import Const, Fallback, Load, Lookup, Mask, Op, Part, Position, Reduce, Scan
 
 
 class Printer:
@@ -50,7 +50,8 @@ class Printer:
                 to = node.through or (node.dtype if "cast" in node.name else None)
                 return f"{node.name}({', '.join(children + [str(to).removeprefix('torch.')] * bool(to))})"
             case Reduce():
-                return f"{node.reducer} over {show_axes(node.axes)} of ({', '.join(children[len(node.axes) :])})"
+                span = f"{'up to' if isinstance(node, Scan) else 'over'} {show_axes(node.axes)}"
+                return f"{node.reducer} {span} of ({', '.join(children[len(node.axes) :])})"
             case Part():
                 return f"{children[0]}.{node.number}"
             case Fallback():

@@ -234,7 +234,7 @@ class Reduce(Node):
 
     def rebuilt(self, new: Callable[[Any], Any]) -> Node:
         axes = frozenset().union(*(new(axis).free for axis in self.axes))
-        return Reduce(self.reducer, axes, tuple(map(new, self.state)))
+        return type(self)(self.reducer, axes, tuple(map(new, self.state)))
 
     @cached_property
     def free(self) -> frozenset[Axis]:
@@ -243,6 +243,14 @@ class Reduce(Node):
     @property
     def parts(self) -> tuple[Value, ...]:
         return tuple(Part(self, number) for number in range(len(self.state)))
+
+
+class Scan(Reduce):
+    """A reduction along one axis that gives the state reached at each point. That axis is never split or reordered."""
+
+    @cached_property
+    def free(self) -> frozenset[Axis]:
+        return self.axes.union(*(value.free for value in self.state))
 
 
 @dataclass(frozen=True, eq=False)

@@ -10,7 +10,7 @@ import torch
 from burnish.compiler.internals import TorchDispatchMode, decomposition_table, tree_leaves, tree_map
 from burnish.compiler.ir.index import Index
 from burnish.compiler.ir.values import COMPUTED_AS
-from burnish.compiler.lower import convolution, elementwise, matmul, movement, pools, reductions, resampling
+from burnish.compiler.lower import convolution, elementwise, matmul, movement, pools, reductions, resampling, scans
 from burnish.compiler.lower.site import Site, Tensor, Unsupported, require
 
 RULES = (
@@ -21,6 +21,7 @@ RULES = (
     | convolution.RULES
     | pools.RULES
     | resampling.RULES
+    | scans.RULES
 )
 
 # A decomposition longer than this is an algorithm, and the library's own kernel for it will be better.

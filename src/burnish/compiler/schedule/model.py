@@ -97,7 +97,8 @@ class Model:
         rows_in_flight = 4 * volume(kernel.shared).typical * self.device.cores
         if kernel.shared and (_transposes(kernel) or rows_in_flight > HOPELESSLY_UNCACHED * self.device.cache_bytes):
             return False
-        return volume(kernel.parallel | kernel.splittable).typical >= 0.75 * self.device.cores
+        alone = volume(producer.parallel).typical if producer.scanned else math.inf  # a scan has no second stage
+        return volume(kernel.parallel | kernel.splittable).typical >= min(0.75 * self.device.cores, alone)
 
     def _best_matmul(self, nest: Nest, overhead: int) -> Schedule:
         """The option that ends soonest, if a tile costs its area and `overhead` for each line that it loads."""
