@@ -7,8 +7,9 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from burnish.compiler.compile import Settings, compile_problem
+from burnish.compiler.pieces import pieces_of
 from burnish.compiler.proposer import Compiler
-from burnish.compiler.recipes import recipes_for
+from burnish.compiler.rewrite import rewritten
 from burnish.compiler.schedule import Schedule, model_of
 from burnish.core.errors import BurnishError
 from burnish.core.problem import Candidate, Problem
@@ -19,18 +20,29 @@ def spelled_out(problem: Problem, settings: Mapping[str, Any]) -> dict[str, Any]
     known = Settings.from_json(settings)
     compiled = compile_problem(problem, known)
     schedules = {kernel.name: kernel.program.schedule for kernel in compiled.kernels}
-    choices = {"recipe": recipes_for(problem), "against": list(compiled.choices)}
-    return replace(known, schedules=schedules).to_json() | {"choices": choices}
+    pieces = pieces_of(problem, known.rewrites)
+    choices = {"recipe": pieces.options[0], "against": list(compiled.choices)}
+    choices["rewrites"] = list(rewritten(problem).rules)
+    others = pieces.recipes(known.recipe, known.other_recipes)[1:]
+    return replace(known, schedules=schedules, other_recipes=others).to_json() | {"choices": choices}
 
 
 def amended(problem: Problem, settings: Mapping[str, Any], change: Mapping[str, Any]) -> Candidate:
-    """With another's change to `spelled_out` settings. Another recipe or fusion starts from default schedules."""
+    """With another's change to `spelled_out` settings. Any but a change of schedules starts from default ones."""
     old = Settings.from_json(settings)
-    _among(change, ("recipe", "against", "schedules", "choices"), "setting")
-    (recipe,) = _among([change.get("recipe", old.recipe)], recipes_for(problem), "recipe")
-    fusions = compile_problem(problem, Settings(recipe)).choices + old.against
-    against = tuple(sorted(_among(change.get("against", old.against), fusions, "choice of fusion")))
-    new = old if (recipe, against) == (old.recipe, old.against) else Settings(recipe, against)
+    _among(change, (*asdict(old), "choices"), "setting")
+    allowed = _among(change.get("rewrites", old.rewrites), rewritten(problem).rules + old.rewrites, "rewrite")
+    rules = rewritten(problem, allowed).rules
+    pieces = pieces_of(problem, rules)
+    if rules != old.rewrites:  # the products and the nests are others now
+        old = Settings(old.recipe if old.recipe in pieces.options[0] else pieces.options[0][0], rewrites=rules)
+    (recipe,) = _among([change.get("recipe", old.recipe)], pieces.options[0], "recipe")
+    others = _other_recipes(change.get("other_recipes", old.other_recipes), pieces.options[1:])
+    new = Settings(recipe, rewrites=rules, other_recipes=others)
+    fusions = compile_problem(problem, new).choices + old.against
+    new = replace(new, against=tuple(sorted(_among(change.get("against", old.against), fusions, "choice of fusion"))))
+    if (pieces.recipes(recipe, others), new.against) == (pieces.recipes(old.recipe, old.other_recipes), old.against):
+        new = old
     kernels = {kernel.name: kernel for kernel in compile_problem(problem, new).kernels}
     changes = change.get("schedules", {})
     for name in _among(changes, kernels, "kernel", Mapping):
@@ -39,6 +51,13 @@ def amended(problem: Problem, settings: Mapping[str, Any], change: Mapping[str, 
             raise BurnishError(f"That schedule of {name} does not fit the device. Use smaller tiles.")
         new = replace(new, schedules={**new.schedules, name: schedule})
     return Candidate(compile_problem(problem, new).plan, Compiler.name, new.to_json())
+
+
+def _other_recipes(names: Any, options: list[list[str]]) -> tuple[str, ...]:
+    known = _among(names, [recipe for each in options for recipe in each], "recipe of another product", list | tuple)
+    if len(known) > len(options):
+        raise BurnishError(f"other_recipes names {len(known)} recipes, for {len(options)} other products.")
+    return tuple(_among([name], each, "recipe of that product")[0] for name, each in zip(known, options, strict=False))
 
 
 def _among(names: Any, known: Collection[str], noun: str, kind: Any = Mapping | list | tuple) -> list[str]:

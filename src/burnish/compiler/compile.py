@@ -1,22 +1,24 @@
-"""The compiler from end to end: lower, fuse, schedule, tile, emit."""
+"""The compiler from end to end: rewrite, lower, fuse, schedule, tile, emit."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, field, replace
+from functools import lru_cache
 from typing import Any
 
 from burnish.compiler.emit import launch_of
 from burnish.compiler.fuse import fuse
 from burnish.compiler.ir.nest import Nest
 from burnish.compiler.ir.values import Buffer
+from burnish.compiler.keyed import Keyed, keyed
 from burnish.compiler.lower import Lowering, lower
-from burnish.compiler.recipes import LIBRARY
-from burnish.compiler.regions import in_place_of, partition
-from burnish.compiler.schedule import Model, Schedule, model_of
+from burnish.compiler.pieces import pieces_of
+from burnish.compiler.schedule import Schedule, model_of
 from burnish.compiler.schedule.stages import in_stages
 from burnish.compiler.tiles import Program, to_tiles
-from burnish.core.plan import Call, Plan, Spec, Step
+from burnish.core.device import Device
+from burnish.core.plan import Call, Launch, Plan, Spec, Step
 from burnish.core.problem import Problem
 
 
@@ -24,17 +26,20 @@ from burnish.core.problem import Problem
 class Settings:
     """Every choice that makes one candidate. What is left out takes its default."""
 
-    recipe: str = "direct"
+    recipe: str = "direct"  # of the largest matmul or convolution
     against: tuple[str, ...] = ()  # the nests that are fused, or not, against the model's advice
     schedules: Mapping[str, Schedule] = field(default_factory=dict)  # by kernel
+    rewrites: tuple[str, ...] = ()  # the rules that apply
+    other_recipes: tuple[str, ...] = ()  # of any other products, from large to small
 
     def to_json(self) -> dict[str, Any]:
-        return asdict(self) | {"against": list(self.against)}
+        return {key: list(value) if isinstance(value, tuple) else value for key, value in asdict(self).items()}
 
     @staticmethod
     def from_json(data: Mapping[str, Any]) -> Settings:
         schedules = {name: Schedule(**knobs) for name, knobs in data["schedules"].items()}
-        return Settings(data["recipe"], tuple(data["against"]), schedules)
+        rewrites, others = (tuple(data.get(key, ())) for key in ("rewrites", "other_recipes"))
+        return Settings(data["recipe"], tuple(data["against"]), schedules, rewrites, others)
 
 
 @dataclass(frozen=True)
@@ -54,41 +59,60 @@ class Compiled:
 
 
 def compile_problem(problem: Problem, settings: Settings) -> Compiled:
-    reference, device, model = problem.reference, problem.device, model_of(problem.device)
-    lowering = Lowering(device, problem.precision, settings.recipe)
+    pieces = pieces_of(problem, settings.rewrites)
+    recipes = pieces.recipes(settings.recipe, settings.other_recipes)
+    fused, choices = _fused(keyed(problem), settings.rewrites, recipes, settings.against)
     steps: list[Step] = []
     kernels: list[Scheduled] = []
+    for step in fused:
+        if isinstance(step, Call):
+            steps.append(step)
+            continue
+        for kernel, launch in _stages(step.name, step, problem.device, settings):
+            steps.append(launch)
+            kernels.append(kernel)
+    where = pieces.plan.specs[pieces.plan.outputs[0]].device
+    specs = {buffer.name: _spec(buffer, where) for kernel in kernels for buffer in kernel.program.nest.writes}
+    plan = replace(pieces.plan, steps=tuple(steps), specs=specs | dict(pieces.plan.specs)).renamed({})
+    return Compiled(plan, tuple(kernels), choices)
+
+
+# Neighbours differ in one kernel, so all the rest is remembered.
+@lru_cache(64)
+def _fused(
+    question: Keyed[Problem], rewrites: tuple[str, ...], recipes: tuple[str, ...], against: tuple[str, ...]
+) -> tuple[tuple[Call | Nest, ...], tuple[str, ...]]:
+    problem = question.value
+    lowering, model = Lowering(problem.device, problem.precision), model_of(problem.device)
+    steps: list[Call | Nest] = []
     choices: list[str] = []
-    for piece in _pieces(problem, settings):
+    for piece, lowering.recipe in pieces_of(problem, rewrites).to_lower(recipes):
         if isinstance(piece, Call):
             steps.append(piece)
             continue
-        fusion = fuse(lower(piece, lowering), piece.outputs, lowering.apart, model, settings.against)
-        scheduled = [stage for nest in fusion.kernels for stage in _stages(nest.name, nest, model, settings)]
-        steps += [launch_of(kernel.program, device) for kernel in scheduled]
-        kernels += scheduled
+        fusion = fuse(lower(piece, lowering), piece.outputs, lowering.apart, model, against)
+        steps += fusion.kernels
         choices += fusion.choices
-    where = reference.specs[reference.outputs[0]].device
-    specs = {buffer.name: _spec(buffer, where) for kernel in kernels for buffer in kernel.program.nest.writes}
-    plan = replace(reference, steps=tuple(steps), specs=specs | dict(reference.specs)).renamed({})
-    return Compiled(plan, tuple(kernels), tuple(choices))
+    return tuple(steps), tuple(choices)
 
 
-def _pieces(problem: Problem, settings: Settings) -> list[Call | Plan]:
-    if settings.recipe != LIBRARY:
-        return [problem.reference]
-    parts = partition(problem.reference, problem.device, lower_matmuls=False)
-    return [part if isinstance(part, Call) else in_place_of(part, part.reference) for part in parts]
+def _stages(name: str, nest: Nest, device: Device, settings: Settings) -> Iterator[tuple[Scheduled, Launch]]:
+    program, launch, second = _emitted(name, nest, device, settings.schedules.get(name))
+    yield Scheduled(name, nest, program), launch
+    if second:
+        yield from _stages(f"{name}_rest", second, device, settings)
 
 
-def _stages(name: str, nest: Nest, model: Model, settings: Settings) -> Iterator[Scheduled]:
-    schedule = settings.schedules.get(name) or model.default(nest)
+@lru_cache(512)
+def _emitted(name: str, nest: Nest, device: Device, schedule: Schedule | None) -> tuple[Program, Launch, Nest | None]:
+    """The first stage, and what is left for a second."""
+    model = model_of(device)
+    schedule = schedule or model.default(nest)
     unrolled = model.unrolled(nest, schedule)
     tilings = model.tilings(unrolled, schedule)
     first, second = in_stages(unrolled, tilings, name)
-    yield Scheduled(name, nest, to_tiles(first, schedule, tilings))
-    if second:
-        yield from _stages(f"{name}_rest", second, model, settings)
+    program = to_tiles(first, schedule, tilings)
+    return program, launch_of(program, device), second
 
 
 def _spec(buffer: Buffer, device: str) -> Spec:

@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from burnish.compiler.compile import Compiled, Scheduled, Settings, compile_problem
-from burnish.compiler.ir.nest import volume
-from burnish.compiler.recipes import recipes_for
-from burnish.compiler.schedule import model_of
+from burnish.compiler.ir.nest import Nest, volume
+from burnish.compiler.pieces import pieces_of
+from burnish.compiler.rewrite import rewritten
+from burnish.compiler.schedule import Schedule, model_of
+from burnish.core.plan import Call
 from burnish.core.problem import Candidate, Problem
 
-# A kernel with less than this share of the heaviest one's points is not worth tuning.
-NEGLIGIBLE = 1e-3
+# A kernel with less than this share of the heaviest one's weight is not worth tuning.
+NEGLIGIBLE = 0.01
+# Multiply-adds of a matrix unit that take about as long as one point of any other kernel.
+PRODUCTS_A_POINT = 64
 
 
 class Compiler:
@@ -22,37 +27,75 @@ class Compiler:
         self._rewrites = rewrites
 
     def propose(self, problem: Problem) -> list[Candidate]:
-        return self._candidates(problem, map(Settings, recipes_for(problem)))
+        """Each recipe for the likelier form of the region. The other form's first recipe comes second."""
+        likely, *others = self._forms(problem)
+        first, *rest = (Settings(recipe, rewrites=likely) for recipe in pieces_of(problem, likely).options[0])
+        seconds = [Settings(pieces_of(problem, rules).options[0][0], rewrites=rules) for rules in others]
+        return self._candidates(problem, [first, *seconds, *rest])
 
     def neighbours(self, problem: Problem, candidate: Candidate) -> list[Candidate]:
+        """The heaviest kernel's moves take turns with changes of structure. A lighter kernel gets fewer turns."""
         settings = Settings.from_json(candidate.settings)
-        return self._candidates(problem, _changes(problem, settings, compile_problem(problem, settings)))
+        compiled = compile_problem(problem, settings)
+        queues = [*_moves(problem, settings, compiled), (1.0, list(self._structures(problem, settings, compiled)))]
+        turns = [(place / weight, change) for weight, queue in queues for place, change in enumerate(queue, 1)]
+        found = self._candidates(problem, (change for _, change in sorted(turns, key=lambda turn: turn[0])))
+        return [neighbour for neighbour in found if neighbour.plan.key != candidate.plan.key]
+
+    def _forms(self, problem: Problem) -> list[tuple[str, ...]]:
+        """The sets of rules that are worth measuring, the likeliest first."""
+        if not self._rewrites or not (rewriting := rewritten(problem)).rules:
+            return [()]
+        return [rewriting.rules, ()] if rewriting.clearly_saves else [(), rewriting.rules]
+
+    def _structures(self, problem: Problem, settings: Settings, compiled: Compiled) -> Iterator[Settings]:
+        """One choice at a time of fusion, of a recipe or of rules. Each starts from default schedules."""
+        plain = replace(settings, schedules={})
+        for choice in compiled.choices:
+            yield replace(plain, against=tuple(sorted({*settings.against} ^ {choice})))
+        pieces, (likely, *others) = pieces_of(problem, settings.rewrites), self._forms(problem)
+        recipes = pieces.recipes(settings.recipe, settings.other_recipes)
+        for place, options in enumerate(pieces.options):
+            if len(recipes) > 1 or settings.rewrites != likely:  # else they were starting points
+                for recipe in (option for option in options if option != recipes[place]):
+                    new = (*recipes[:place], recipe, *recipes[place + 1 :])
+                    yield Settings(new[0], rewrites=settings.rewrites, other_recipes=new[1:])
+        for rules in others:
+            if rules != settings.rewrites and settings.recipe in pieces_of(problem, rules).options[0][1:]:
+                yield Settings(settings.recipe, rewrites=rules)
 
     def _candidates(self, problem: Problem, options: Iterable[Settings]) -> list[Candidate]:
         candidates: dict[str, Candidate] = {}
         for settings in options:
             plan = compile_problem(problem, settings).plan
-            if plan.kernels:
+            if plan.kernels or settings.rewrites:  # else it is the reference
                 candidates.setdefault(plan.key, Candidate(plan, self.name, settings.to_json()))
         return list(candidates.values())
 
 
-def _changes(problem: Problem, settings: Settings, compiled: Compiled) -> Iterator[Settings]:
-    """One choice of fusion at a time, and one knob of one kernel, the heaviest kernel first."""
-    for choice in compiled.choices:
-        yield Settings(settings.recipe, tuple(sorted({*settings.against} ^ {choice})))
-    points = {kernel.name: volume(kernel.nest.axes).typical for kernel in _at_each_call(problem, compiled)}
-    for kernel in sorted(compiled.kernels, key=lambda kernel: -points.get(kernel.name, 0)):
-        if points.get(kernel.name, 0) >= NEGLIGIBLE * max(points.values(), default=1):
-            for schedule in model_of(problem.device).neighbours(kernel.nest, kernel.program.schedule):
-                yield replace(settings, schedules={**settings.schedules, kernel.name: schedule})
+def _moves(problem: Problem, settings: Settings, compiled: Compiled) -> Iterator[tuple[float, list[Settings]]]:
+    """One knob at a time for each kernel, with its weight. Kernels that are alike, as siblings' are, move together."""
+    kernels = sorted(_at_each_call(problem, compiled), key=lambda kernel: -_weight(kernel.nest))
+    alike: dict[tuple[float, tuple[Schedule, ...]], list[str]] = defaultdict(list)
+    for kernel in kernels:
+        if (share := _weight(kernel.nest) / _weight(kernels[0].nest)) >= NEGLIGIBLE:
+            schedules = model_of(problem.device).neighbours(kernel.nest, kernel.program.schedule)
+            alike[share, tuple(schedules)].append(kernel.name)
+    for (share, moves), names in alike.items():
+        yield share, [replace(settings, schedules={**settings.schedules, **dict.fromkeys(names, to)}) for to in moves]
+
+
+def _weight(nest: Nest) -> float:
+    points = volume(nest.axes).typical
+    return points / PRODUCTS_A_POINT + volume(nest.matmuls[0].reduce.free).typical if nest.matmuls else points
 
 
 def _at_each_call(problem: Problem, compiled: Compiled) -> Iterator[Scheduled]:
     """The kernels that read more than frozen weights."""
-    fixed = set(problem.reference.weights if problem.frozen else ())
-    for kernel in compiled.kernels:
-        if problem.frozen and all(buffer.name in fixed for buffer in kernel.program.nest.reads):
-            fixed.update(buffer.name for buffer in kernel.program.nest.writes)
-        else:
+    fixed, kernels = set(problem.reference.weights if problem.frozen else ()), iter(compiled.kernels)
+    for step in compiled.plan.steps:
+        kernel = None if isinstance(step, Call) else next(kernels)
+        if problem.frozen and fixed.issuperset(step.reads):
+            fixed.update(step.writes)
+        elif kernel:
             yield kernel

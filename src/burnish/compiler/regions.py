@@ -2,17 +2,20 @@
 
 A region is one matmul with its prologue and epilogue, or a cluster of elementwise operations and reductions. It is
 the unit of tuning, and may take several kernels. Views belong to no region: each one copies those that it reads.
+Products share a region only where a rewrite needs them together.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 from burnish.compiler.lower import lower_alone
+from burnish.compiler.rewrite import CLEARLY_LESS, Rewritten, partners, rewritten
 from burnish.core.device import Device
 from burnish.core.plan import Call, Plan, Step
-from burnish.core.problem import Region
+from burnish.core.problem import Problem, Region
 
 # Past this, fusing saves little more, and kernels grow slow to compile.
 MOST_CALLS = 48
@@ -26,6 +29,10 @@ class _Group:
     epoch: int = 0  # how many calls that write to an argument come before it
     sources: set[str] = field(default_factory=set)  # what it reads, seen through views
 
+    @property
+    def writes(self) -> set[str]:
+        return {name for call in self.calls for name in call.writes}
+
     def can_take(self, other: _Group) -> bool:
         fits = self.matmuls + other.matmuls <= 1 and len(self.calls) + len(other.calls) <= MOST_CALLS
         return self.lowered and other.lowered and self.epoch == other.epoch and fits
@@ -37,13 +44,15 @@ class _Group:
 
 
 def partition(
-    plan: Plan, device: Device, lower_matmuls: bool = True, rewrites: bool = True
+    plan: Plan, device: Device, lower_matmuls: bool = True, rewrites: bool = True, frozen: bool = False
 ) -> tuple[Call | Region, ...]:
     """The regions, and the calls that stay with PyTorch, in an order in which they can run."""
     plan = plan.pruned()
     groups, views = _grown_forwards(plan, device, lower_matmuls)
     groups = _joined_to_consumers(groups)
     needed = {_source(name, views) for name in plan.outputs}
+    if rewrites and lower_matmuls:
+        groups = _joined_for_rewrites(plan, groups, needed, views, partial(Problem, device=device, frozen=frozen))
     parts: list[Call | Region] = []
     for group in reversed(groups):
         parts.append(_region(plan, group, needed, views) if group.lowered else group.calls[0])
@@ -124,6 +133,41 @@ def _joined_to_consumers(groups: list[_Group]) -> list[_Group]:
         for name in group.sources:
             readers.setdefault(name, set()).add(owner)
     return kept[::-1]
+
+
+def _joined_for_rewrites(
+    plan: Plan, groups: list[_Group], needed: set[str], views: Mapping[str, Call], problem_of: Callable[[Plan], Problem]
+) -> list[_Group]:
+    """Chains and siblings, where a rule clearly saves more on the whole than on its parts."""
+
+    def rewriting(group: _Group, among: list[_Group]) -> Rewritten:
+        outside = needed.union(*(other.sources for other in among if other is not group))
+        return rewritten(problem_of(_region(plan, group, outside, views).reference))
+
+    for products in partners(plan):
+        members = [group for group in groups if group.matmuls and not group.writes.isdisjoint(products)]
+        if merged := _merged(groups, members):
+            whole = rewriting(next(group for group in merged if group not in groups), merged)
+            if whole.joins and whole.work < CLEARLY_LESS * sum(rewriting(member, groups).work for member in members):
+                groups = merged
+    return groups
+
+
+def _merged(groups: list[_Group], members: list[_Group]) -> list[_Group] | None:
+    """With these as one, in the place of the last or else of the first. None if something must run between them."""
+    if len(members) < 2 or not all(member.lowered and member.epoch == members[0].epoch for member in members):
+        return None
+    whole = _Group([], True, epoch=members[0].epoch)
+    for member in members:
+        whole.take(member)
+    whole.sources -= whole.writes
+    first, last = groups.index(members[0]), groups.index(members[-1])
+    between = [group for group in groups[first:last] if group not in members]
+    if not any(group.sources & whole.writes for group in between):
+        return [*groups[:first], *between, whole, *groups[last + 1 :]]
+    if not any(group.writes & whole.sources for group in between):
+        return [*groups[:first], whole, *between, *groups[last + 1 :]]
+    return None
 
 
 def _region(plan: Plan, group: _Group, needed: set[str], views: Mapping[str, Call]) -> Region:

@@ -14,12 +14,13 @@ from burnish.compiler.rewrite.cost import cost
 from burnish.compiler.rewrite.extremes import moved_extremes
 from burnish.compiler.rewrite.graph import Graph, Value, in_order
 from burnish.compiler.rewrite.needless import dropped, merged_pools
+from burnish.compiler.rewrite.partners import partners
 from burnish.compiler.rewrite.products import folded, merged_siblings, reordered
 from burnish.compiler.rewrite.sums import moved_sums
 from burnish.core.plan import Call, Plan
 from burnish.core.problem import Problem
 
-__all__ = ["RULES", "Rewritten", "rewritten"]
+__all__ = ["CLEARLY_LESS", "RULES", "Rewritten", "partners", "rewritten"]
 
 CLEARLY_LESS = 0.95  # of the work
 
@@ -49,11 +50,17 @@ RULES = {
 class Rewritten:
     plan: Plan  # of PyTorch calls, with the reference's inputs and outputs
     rules: tuple[str, ...] = ()  # those that applied. Allowing just these gives the same plan.
-    share: float = 1.0  # of the reference's work that is left, by a rough count
+    work: float = 0.0  # by a rough count
+    work_before: float = 0.0
 
     @property
     def clearly_saves(self) -> bool:
-        return self.share < CLEARLY_LESS
+        return self.work < CLEARLY_LESS * self.work_before
+
+    @property
+    def joins(self) -> bool:
+        """Whether a rule needed several products."""
+        return "chains" in self.rules or "siblings" in self.rules
 
 
 def rewritten(problem: Problem, rules: Collection[str] = tuple(RULES)) -> Rewritten:
@@ -71,12 +78,11 @@ def _rewritten(question: Keyed[Problem], rules: tuple[str, ...]) -> Rewritten:
         while step := _best_step(graph, rules):
             applied.add(step[0])
             graph.outputs = step[1]
-        if applied:
-            used = tuple(name for name in rules if name in applied)
-            return Rewritten(graph.to_plan(), used, cost(graph.outputs) / before)
+        used = tuple(name for name in rules if name in applied)
+        return Rewritten(graph.to_plan() if used else problem.reference, used, cost(graph.outputs), before)
     except Exception as error:  # a fault in one rule costs the rewrites, and not the region
         warnings.warn(f"Burnish failed to rewrite a region, and compiles it as it is: {error!r}", RuntimeWarning, 1)
-    return Rewritten(problem.reference)
+        return Rewritten(problem.reference)
 
 
 def _best_step(graph: Graph, rules: tuple[str, ...]) -> tuple[str, tuple[Value, ...]] | None:
@@ -94,7 +100,9 @@ def _best_step(graph: Graph, rules: tuple[str, ...]) -> tuple[str, tuple[Value, 
 def _is_plain(plan: Plan) -> bool:
     """Whether all sizes are known, and no call minds how its operands are laid out or when it runs."""
     specs = [plan.specs.get(name) for name in plan.names()]
-    if not all(spec and all(isinstance(n, int) for n in spec.shape + spec.strides) and all(spec.shape) for spec in specs):
+    if not all(
+        spec and all(isinstance(n, int) for n in spec.shape + spec.strides) and all(spec.shape) for spec in specs
+    ):
         return False
     known = set(plan.names())
     return all(

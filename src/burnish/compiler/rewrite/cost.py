@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 
 from burnish.compiler.rewrite.graph import Value, in_order
-from burnish.compiler.rewrite.patterns import AFFINE, MATMULS
+from burnish.compiler.rewrite.patterns import AFFINE, MATMULS, PRODUCTS
 from burnish.compiler.rewrite.pooling import Pooling
 
 # What takes as long as moving one element, and how many can be moved while a kernel starts.
@@ -31,11 +31,11 @@ def _is_free(value: Value) -> bool:
 
 def _cost(value: Value, device: str) -> float:
     launch = _LAUNCH[device]
-    if value.kind == "slice" and _is_product(value.operands[0]):  # it must be stored, and read by another kernel
+    if value.kind == "slice" and value.operands[0].kind in PRODUCTS:  # it must be stored, and read by another kernel
         return launch + 2 * value.elements
     if value.is_view or value.kind == "clone":
         return 0.01
-    if _is_product(value):
+    if value.kind in PRODUCTS:
         stored = [operand for operand in value.operands if _is_computed(operand)]
         moved = value.elements + sum(operand.elements for operand in (*value.operands, *stored))
         return launch * (1 + len(stored)) + moved + _multiply_adds(value) / _MULTIPLY_ADDS[device]
@@ -47,15 +47,11 @@ def _cost(value: Value, device: str) -> float:
     return value.elements * (_ARITHMETIC if value.kind in AFFINE and "norm" not in value.kind else _FUNCTION)
 
 
-def _is_product(value: Value) -> bool:
-    return value.kind in MATMULS or value.kind == "convolution"
-
-
 def _is_computed(operand: Value) -> bool:
     """Whether it is elementwise work, which a product does not take in for nothing."""
     while operand.is_view:
         operand = operand.operands[0]
-    return bool(operand.call) and not (_is_free(operand) or _is_product(operand) or Pooling.of(operand))
+    return bool(operand.call) and not (_is_free(operand) or operand.kind in PRODUCTS or Pooling.of(operand))
 
 
 def _multiply_adds(product: Value) -> int:

@@ -30,8 +30,7 @@ class Value:
     @cached_property
     def kind(self) -> str:
         """Such as "addmm". Empty for an input, and for any result but a call's first."""
-        is_first = self.call is not None and self.call.writes[0] == self.name
-        return self.call.op.removeprefix("aten.").rpartition(".")[0] if self.call and is_first else ""
+        return kind_of(self.call) if self.call and self.call.writes[0] == self.name else ""
 
     @cached_property
     def operands(self) -> tuple[Value, ...]:
@@ -104,6 +103,10 @@ class Value:
 
 
 Term = Value | float
+
+
+def kind_of(call: Call) -> str:
+    return call.op.removeprefix("aten.").rpartition(".")[0]
 
 
 def joined(parts: Sequence[Value], dim: int) -> Value:
@@ -202,7 +205,7 @@ def _is_reshape(call: Call, plan: Plan) -> bool:
     if call.op.split(".")[1] not in _RESHAPES:
         return False
     old, new = plan.specs[call.reads[0]], plan.specs[call.writes[0]]
-    return old.dtype == new.dtype and math.prod(old.shape) == math.prod(new.shape)  # type: ignore[arg-type]
+    return old.dtype == new.dtype and math.prod(old.shape) == math.prod(new.shape)
 
 
 def _referring(op: str, args: Any, kwargs: Mapping[str, Any], origin: str = "") -> Call:

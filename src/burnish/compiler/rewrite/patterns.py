@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 from burnish.compiler.rewrite.graph import Term, Value
 
@@ -15,6 +16,7 @@ MATMULS = {
     "addmm": ("mat1", "mat2"),
     "baddbmm": ("batch1", "batch2"),
 }
+PRODUCTS = (*MATMULS, "convolution")
 _RUNNING_NORMS = ("_native_batch_norm_legit_no_training", "native_batch_norm", "cudnn_batch_norm")
 AFFINE = ("add", "sub", "rsub", "mul", "div", "neg", *_RUNNING_NORMS)
 
@@ -125,7 +127,7 @@ def affine_readings(value: Value) -> Iterator[Affine]:
     """A sum or a product of two tensors may be read in two ways."""
     if value.kind not in AFFINE or any(operand.spec.dtype != value.spec.dtype for operand in value.operands):
         return
-    given = value.arguments
+    given: Any = value.arguments
     if not all(math.isfinite(number) for number in given.values() if isinstance(number, float)):
         return
     if value.kind in _RUNNING_NORMS:

@@ -19,7 +19,7 @@ class Window(NamedTuple):
     size: int = 1
     stride: int = 1
 
-    def count(self, extent: int) -> int:  # type: ignore[override]
+    def places(self, extent: int) -> int:
         return (extent - self.size) // self.stride + 1
 
 
@@ -65,7 +65,7 @@ class Pooling:
         return Pooling("max", windows, irregular=value if overhangs or has_gaps else None)
 
     def shape(self, source: Iterable[int]) -> tuple[int, ...]:
-        return tuple(window.count(extent) for window, extent in zip(self.windows, source, strict=True))
+        return tuple(window.places(extent) for window, extent in zip(self.windows, source, strict=True))
 
     def only(self, dims: Iterable[int], factor: float = 1) -> Pooling:
         kept = set(dims)
@@ -99,7 +99,7 @@ class Pooling:
             if size != stride and count > 1:
                 op = {"sum": "add.Tensor", "max": "maximum.default", "min": "minimum.default"}[self.kind]
                 parts = [x.sliced(dim, range(start, start + count * stride, stride)) for start in range(size)]
-                x, size = reduce(lambda a, b: a.then(op, b), parts), 1  # noqa: B023
+                x, size = reduce(lambda a, b: a.then(op, b), parts), 1
             x = x.sliced(dim, range(count * size))
             split += [count, size]
         if dims := tuple(dim for dim in range(1, len(split), 2) if split[dim] > 1):

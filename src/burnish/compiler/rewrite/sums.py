@@ -52,7 +52,7 @@ def _moved(pooling: Pooling, x: Value, reach: int) -> Iterator[Value]:
 
 def _before_matmul(pooling: Pooling, matmul: Matmul, shape: tuple[int, ...]) -> Iterator[Value]:
     """Rows are pooled in the first operand, and columns in the second. `shape` may split either."""
-    *batch, height, width = matmul.shape
+    *batch, height, _ = matmul.shape
     depth, samples = matmul.x.shape[-1], math.prod(batch)
     stops = {math.prod(shape[:stop]): stop for stop in range(len(shape) + 1)}
     if samples not in stops or samples * height not in stops:
@@ -78,7 +78,7 @@ def _before_matmul(pooling: Pooling, matmul: Matmul, shape: tuple[int, ...]) -> 
 
 
 def _over_whole_dimensions(pooling: Pooling, conv: Convolution, shape: tuple[int, ...]) -> Iterator[Value]:
-    """Places of the input that meet the same taps are summed, as are those taps, and each such set becomes a channel."""
+    """Places of the input that meet the same taps are summed, as are those taps, and each set becomes a channel."""
     whole = [dim for dim in range(2, len(shape)) if pooling.windows[dim].size == shape[dim] > 1]
     kept = [dim for dim in range(2, len(shape)) if dim not in whole]
     meetings = {dim: _meetings(conv, dim, shape[dim]) for dim in whole}

@@ -1,0 +1,87 @@
+"""A region, rewritten or not, cut into pieces that hold at most one matmul or convolution each."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
+
+from burnish.compiler.keyed import Keyed, keyed
+from burnish.compiler.recipes import LIBRARY, recipes_for
+from burnish.compiler.regions import in_place_of, partition
+from burnish.compiler.rewrite import rewritten
+from burnish.compiler.rewrite.patterns import PRODUCTS
+from burnish.core.plan import Call, Plan, needed_steps, op_names
+from burnish.core.problem import Problem
+from burnish.core.roofline import work
+
+
+@dataclass(frozen=True)
+class Pieces:
+    plan: Plan
+    parts: tuple[Call | Problem, ...]  # in order, and in the plan's names
+
+    @cached_property
+    def _products(self) -> dict[int, list[str]]:
+        """The recipes for each part that has a choice of them, by its place, from large to small."""
+        problems = {place: part for place, part in enumerate(self.parts) if isinstance(part, Problem)}
+        options = {place: recipes_for(problem) for place, problem in problems.items()}
+        places = sorted(problems, key=lambda place: -work(problems[place].reference).flops)
+        return {place: options[place] for place in places if len(options[place]) > 1}
+
+    @property
+    def options(self) -> list[list[str]]:
+        """What `Settings.recipe` may be, and then each of `Settings.other_recipes`."""
+        return list(self._products.values()) or [["direct"]]
+
+    def recipes(self, first: str, others: Sequence[str]) -> tuple[str, ...]:
+        """One for each product. One that is left out follows the first if it is like it, or else takes its own best."""
+        largest, *rest = self.options
+        defaults = [first if first in each and (each == largest or first == LIBRARY) else each[0] for each in rest]
+        return (first, *others, *defaults[len(others) :])
+
+    def to_lower(self, recipes: Sequence[str]) -> Iterator[tuple[Call | Plan, str]]:
+        """Each call that stays with PyTorch, and each plan that does not, with its recipe."""
+        chosen = dict(zip(self._products, recipes, strict=False))
+        for place, part in enumerate(self.parts):
+            recipe = chosen.get(place, "direct")
+            if isinstance(part, Call):
+                yield part, recipe
+            elif recipe != LIBRARY:
+                yield part.reference, recipe
+            else:
+                yield from ((inner, recipe) for inner in _cut(part.reference, part, lower_matmuls=False))
+
+
+def pieces_of(problem: Problem, rules: Sequence[str]) -> Pieces:
+    return _pieces(keyed(problem), tuple(rules))
+
+
+@lru_cache(128)
+def _pieces(question: Keyed[Problem], rules: tuple[str, ...]) -> Pieces:
+    problem = question.value
+    plan = rewritten(problem, rules).plan
+    if not rules and sum(name in PRODUCTS for name in op_names(plan)) <= 1:
+        return Pieces(plan, (problem,))
+    early = _on_frozen_weights(plan) if problem.frozen and rules else ()
+    prepared = tuple(name for call in early for name in call.writes)
+    late = tuple(call for call in plan.steps if call.writes[0] not in prepared)
+    rest = _cut(replace(plan, inputs=plan.inputs + prepared, weights=plan.weights + prepared, steps=late), problem)
+    parts = (*early, *(part if isinstance(part, Call) else replace(problem, reference=part) for part in rest))
+    return Pieces(plan, parts)
+
+
+def _on_frozen_weights(plan: Plan) -> tuple[Call, ...]:
+    """It runs once, so it is not worth a kernel, and it must not be fused into one that runs at each call."""
+    calls = [step for step in plan.steps if isinstance(step, Call)]
+    constant = set(plan.weights)
+    for call in calls:
+        if constant.issuperset(call.reads):
+            constant.update(call.writes)
+    computed = [call for call in calls if call.reads and not call.is_view and call.writes[0] in constant]
+    return needed_steps(calls, [call.writes[0] for call in computed])  # type: ignore[return-value]
+
+
+def _cut(plan: Plan, problem: Problem, lower_matmuls: bool = True) -> list[Call | Plan]:
+    parts = partition(plan, problem.device, lower_matmuls, rewrites=False)
+    return [part if isinstance(part, Call) else in_place_of(part, part.reference) for part in parts]
