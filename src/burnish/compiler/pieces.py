@@ -68,7 +68,8 @@ def _pieces(question: Keyed[Problem], rules: tuple[str, ...]) -> Pieces:
     late = tuple(call for call in plan.steps if call.writes[0] not in prepared)
     rest = _cut(replace(plan, inputs=plan.inputs + prepared, weights=plan.weights + prepared, steps=late), problem)
     parts = (*early, *(part if isinstance(part, Call) else replace(problem, reference=part) for part in rest))
-    return Pieces(plan, parts)
+    specs = {name: spec for part in (*rest, plan) if isinstance(part, Plan) for name, spec in part.specs.items()}
+    return Pieces(replace(plan, specs=specs), parts)
 
 
 def _on_frozen_weights(plan: Plan) -> tuple[Call, ...]:

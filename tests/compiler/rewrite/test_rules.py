@@ -1,6 +1,7 @@
 """Each rule applies where it pays, and what the compiler makes of the result passes the judge."""
 
 from dataclasses import replace
+from fnmatch import fnmatch
 
 import pytest
 import torch
@@ -62,11 +63,11 @@ CASES = {
         IMAGES,
         FILTERS,
         lambda x, w, b: F.adaptive_avg_pool2d(F.conv2d(x, w, b, 1, 1), 1),
-        "sum cat sum cat mm",
+        "sum cat sum cat *mm*",
     ),
-    "mean of rows": ("sums", IMAGES, FILTERS, lambda x, w, b: F.conv2d(x, w, b, 2).mean(2), "sum sum cat convolution"),
-    "centred": ("sums", IMAGES, [(4, 16, 3, 3), (16,)], centred, "sum cat sum cat mm convolution sub"),
-    "mean of a norm": ("sums", (4, 16, 900), VECTORS[:2], lambda x, *w: F.group_norm(x, 4, *w).mean(2), "var_mean"),
+    "mean of rows": ("sums", IMAGES, FILTERS, lambda x, w, b: F.conv2d(x, w, b, 2).mean(2), "sum sum cat convolution*"),
+    "centred": ("sums", IMAGES, [(4, 16, 3, 3), (16,)], centred, "sum cat sum cat *mm* convolution sub"),
+    "mean of a norm": ("sums", (4, 16, 900), VECTORS[:2], lambda x, *w: F.group_norm(x, 4, *w).mean(2), "var_mean *"),
     "pools": ("pools", IMAGES, [], lambda x: F.max_pool2d(F.max_pool2d(x, 2), 3), "max_pool2d_with_indices"),
     "signs": ("extremes", IMAGES, [(4, 1, 1)] * 2, signed_pool, "mul max_pool2d_with_indices mul tanh mul add"),
     "pooled norm": (
@@ -74,12 +75,12 @@ CASES = {
         (4, 16, 40, 40),
         VECTORS[:2],
         lambda x, *w: F.max_pool2d(F.group_norm(x, 4, *w), 4),
-        "var_mean",
+        "var_mean * mul max_pool2d_with_indices mul sub *",
     ),
     "least": ("extremes", (32, 300), [], lambda x: torch.sigmoid(1 - x).amax(1), "amin rsub sigmoid"),
     "chain": ("chains", (32, 48), [*LINEAR, (24, 64)], lambda x, w, b, v: F.linear(F.linear(x, w, b), v), "addmm"),
     "scores": ("chains", (2, 128, 8), [], lambda x: x @ x.mT @ x, "bmm bmm"),
-    "siblings": ("siblings", (64, 256), [(4, 256), (6, 256)], lambda x, *w: [F.linear(x, v) for v in w], "mm"),
+    "siblings": ("siblings", (64, 256), [(4, 256), (6, 256)], lambda x, *w: [F.linear(x, v) for v in w], "mm clone clone"),
     "one element": ("drop", (32, 48), [], lambda x: x.sum(1, True).logsumexp(1, True).mean(1, True), "sum"),
 }
 
@@ -110,7 +111,7 @@ def test_a_rule_leaves_less_to_do_and_passes_the_judge(case):
     model, x, problem = example(case)
     rewriting = rewritten(problem)
     assert rule in rewriting.rules and rewritten(problem, rewriting.rules).plan.key == rewriting.plan.key
-    assert " ".join(at_each_call(rewriting.plan)).startswith(left.partition(" mm ")[0])
+    assert fnmatch(" ".join(at_each_call(rewriting.plan)), left)
     verdict = verdict_on(default(problem, rewriting.rules), model, x)
     assert verdict.passed, verdict.reason
 

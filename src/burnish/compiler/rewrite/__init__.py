@@ -99,13 +99,8 @@ def _best_step(graph: Graph, rules: tuple[str, ...]) -> tuple[str, tuple[Value, 
 
 def _is_plain(plan: Plan) -> bool:
     """Whether all sizes are known, and no call minds how its operands are laid out or when it runs."""
-    specs = [plan.specs.get(name) for name in plan.names()]
-    if not all(
-        spec and all(isinstance(n, int) for n in spec.shape + spec.strides) and all(spec.shape) for spec in specs
-    ):
+    if plan.symbols or not plan.specs.keys() >= set(plan.names()):
         return False
-    known = set(plan.names())
-    return all(
-        isinstance(call, Call) and not call.has_effects and "as_strided" not in call.op and known >= set(call.reads)
-        for call in plan.steps
-    )
+    if not all(isinstance(call, Call) and not call.has_effects and "as_strided" not in call.op for call in plan.steps):
+        return False
+    return all(0 not in plan.specs[name].shape for step in plan.steps for name in (*step.reads, step.writes[0]))
