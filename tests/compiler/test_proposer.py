@@ -9,8 +9,9 @@ from rewriting import CPU, Model
 
 import burnish
 from burnish import runtime
-from burnish.compiler import Compiler, amend, assemble, partition
+from burnish.compiler import Compiler, amend, assemble, partition, proposer
 from burnish.compiler.compile import Settings, compile_problem
+from burnish.compiler.rewrite import RULES, Rule
 from burnish.core.errors import BurnishError
 from burnish.core.plan import op_names
 from burnish.core.problem import Problem, Region
@@ -63,11 +64,29 @@ def test_a_fold_into_pytorchs_own_convolution_is_a_candidate_without_a_kernel():
 
 
 def test_the_first_round_of_neighbours_has_both_schedules_and_fusions():
-    problem = Model(lambda x, w: (x @ w).softmax(1), (96, 64)).problem(torch.randn(64, 96))
+    problem = Model(lambda x, w: (x @ w).logsumexp(1), (256, 512)).problem(torch.randn(256, 256))
     start = Compiler().propose(problem)[0]
     first = [candidate.settings for candidate in Compiler().neighbours(problem, start)[:8]]
-    heaviest = next(kernel.name for kernel in compile_problem(problem, Settings("packed")).kernels if kernel.nest.matmuls)
+    heaviest = next(
+        kernel.name for kernel in compile_problem(problem, Settings("packed")).kernels if kernel.nest.matmuls
+    )
     assert list(first[0]["schedules"]) == [heaviest] and any(settings["against"] for settings in first)
+
+
+def test_neighbours_are_compiled_only_as_they_are_asked_for(monkeypatch):
+    problem, compiled = summed(), []
+    neighbours = Compiler().neighbours(problem, Compiler().propose(problem)[1])
+    monkeypatch.setattr(proposer, "compile_problem", lambda *args: compiled.append(args) or compile_problem(*args))
+    assert next(iter(neighbours)) is next(iter(neighbours))
+    for_the_first = len(compiled)
+    assert for_the_first < len(neighbours) <= len(compiled)
+
+
+def test_a_fault_in_a_rule_costs_only_the_rewrites(monkeypatch):
+    monkeypatch.setitem(RULES, "sums", Rule(lambda value: 1 / 0, (torch.float32,)))
+    problem = Model(lambda x, w: (x @ w).sum(1), (7, 61)).problem(torch.randn(33, 7))
+    with pytest.warns(RuntimeWarning, match="failed to rewrite"):
+        assert set(rules_of(Compiler().propose(problem))) == {False}
 
 
 @pytest.mark.parametrize(("example", "parts"), [(chain, 2), (siblings, 3)])

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import warnings
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from itertools import count, islice
+from typing import Any
 
 from burnish.compiler.compile import Compiled, Scheduled, Settings, compile_problem
 from burnish.compiler.ir.nest import Nest, volume
@@ -31,16 +34,16 @@ class Compiler:
         likely, *others = self._forms(problem)
         first, *rest = (Settings(recipe, rewrites=likely) for recipe in pieces_of(problem, likely).options[0])
         seconds = [Settings(pieces_of(problem, rules).options[0][0], rewrites=rules) for rules in others]
-        return self._candidates(problem, [first, *seconds, *rest])
+        return list(self._candidates(problem, [first, *seconds, *rest]))
 
-    def neighbours(self, problem: Problem, candidate: Candidate) -> list[Candidate]:
+    def neighbours(self, problem: Problem, candidate: Candidate) -> Sequence[Candidate]:
         """The heaviest kernel's moves take turns with changes of structure. A lighter kernel gets fewer turns."""
         settings = Settings.from_json(candidate.settings)
         compiled = compile_problem(problem, settings)
         queues = [*_moves(problem, settings, compiled), (1.0, list(self._structures(problem, settings, compiled)))]
         turns = [(place / weight, change) for weight, queue in queues for place, change in enumerate(queue, 1)]
         found = self._candidates(problem, (change for _, change in sorted(turns, key=lambda turn: turn[0])))
-        return [neighbour for neighbour in found if neighbour.plan.key != candidate.plan.key]
+        return _OnDemand(neighbour for neighbour in found if neighbour.plan.key != candidate.plan.key)
 
     def _forms(self, problem: Problem) -> list[tuple[str, ...]]:
         """The sets of rules that are worth measuring, the likeliest first."""
@@ -64,13 +67,40 @@ class Compiler:
             if rules != settings.rewrites and settings.recipe in pieces_of(problem, rules).options[0][1:]:
                 yield Settings(settings.recipe, rewrites=rules)
 
-    def _candidates(self, problem: Problem, options: Iterable[Settings]) -> list[Candidate]:
-        candidates: dict[str, Candidate] = {}
+    def _candidates(self, problem: Problem, options: Iterable[Settings]) -> Iterator[Candidate]:
+        seen: set[str] = set()
         for settings in options:
-            plan = compile_problem(problem, settings).plan
-            if plan.kernels or settings.rewrites:  # else it is the reference
-                candidates.setdefault(plan.key, Candidate(plan, self.name, settings.to_json()))
-        return list(candidates.values())
+            try:
+                plan = compile_problem(problem, settings).plan
+            except Exception as error:
+                if not settings.rewrites:
+                    raise
+                warnings.warn(f"Burnish failed to compile a rewritten region: {error!r}", RuntimeWarning, 1)
+                continue
+            if plan.key not in seen and (plan.kernels or settings.rewrites):  # else it is the reference
+                seen.add(plan.key)
+                yield Candidate(plan, self.name, settings.to_json())
+
+
+class _OnDemand(Sequence[Candidate]):
+    """A loop over it compiles only the candidates that it gets to. A search seldom gets to most."""
+
+    def __init__(self, candidates: Iterator[Candidate]) -> None:
+        self._rest = candidates
+        self._made: list[Candidate] = []
+
+    def __iter__(self) -> Iterator[Candidate]:
+        for place in count():
+            self._made += islice(self._rest, int(place == len(self._made)))
+            if place == len(self._made):
+                return
+            yield self._made[place]
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+    def __getitem__(self, place: Any) -> Any:
+        return list(self)[place]
 
 
 def _moves(problem: Problem, settings: Settings, compiled: Compiled) -> Iterator[tuple[float, list[Settings]]]:
@@ -86,8 +116,10 @@ def _moves(problem: Problem, settings: Settings, compiled: Compiled) -> Iterator
 
 
 def _weight(nest: Nest) -> float:
-    points = volume(nest.axes).typical
-    return points / PRODUCTS_A_POINT + volume(nest.matmuls[0].reduce.free).typical if nest.matmuls else points
+    if not nest.matmuls:
+        return volume(nest.axes).typical
+    product = nest.matmuls[0].reduce
+    return volume(product.free).typical * (1 + volume(product.axes).typical / PRODUCTS_A_POINT)
 
 
 def _at_each_call(problem: Problem, compiled: Compiled) -> Iterator[Scheduled]:

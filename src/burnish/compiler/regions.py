@@ -13,6 +13,7 @@ from functools import partial
 
 from burnish.compiler.lower import lower_alone
 from burnish.compiler.rewrite import CLEARLY_LESS, Rewritten, partners, rewritten
+from burnish.compiler.scalars import with_scalars_on
 from burnish.core.device import Device
 from burnish.core.plan import Call, Plan, Step
 from burnish.core.problem import Problem, Region
@@ -47,7 +48,7 @@ def partition(
     plan: Plan, device: Device, lower_matmuls: bool = True, rewrites: bool = True, frozen: bool = False
 ) -> tuple[Call | Region, ...]:
     """The regions, and the calls that stay with PyTorch, in an order in which they can run."""
-    plan = plan.pruned()
+    plan = with_scalars_on(device, plan.pruned())
     groups, views = _grown_forwards(plan, device, lower_matmuls)
     groups = _joined_to_consumers(groups)
     needed = {_source(name, views) for name in plan.outputs}

@@ -80,7 +80,13 @@ CASES = {
     "least": ("extremes", (32, 300), [], lambda x: torch.sigmoid(1 - x).amax(1), "amin rsub sigmoid"),
     "chain": ("chains", (32, 48), [*LINEAR, (24, 64)], lambda x, w, b, v: F.linear(F.linear(x, w, b), v), "addmm"),
     "scores": ("chains", (2, 128, 8), [], lambda x: x @ x.mT @ x, "bmm bmm"),
-    "siblings": ("siblings", (64, 256), [(4, 256), (6, 256)], lambda x, *w: [F.linear(x, v) for v in w], "mm clone clone"),
+    "siblings": (
+        "siblings",
+        (64, 256),
+        [(4, 256), (6, 256)],
+        lambda x, *w: [F.linear(x, v) for v in w],
+        "mm clone clone",
+    ),
     "one element": ("drop", (32, 48), [], lambda x: x.sum(1, True).logsumexp(1, True).mean(1, True), "sum"),
 }
 
