@@ -2,6 +2,7 @@
 
 from contextlib import nullcontext
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -278,3 +279,21 @@ def test_the_real_judge_lets_only_the_right_kernel_win(store):
         (outcome,) = search([task()], [Offers()], judge, store, 600, force=True).values()
     assert [kernel.name for kernel in outcome.winner.plan.kernels] == ["right"]
     assert len(outcome.rejections) == 2
+
+
+def test_the_default_is_rated_on_the_winners_scale_even_when_the_search_had_concluded(run):
+    for _ in range(2):
+        outcome = run(Script(valley, slowing=2), rates_defaults=True)
+        assert outcome.default_seconds / outcome.seconds == pytest.approx(valley(1) / valley(4))
+
+
+def test_waiting_for_the_card_does_not_use_up_the_budget(run, monkeypatch):
+    clock = SimpleNamespace(waited=0.0)
+    monkeypatch.setattr(loop, "meter", clock)
+    monkeypatch.setattr(loop, "time", SimpleNamespace(monotonic=lambda: clock.waited))
+
+    def crowded(number):
+        clock.waited += 1000
+        return valley(number)
+
+    assert number(run(Script(crowded))) == 4
