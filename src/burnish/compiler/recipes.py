@@ -33,11 +33,11 @@ def recipes_for(problem: Problem) -> list[str]:
 
 
 def _for_convolution(problem: Problem, whole: Convolution) -> list[str]:
+    if problem.device.kind == "cpu":
+        return ["sliding", LIBRARY]
     filters = whole.shape[2].typical
     if not is_matrix(whole) or filters * whole.phases < FEWEST_FILTERS:
         return ["summed", LIBRARY]
-    if problem.device.kind == "cpu":
-        return ["direct", "summed", LIBRARY]
     ways = ["direct"]
     if whole.x.dtype != FLOAT or problem.precision.tf32_convolution or problem.precision.bf16:
         is_reread = whole.terms > whole.channels or whole.phases > 1

@@ -25,7 +25,9 @@ from burnish.compiler.ir.values import (
     Position,
     Value,
 )
+from burnish.compiler.schedule.cpu import widest_step
 from burnish.compiler.tiles import Program, Var
+from burnish.core.device import Device
 
 TYPES = {
     **{FLOAT: "float", torch.bfloat16: "bf16", torch.float16: "f16", BOOL: "bool", LONG: "int64_t", INT: "int32_t"},
@@ -63,8 +65,9 @@ def literal(constant: Const) -> str:
 class Values(Writer):
     """Inside a vector loop, a value that varies along the loop's axis is a vector, and any other is a scalar."""
 
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: Program, device: Device) -> None:
         super().__init__(program)
+        self._lanes_in_vector = device.lanes
         self.arrays: dict[Var, Place] = {}
         self.along: Axis | None = None
         self.has_tail = False  # whether only the first `count` lanes are real
@@ -86,7 +89,11 @@ class Values(Writer):
         if not self._varies(place.offset) and not self._varies(mask):
             text = f"get({self.address(place)})"
             return f"{self._mask(mask)} ? {text} : 0" if mask.margins else text
-        if not self._is_contiguous(place):
+        if 1 < (stride := self.stride(place)) <= widest_step(self._lanes_in_vector):
+            if mask.margins:
+                return f"load_every_where<{stride}>({self.address(place)}, {self.active(mask)})"
+            return f"load_every_of<{stride}>({self.address(place)}, {'count' if self.has_tail else 'LANES'})"
+        if stride != 1:
             return f"gather({place.pointer}, {self._lanes(place.offset, LONG)}, {self.active(mask)})"
         if mask.margins:
             return f"load_where({self.address(place)}, {self.active(mask)})"
@@ -95,10 +102,17 @@ class Values(Writer):
     def write(self, place: Place, text: str, mask: Mask = EVERYWHERE) -> None:
         if self.along is None:
             self.line(f"{self.provided(mask)}put({self.address(place)}, {text});")
-        elif self._is_contiguous(place) and not self._varies(mask):
+        elif self.stride(place) == 1 and self._varies(mask):
+            self.line(f"store_where({self.address(place)}, {text}, {self.active(mask)});")
+        elif self.stride(place) == 1:
             self.line(f"{self.provided(mask)}store({self.address(place)}, {text}{', count' * self.has_tail});")
         else:
             self.line(f"scatter({place.pointer}, {self._lanes(place.offset, LONG)}, {text}, {self.active(mask)});")
+
+    def stride(self, place: Place) -> int:
+        """From lane to lane, or 0 if that is no constant."""
+        stride = self.along and place.offset.stride(self.along)
+        return (stride and stride.constant) or 0
 
     def provided(self, mask: Mask) -> str:
         """What goes before a statement that runs only where the mask is true, which it is in all lanes or none."""
@@ -178,6 +192,3 @@ class Values(Writer):
 
     def _varies(self, node: Node) -> bool:
         return self.along in node.free
-
-    def _is_contiguous(self, place: Place) -> bool:
-        return self.along is not None and place.offset.stride(self.along) is Index.of(1)

@@ -21,6 +21,7 @@ from burnish.compiler.lower.matmul import prologue
 from burnish.compiler.lower.movement import read_padded
 from burnish.compiler.lower.narrowing import sampled_unscale, to_half, to_tf32, unscale_for
 from burnish.compiler.lower.site import ONE, Lowering, Point, Rules, Site, Tensor, require
+from burnish.compiler.lower.sliding import sliding
 from burnish.compiler.lower.sweeps import Convolution, Sweep, Transposed
 
 RULES = Rules()
@@ -60,7 +61,7 @@ def convolution(
     lowering.convolutions.append(whole)
 
     way, _, joined = lowering.recipe.partition(":")
-    way = way if is_matrix(whole) else "summed"
+    way = way if is_matrix(whole) or way == "sliding" else "summed"
     whole = whole.joined(0 if way == "summed" else int(joined or 0))
     at = lowering.axes.over(whole.shape)
     value = WAYS[way](lowering, whole, at)
@@ -155,7 +156,7 @@ def _channels_last(lowering: Lowering, whole: Convolution, at: Point) -> Value:
     return checked(lowering, whole, at, sums) if whole.phases > 1 else sums
 
 
-WAYS: dict[str, Way] = {"summed": _summed, "direct": _direct, "channels_last": _channels_last}
+WAYS: dict[str, Way] = {"summed": _summed, "direct": _direct, "channels_last": _channels_last, "sliding": sliding}
 
 
 def packed_filters(

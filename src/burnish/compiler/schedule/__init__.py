@@ -1,6 +1,6 @@
 """Schedules are data. A model of the device gives each nest a first one, and the neighbours of any."""
 
-from burnish.compiler.schedule.cpu import Cpu
+from burnish.compiler.schedule.cpu_convolution import CpuConvolutions
 from burnish.compiler.schedule.gpu import Gpu
 from burnish.compiler.schedule.model import Model
 from burnish.compiler.schedule.tiling import Schedule
@@ -10,4 +10,4 @@ __all__ = ["Model", "Schedule", "model_of"]
 
 
 def model_of(device: Device) -> Model:
-    return Gpu(device) if device.kind == "cuda" else Cpu(device)
+    return Gpu(device) if device.kind == "cuda" else CpuConvolutions(device)

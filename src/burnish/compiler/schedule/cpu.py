@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
 
+from burnish.compiler.axes import normalized
+from burnish.compiler.ir.index import Axis, Index
 from burnish.compiler.ir.nest import Nest, volume
 from burnish.compiler.schedule.model import SMALL_KERNEL, Model, scaled
 from burnish.compiler.schedule.tiling import Bands, Schedule, elements, programs
@@ -18,6 +20,20 @@ MOST_TILE_BYTES = 1 << 19  # tiles live on the threads' stacks
 
 class Cpu(Model):
     terms_for_a_store = 32
+
+    def arranged(self, nest: Nest) -> Nest:
+        """Vectors run across a pool's windows, where one window would not fill them."""
+        nest = normalized(nest)
+        if nest.matmuls or not nest.reduces or not nest.axes or nest.axes[-1] in nest.parallel:
+            return nest
+        along = vector_axis(nest.accesses[0].offset, nest.axes, self.device.lanes)
+        strides = [constant_strides(access.offset, [along]) for access in nest.accesses if along in access.offset.free]
+        is_stored_in_runs = all(
+            store.offset.stride(along) is Index.of(1) for store in nest.stores if along in store.free
+        )
+        if is_stored_in_runs and all(0 < stride.get(along, 0) <= widest_step(self.device.lanes) for stride in strides):
+            return in_order(nest, sorted(nest.axes, key=lambda axis: axis is along))
+        return nest
 
     def fits(self, nest: Nest, schedule: Schedule) -> bool:
         tilings, bands = self.tilings(nest, schedule), Bands.of(nest)
@@ -61,3 +77,26 @@ class Cpu(Model):
         if nest.matmuls:
             yield replace(schedule, group=1 if schedule.group > 1 else 64)
         yield self._split_to_fill(nest, schedule, 4 * self.device.cores)
+
+
+def widest_step(lanes: int) -> int:
+    """Up to this stride, whole vectors are loaded and shuffled. Beyond it, elements are gathered."""
+    return max(4, lanes // 2)
+
+
+def vector_axis(offset: Index, axes: Collection[Axis], lanes: int) -> Axis:
+    """The axis along which an access fills the most lanes, at the least stride."""
+    near = [
+        axis for axis, stride in constant_strides(offset, sorted(axes)[::-1]).items() if stride <= widest_step(lanes)
+    ]
+    return max(near, key=lambda axis: min(axis.extent.typical, widest_step(lanes) + 1), default=max(axes))
+
+
+def constant_strides(offset: Index, axes: Iterable[Axis]) -> dict[Axis, int]:
+    """Those that are positive, the least first."""
+    strides = {axis: stride.constant or 0 for axis in axes if (stride := offset.stride(axis))}
+    return {axis: strides[axis] for axis in sorted(strides, key=strides.__getitem__) if strides[axis] > 0}
+
+
+def in_order(nest: Nest, axes: Iterable[Axis]) -> Nest:
+    return nest.substituted({axis: Index.of(Axis((n,), axis.extent)) for n, axis in enumerate(axes)})

@@ -112,12 +112,16 @@ def tilings_of(nest: Nest, schedule: Schedule, device: Device) -> Tilings:
         elif device.kind == "cuda":
             tiles |= _in_powers_of_two(band, elements, whole)
         elif nest.matmuls:
-            tiles |= _evenly(band, elements, whole, panel_width(device) if name == "columns" else 1)
+            tiles |= evenly(band, elements, whole, panel_width(device) if name == "columns" else 1)
         else:
-            tiles |= _evenly(band, elements, whole, device.lanes if nest.axes[-1:] == list(band[-1:]) else 1)
+            tiles |= evenly(band, elements, whole, device.lanes if nest.axes[-1:] == list(band[-1:]) else 1)
     tiles |= {exact.depth: SMALLEST_DOT for exact in nest.matmuls[1:]}
+    return divided(nest, tiles, schedule.split)
+
+
+def divided(nest: Nest, tiles: dict[Axis, int], trips: int) -> Tilings:
+    """Programs take one tile of each parallel axis, and `trips` tiles of a reduction unless that is 0."""
     result = {axis: Tiling(axis, tile, 1 if axis in nest.parallel else None) for axis, tile in tiles.items()}
-    trips = schedule.split
     for axis in sorted(nest.splittable, reverse=True) if trips else ():
         needed = result[axis].tiles.typical
         if trips < needed:
@@ -169,7 +173,7 @@ def _in_powers_of_two(band: Sequence[Axis], elements: int, whole: Collection[Axi
     return tiles
 
 
-def _evenly(band: Sequence[Axis], elements: int, whole: Collection[Axis], multiple: int) -> dict[Axis, int]:
+def evenly(band: Sequence[Axis], elements: int, whole: Collection[Axis], multiple: int) -> dict[Axis, int]:
     """Tiles of nearly equal size. The band's elements in one are a multiple of `multiple`, unless it is all of them."""
     tiles = {}
     for number, axis in reversed(list(enumerate(band))):

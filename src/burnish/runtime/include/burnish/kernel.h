@@ -7,5 +7,7 @@
 #include "dot.h"
 #include "math.h"
 #include "memory.h"
+#include "slide.h"
+#include "strided.h"
 #include "tile.h"
 #include "vector.h"

@@ -59,7 +59,7 @@ template <class S> BURNISH_INLINE void put(S* p, decltype(get(p)) x) {
 template <class S> BURNISH_INLINE Loaded<S> load(const S* p, int64_t count) {
     if (count >= LANES) return load(p);
     if constexpr (sizeof(S) == 4 && target::MASKED_MOVES) {
-        return target::read_first(p, count < 0 ? 0 : count);
+        return target::read_some(p, count < 0 ? 0 : int(count));
     } else {
         S part[LANES] = {};
         for (int i = 0; i < count; i++) part[i] = p[i];
@@ -70,7 +70,7 @@ template <class S> BURNISH_INLINE Loaded<S> load(const S* p, int64_t count) {
 template <class S> BURNISH_INLINE void store(S* p, Loaded<S> v, int64_t count) {
     if (count >= LANES) return store(p, v);
     if constexpr (sizeof(S) == 4 && target::MASKED_MOVES) {
-        target::write_first(p, v, count < 0 ? 0 : count);
+        target::write_some(p, v, count < 0 ? 0 : int(count));
     } else {
         S whole[LANES];
         store(whole, v);

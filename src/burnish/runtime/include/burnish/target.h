@@ -186,31 +186,40 @@ template <class T> BURNISH_INLINE vec<int32_t> read_widened(const void* p) {
 #endif
 }
 
-// Masked moves of 32-bit elements, which do not fault on the lanes that are off. 0 <= count < LANES.
+// Masked moves of 32-bit elements, which do not fault on the lanes that are off.
+// `which` is a mask, or a count of lanes below LANES.
 #if defined(__AVX512F__)
 constexpr bool MASKED_MOVES = true;
-template <class T> BURNISH_INLINE vec<T> read_first(const T* p, int count) {
+BURNISH_INLINE uint16_t switches(int count) { return (1 << count) - 1; }
+BURNISH_INLINE uint16_t switches(mask on) {
+    uint16_t bits;
+    asm("vptestmd %1, %1, %0" : "=k"(bits) : "v"(on));
+    return bits;
+}
+template <class T, class M> BURNISH_INLINE vec<T> read_some(const T* p, M which) {
     vec<T> v;
-    asm("vmovups %1, %0%{%2%}%{z%}" : "=v"(v) : "m"(*(const Bytes<T>*)p), "Yk"(uint16_t((1 << count) - 1)));
+    asm("vmovups %1, %0%{%2%}%{z%}" : "=v"(v) : "m"(*(const Bytes<T>*)p), "Yk"(switches(which)));
     return v;
 }
-template <class T> BURNISH_INLINE void write_first(T* p, vec<T> v, int count) {
-    asm("vmovups %1, %0%{%2%}" : "+m"(*(Bytes<T>*)p) : "v"(v), "Yk"(uint16_t((1 << count) - 1)));
+template <class T, class M> BURNISH_INLINE void write_some(T* p, vec<T> v, M which) {
+    asm("vmovups %1, %0%{%2%}" : "+m"(*(Bytes<T>*)p) : "v"(v), "Yk"(switches(which)));
 }
 #elif defined(__AVX2__)
 constexpr bool MASKED_MOVES = true;
-template <class T> BURNISH_INLINE vec<T> read_first(const T* p, int count) {
+BURNISH_INLINE mask switches(int count) { return first(count); }
+BURNISH_INLINE mask switches(mask on) { return on; }
+template <class T, class M> BURNISH_INLINE vec<T> read_some(const T* p, M which) {
     vec<T> v;
-    asm("vmaskmovps %1, %2, %0" : "=x"(v) : "m"(*(const Bytes<T>*)p), "x"(first(count)));
+    asm("vmaskmovps %1, %2, %0" : "=x"(v) : "m"(*(const Bytes<T>*)p), "x"(switches(which)));
     return v;
 }
-template <class T> BURNISH_INLINE void write_first(T* p, vec<T> v, int count) {
-    asm("vmaskmovps %1, %2, %0" : "+m"(*(Bytes<T>*)p) : "x"(v), "x"(first(count)));
+template <class T, class M> BURNISH_INLINE void write_some(T* p, vec<T> v, M which) {
+    asm("vmaskmovps %1, %2, %0" : "+m"(*(Bytes<T>*)p) : "x"(v), "x"(switches(which)));
 }
 #else
 constexpr bool MASKED_MOVES = false;
-template <class T> vec<T> read_first(const T* p, int count);
-template <class T> void write_first(T* p, vec<T> v, int count);
+template <class T, class M> vec<T> read_some(const T* p, M which);
+template <class T, class M> void write_some(T* p, vec<T> v, M which);
 #endif
 
 BURNISH_INLINE floats from_half(vec<uint16_t> half) {

@@ -29,12 +29,6 @@ template <int STEP = LANES / 2, class V, class F> BURNISH_INLINE auto across(V v
     else return across<STEP / 2>(V(combine(v, rotate<STEP>(v))), combine);
 }
 
-// Consecutive elements, with zeros and no access to memory where `on` is false.
-template <class S> BURNISH_INLINE Loaded<S> load_where(const S* p, mask on) {
-    if (!any(~on)) return load(p);
-    return any(on) ? gather(p, iota(), on) : Loaded<S>{};
-}
-
 // An index that was read from a tensor. One that is out of range becomes zero, and is a failure where it is used.
 template <class V, class M> BURNISH_INLINE V checked(V index, int64_t extent, M used, int& failed) {
     M valid = le(V{}, index) & lt(index, V{} + extent);

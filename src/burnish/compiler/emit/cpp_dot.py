@@ -1,0 +1,136 @@
+"""Prints one tile of a matmul or a convolution as a call of its C++ microkernel."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from burnish.compiler.emit.cpp_tiles import Tiles
+from burnish.compiler.emit.cpp_values import Place
+from burnish.compiler.ir.index import Axis, Index, flatten, total
+from burnish.compiler.ir.nest import Matmul
+from burnish.compiler.ir.node import rewrite
+from burnish.compiler.ir.values import FLOAT, Load, Value
+from burnish.compiler.lower.matmul import panel_width
+from burnish.compiler.schedule.cpu_convolution import Strips, loads_of, slides
+from burnish.compiler.schedule.tiling import elements
+from burnish.compiler.tiles import Dot, Program, Var, statements
+from burnish.core.device import Device
+
+
+class Dots(Tiles):
+    def __init__(self, program: Program, device: Device) -> None:
+        super().__init__(program, device)
+        self._panel = panel_width(device)
+        self._matrices = {s.var: s.matmul for s in statements(program.body) if isinstance(s, Dot)}
+        self._strips = Strips.of(program.nest.matmuls[0], self.tilings, device.lanes) if slides(program.nest) else None
+
+    def _layout(self, var: Var) -> tuple[int, Index]:
+        if not (matmul := self._matrices.get(var)):
+            return super()._layout(var)
+        if strips := self._strips:
+            run = total((Index.of(axis) - self.tilings[axis].start) * stride for axis, stride in strips.run.items())
+            row, line = self._in_tile(strips.batch + strips.rows), self._in_tile(strips.lines)
+            return strips.size(self.tilings), row * strips.row_pitch + line * strips.line_pitch + run
+        rows, columns = self.program.tiled(matmul.rows), self.program.tiled(matmul.columns)
+        pitch = self._pitch(matmul)
+        return elements(self.tilings, rows) * pitch, self._in_tile(rows) * pitch + self._in_tile(columns)
+
+    def _slide(self, dot: Dot, strips: Strips) -> None:
+        summed, sums = dot.matmul.reduce.axes, self._declare(dot.var)
+        weight, pixel = loads_of(dot.matmul)
+        starts = {axis: self.tilings[axis].start for axis in (*strips.rows, *strips.run)}
+
+        def parts(offset: Index) -> tuple[Index, Index]:
+            """What depends on the term, and the rest at the start of the rows and of the run."""
+            own = Index(tuple(term for term in offset.terms if Index((term,)).free & summed))
+            return own, rewrite(offset - own, starts.get)
+
+        (weight_term, weights), (pixel_term, pixels) = parts(weight.offset), parts(pixel.offset)
+        line = self._in_tile(strips.lines) * strips.line_pitch
+        length = " + ".join(["1", *(f"({self._count(axis)} - 1) * {stride}" for axis, stride in strips.run.items())])
+        last = total((n - 1) * stride for n, stride in zip(pixel.buffer.shape, pixel.buffer.strides, strict=True))
+        with self._over(strips.batch, in_vectors=False):
+            self.line(f"Terms<{elements(self.tilings, summed)}> terms;")
+            with self._over(summed, in_vectors=False):
+                self.line(f"{self.provided(pixel.mask)}terms.add({self.index(weight_term)}, {self.index(pixel_term)});")
+            self.line(f"Strips<{strips.row_pitch // self._lanes_in_vector}> strips;")
+            with self._over(strips.lines, in_vectors=False):
+                self.line(f"strips.add({self.index(pixels)}, {self.index(line)}, {length});")
+            arguments = (
+                self.address(Place(sums.pointer, parts(sums.offset - line)[1])),
+                self.address(Place(self.buffers[weight.buffer], weights)),
+                f"{self.buffers[pixel.buffer]}, {self.index(last + 1)}, {self._lines(strips.rows)}, strips, terms",
+                str(dot.accumulate).lower(),
+            )
+            layout = f"{elements(self.tilings, strips.rows)}, {strips.row_pitch}, {strips.row_stride}"
+            self.line(f"slide<{layout}>({', '.join(arguments)});")
+
+    def _dot(self, dot: Dot) -> None:
+        if self._strips:
+            self._slide(dot, self._strips)
+            return
+        matmul, sums = dot.matmul, self._declare(dot.var)
+        rows, columns = self.program.tiled(matmul.rows), self.program.tiled(matmul.columns)
+        for number, (left, right) in enumerate(matmul.products):
+            a, a_row = self._rows(left, rows, matmul.depth)
+            b, b_panel = self._panels(right, columns, matmul)
+            bounds = f"{elements(self.tilings, rows)}, {elements(self.tilings, columns)}"
+            counts = ", ".join(self._lines(axes) for axes in (rows, columns, self.program.tiled([matmul.depth])))
+            accumulate = str(dot.accumulate or number > 0).lower()
+            operands = f"{sums.pointer}, {self._pitch(matmul)}, {a}, {self.index(a_row)}, {b}, {self.index(b_panel)}"
+            self.line(f"dot<{bounds}>({operands}, {counts}, {accumulate});")
+
+    def _rows(self, value: Value, rows: Sequence[Axis], depth: Axis) -> tuple[str, Index]:
+        """The first operand's address and the stride of its rows."""
+        if isinstance(value, Load):
+            stride = value.offset.stride(rows[-1]) if rows else Index.of(0)
+            if stride and (address := self._in_place(value, self._line(rows) * stride + depth, rows)):
+                return address, stride
+        pitch = self.tilings[depth].tile
+        offset = self._in_tile(rows) * pitch + self._in_tile([depth])
+        return self._copied(value, [*rows, depth], offset, elements(self.tilings, rows) * pitch), Index.of(pitch)
+
+    def _panels(self, value: Value, columns: Sequence[Axis], matmul: Matmul) -> tuple[str, Index]:
+        """The second operand's address and the stride of its panels."""
+
+        def packed(line: Index, depth: Index, stride: Index) -> Index:
+            return line // self._panel * stride + depth * self._panel + line % self._panel
+
+        depth, stride = matmul.depth, matmul.depth.extent * self._panel
+        aligned = elements(self.tilings, columns) % self._panel == 0 or all(self.tilings[c].is_whole for c in columns)
+        if isinstance(value, Load) and aligned:
+            line = self._line(columns)
+            if address := self._in_place(value, packed(line, Index.of(depth), stride), columns):
+                return address, stride
+        stride = Index.of(self.tilings[depth].tile * self._panel)
+        offset = packed(self._in_tile(columns), self._in_tile([depth]), stride)
+        return self._copied(value, [*columns, depth], offset, self.tilings[depth].tile * self._pitch(matmul)), stride
+
+    def _in_place(self, load: Load, layout: Index, lines: Sequence[Axis]) -> str | None:
+        """The address of an operand's tile, if it already lies in memory as the microkernel reads it."""
+        depths = {matmul.depth for matmul in self._matrices.values()}
+        moving = {*lines, *depths}
+        is_dense = not any(self.tilings[axis].is_ragged for axis in lines[1:])
+        if load.buffer.dtype != FLOAT or load.mask.margins or not is_dense or (load.offset - layout).free & moving:
+            return None
+        corner = rewrite(load.offset, {axis: self.tilings[axis].start for axis in moving}.get)
+        return self.address(Place(self.buffers[load.buffer], corner))
+
+    def _copied(self, value: Value, axes: Sequence[Axis], offset: Index, size: int) -> str:
+        name = self.fresh("operand")
+        self.line(f"alignas(64) float {name}[{size}];")
+        with self._over(axes):
+            self.write(Place(name, offset), self._result(value))
+        return name
+
+    def _line(self, axes: Sequence[Axis]) -> Index:
+        return flatten([Index.of(axis) for axis in axes], [Index.of(self.tilings[axis].tile) for axis in axes])
+
+    def _lines(self, axes: Sequence[Axis]) -> str:
+        if len(axes) < 2:
+            return self._count(axes[0]) if axes else "1"
+        return f"{self._count(axes[0])} * {elements(self.tilings, axes[1:])}"
+
+    def _pitch(self, matmul: Matmul) -> int:
+        return math.ceil(elements(self.tilings, matmul.columns) / self._panel) * self._panel
