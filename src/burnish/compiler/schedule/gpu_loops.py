@@ -6,19 +6,42 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
+from burnish.compiler.ir.index import Variable
 from burnish.compiler.ir.nest import Nest, volume
+from burnish.compiler.ir.node import find
 from burnish.compiler.schedule.model import SMALL_KERNEL, Model, scaled
 from burnish.compiler.schedule.tiling import LANES_IN_A_WARP, Bands, Schedule, elements, power_of_two_above, programs
 
 MOST_ELEMENTS = 64  # of a tile, in one thread's registers
 LONGEST_HELD_ROW = 16384  # a row that is used twice stays in registers up to this length
+ROWS_IN_CACHE = 5  # the rows that must fit for a relay, which can use only a part of it
+RELAY = Schedule(depth=4096, warps=4, lag=512)
 
 
 class GpuLoops(Model):
+    def is_relay(self, nest: Nest, schedule: Schedule) -> bool:
+        if not (schedule.lag and _has_plain_rows(nest)):
+            return False
+        return not all(tiling.is_whole for axis, tiling in self.tilings(nest, schedule).items() if axis in nest.shared)
+
+    def _pays(self, producer: Nest, kernel: Nest) -> bool:
+        return self._suits_a_relay(kernel) or super()._pays(producer, kernel)
+
+    def _suits_a_relay(self, nest: Nest) -> bool:
+        """Whether a row is too long for registers, and a few fit the cache while all do not."""
+        if not _has_plain_rows(nest) or volume(nest.shared).typical <= LONGEST_HELD_ROW:
+            return False
+        whole = {(load.buffer, load.free) for load in nest.loads if load.free >= nest.shared}
+        row = volume(nest.shared).typical * sum(buffer.dtype.itemsize for buffer, _ in whole)
+        return ROWS_IN_CACHE * row <= self.device.cache_bytes < 2 * row * volume(nest.parallel).typical
+
     def _loops_fit(self, nest: Nest, schedule: Schedule) -> bool:
         return schedule.warps <= 32 and self._size(nest, schedule) <= MOST_ELEMENTS * schedule.warps * LANES_IN_A_WARP
 
     def _for_loops(self, nest: Nest) -> Schedule:
+        return RELAY if self._suits_a_relay(nest) else self._for_tiles(nest)
+
+    def _for_tiles(self, nest: Nest) -> Schedule:
         bands = Bands.of(nest)
         schedule = self._for_reduction(nest, bands) if bands.depth else self._for_elementwise(nest, bands)
         cores, points = self.device.cores, volume(nest.axes).typical
@@ -54,6 +77,14 @@ class GpuLoops(Model):
         return elements(self.tilings(nest, schedule), nest.axes)
 
     def _loop_moves(self, nest: Nest, schedule: Schedule) -> Iterator[Schedule]:
+        if self.is_relay(nest, schedule):
+            for by in (2, 0.5):
+                yield from (scaled(schedule, lag=by), scaled(schedule, warps=by))
+                yield scaled(schedule, depth=by, warps=by, lag=1 / by)
+            yield self._for_tiles(nest)
+            return
+        if self.is_relay(nest, RELAY):
+            yield RELAY
         for by in (2, 0.5):
             yield from (scaled(schedule, **{knob: by, "warps": by}) for knob in ("depth", "columns"))
             yield from (scaled(schedule, **{knob: by}) for knob in ("warps", "depth", "columns", "rows"))
@@ -62,3 +93,16 @@ class GpuLoops(Model):
             yield scaled(schedule, split=by**2)
         yield replace(schedule, lanewise=not schedule.lanewise)
         yield self._split_to_fill(nest, schedule, 32 * self.device.cores)
+
+
+def _has_plain_rows(nest: Nest) -> bool:
+    """Whether it reduces whole rows of a fixed size, each a run of memory, and then uses the results all along them."""
+    row = nest.shared
+    if nest.matmuls or not row or nest.scanned or find([nest, *(axis.extent for axis in nest.axes)], Variable):
+        return False
+    return (
+        nest.axes == [*sorted(nest.parallel), *sorted(row)]
+        and nest.reduces == nest.outermost
+        and all((reduce.axes, reduce.free) == (row, nest.parallel) for reduce in nest.reduces)
+        and all(store.free in (nest.free, nest.parallel) and not store.accumulate for store in nest.stores)
+    )
