@@ -1,39 +1,54 @@
+import math
 import random
 from dataclasses import replace
+from itertools import product
 
 import pytest
 import torch
 import torch.nn.functional as F
 from compiling import TARGETS, assert_like_eager, left_to_pytorch, placed, problems, run, traced
 
-from burnish.compiler import assemble
+from burnish.compiler import Compiler, assemble
 from burnish.compiler.compile import Settings, compile_problem
+from burnish.compiler.ir.index import Index
+from burnish.compiler.ir.node import rewrite
+from burnish.compiler.lower.sweeps import Transposed
 from burnish.compiler.recipes import LIBRARY, recipes_for
-from burnish.core.plan import Launch
+from burnish.compiler.tiles import Loop, statements
+from burnish.core.plan import Launch, Symbol
 from burnish.core.precision import Precision
 
 GPU_TARGETS = TARGETS[1:]
 TF32 = 2.0**-11
 
 
-def plans(function, tensors, target, recipes=None, against=lambda choices: (), precision=None):
+def permitted(target):
+    return Precision(tf32_convolution=target != "cpp")
+
+
+def plans(function, tensors, target, recipes=None, precision=None, **options):
     """The function's plan under each recipe. It must be one region."""
+    plan = traced(function, tensors, target, **options)
+    parts, (problem,) = problems(plan, target)
+    problem = replace(problem, precision=precision or permitted(target))
+    for recipe in recipes or [recipe for recipe in recipes_for(problem) if recipe != LIBRARY]:
+        yield assemble(plan, parts, {problem.reference.key: compile_problem(problem, Settings(recipe)).plan})
+
+
+def every_fusion(function, tensors, target):
+    """The plans that the search can reach by overruling two choices or fewer."""
     plan = traced(function, tensors, target)
     parts, (problem,) = problems(plan, target)
-    problem = replace(problem, precision=precision or Precision(tf32_convolution=target != "cpp"))
-    for recipe in recipes or [recipe for recipe in recipes_for(problem) if recipe != LIBRARY]:
-        overruled = tuple(against(compile_problem(problem, Settings(recipe)).choices))
-        chosen = compile_problem(problem, Settings(recipe, overruled)).plan
-        yield assemble(plan, parts, {problem.reference.key: chosen})
+    problem = replace(problem, precision=permitted(target))
+    recipe, waiting = recipes_for(problem)[0], [()]
+    for against in waiting:
+        compiled = compile_problem(problem, Settings(recipe, against))
+        waiting += [(*against, choice) for choice in compiled.choices if len(against) < 2]
+        yield assemble(plan, parts, {problem.reference.key: compiled.plan})
 
 
-def assert_right(function, tensors, target, **options):
-    tensors = placed(tensors, target)
-    found = list(plans(function, tensors, target, **options))
-    for plan in found:
-        assert not left_to_pytorch(plan)
-        assert_like_eager(run(plan, tensors, target), function, tensors, rounding=TF32 * (target != "cpp"))
-    return found
+def stores_the_sums(plan):
+    return any("_convolution" in name for launch in matmuls(plan) for name in launch.writes)
 
 
 def small_integers(*shape):
@@ -94,8 +109,132 @@ EPILOGUES = {
 @pytest.mark.parametrize("layer", [plain, transposed])
 @pytest.mark.parametrize("epilogue", EPILOGUES)
 def test_an_epilogue_runs_in_the_convolutions_kernel(epilogue, layer, target):
-    tensors = [torch.randn(2, 5, 9, 11), torch.randn(5, 12, 3, 3) / 6]
-    recipe = "direct:1" if target == "cpp" else "channels_last:1"
-    (plan,) = assert_right(lambda x, w: EPILOGUES[epilogue](layer(x, w)), tensors, target, recipes=[recipe])
-    (launch,) = matmuls(plan)
-    assert not any(name.startswith("convolution") or "_convolution" in name for name in launch.writes)
+    def function(x, weight):
+        return EPILOGUES[epilogue](layer(x, weight))
+
+    tensors = placed([torch.randn(2, 5, 9, 11), torch.randn(5, 12, 3, 3) / 6], target)
+    (plan,) = plans(function, tensors, target, recipes=["direct:1" if target == "cpp" else "channels_last:1"])
+    assert len(matmuls(plan)) == 1
+    assert not stores_the_sums(plan)
+    assert_like_eager(run(plan, tensors, target), function, tensors, rounding=TF32 * (target != "cpp"))
+
+
+NORMS = {
+    "batch": lambda y: F.batch_norm(y, None, None, training=True),
+    "group": lambda y: F.group_norm(y, 4),
+    "instance": F.instance_norm,
+}
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("is_twice", [False, True])
+@pytest.mark.parametrize(("norm", "layer"), [("batch", plain), ("group", transposed), ("instance", plain)])
+def test_a_norms_statistics_come_from_the_convolutions_kernel(norm, layer, is_twice, target):
+    def function(x, weight):
+        return NORMS[norm](layer(x, weight))
+
+    tensors = placed([torch.randn(2, 5, 19, 21), torch.randn(5, 12, 3, 3) / 6 + 1], target)
+    found = every_fusion(function, tensors, target)
+    plan = next(
+        plan for plan in found if len(matmuls(plan)) == 1 + is_twice and "moments" in matmuls(plan)[0].kernel.name
+    )
+    assert is_twice != stores_the_sums(plan)
+    assert_like_eager(run(plan, tensors, target), function, tensors, rounding=TF32 * (target != "cpp"))
+
+
+def far_below_the_rest(x, weight):
+    x[:, 1] *= 1e-12
+    weight[1] *= 1e12
+
+
+def one_outlier(x, weight):
+    x[1, 2, 3, 4] = 1e9
+
+
+def a_tiny_image(x, weight):
+    x[0] *= 1e-20
+
+
+def all_huge(x, weight):
+    x *= 1e30
+
+
+def not_finite(x, weight):
+    x[0, 0, 2, 2], x[1, 3, 7, 8], x[1, 1, 0, 0] = math.nan, math.inf, -math.inf
+
+
+@pytest.mark.parametrize("target", GPU_TARGETS)
+@pytest.mark.parametrize("layer", [plain, transposed])
+@pytest.mark.parametrize("spoil", [far_below_the_rest, one_outlier, a_tiny_image, all_huge, not_finite])
+def test_what_float16_cannot_hold_is_still_as_exact_as_tf32(spoil, layer, target):
+    x, weight = torch.randn(2, 8, 20, 31), torch.randn(8, 6, 3, 3)
+    spoil(x, weight)
+    truth, bulk = layer(x.double(), weight.double()), layer(x.double().abs(), weight.double().abs())
+    tensors, finite = placed([x, weight], target), truth.isfinite()
+    (plan,) = plans(layer, tensors, target, recipes=["channels_last:2"])
+    result = run(plan, tensors, target)[0].cpu().double()
+    torch.testing.assert_close(result[~finite], truth[~finite], equal_nan=True)
+    assert ((result - truth).abs() <= 2 * TF32 * bulk)[finite].all()
+
+
+@pytest.mark.parametrize("target", GPU_TARGETS)
+def test_no_precision_is_spent_where_the_flags_permit_none(target):
+    tensors = placed([torch.randn(2, 16, 9, 11), torch.randn(16, 12, 3, 3)], target)
+    truth = transposed(*(tensor.double() for tensor in tensors))
+    for plan in plans(transposed, tensors, target, precision=Precision()):
+        assert (run(plan, tensors, target)[0] - truth).abs().max() < 1e-4
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_sixteen_bit_operands_with_their_channels_last(dtype, target):
+    x, weight = small_integers(2, 8, 7, 6).sign(), small_integers(8, 16, 3, 3)
+    expected = transposed(x, weight).to(dtype)
+    tensors = placed([x.to(dtype, memory_format=torch.channels_last), weight.to(dtype)], target)
+    for plan in plans(transposed, tensors, target):
+        assert torch.equal(run(plan, tensors, target)[0].cpu(), expected)
+
+
+def test_a_phase_visits_its_own_taps_and_no_others():
+    for size, stride, padding, dilation in product(range(1, 6), range(1, 5), range(3), range(1, 4)):
+        sweep = Transposed(Index.of(50), size, stride, padding, dilation)
+        for phase in range(stride):
+            visits = [(Index.of(phase), Index.of(tap)) for tap in range(sweep.taps)]
+            own = [visit for visit in visits if not sweep.weight(*visit)[1].margins]
+            found = {(sweep.source(Index.of(9), *visit).constant, sweep.weight(*visit)[0].constant) for visit in own}
+            pairs = product(range(-20, 40), range(size))
+            assert found == {(x, w) for x, w in pairs if x * stride - padding + w * dilation == 9 * stride + phase}
+
+
+def test_a_phases_loop_stops_after_its_own_taps():
+    _, (problem,) = problems(
+        traced(transposed, [torch.randn(2, 16, 9, 9), torch.randn(16, 16, 3, 3)], "interpreter"), "interpreter"
+    )
+    kernel = compile_problem(problem, Settings("direct:0")).kernels[-1]
+    limits = [loop.limit for loop in statements(kernel.program.body) if isinstance(loop, Loop) and loop.limit]
+    trips = [[rewrite(limit, dict.fromkeys(limit.free, Index.of(n)).get).constant for n in (0, 1)] for limit in limits]
+    assert trips == [[1, 2], [1, 2]]
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_every_neighbour_computes_the_same(target):
+    def layer(x, weight):
+        return F.max_pool2d(transposed(x, weight), 2).amax(3)
+
+    tensors = placed([small_integers(2, 8, 13, 12), small_integers(8, 40, 3, 3)], target)
+    plan = traced(layer, tensors, target)
+    parts, (problem,) = problems(plan, target)
+    problem, compiler = replace(problem, precision=permitted(target)), Compiler(rewrites=False)
+    starts = compiler.propose(problem)
+    for candidate in [*starts, *compiler.neighbours(problem, starts[0])[:10]]:
+        whole = assemble(plan, parts, {problem.reference.key: candidate.plan})
+        assert torch.equal(run(whole, tensors, target)[0].cpu(), layer(*(x.cpu() for x in tensors)))
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_one_kernel_serves_every_batch(target):
+    weight = small_integers(8, 16, 3, 3)
+    tensors = placed([small_integers(3, 8, 7, 6), weight], target)
+    for plan in plans(transposed, tensors, target, symbols=[(0, 0, Symbol("batch", 2, 64, 3))]):
+        x = small_integers(5, 8, 7, 6)
+        assert torch.equal(run(plan, placed([x, weight], target), target)[0].cpu(), transposed(x, weight))
