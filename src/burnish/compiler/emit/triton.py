@@ -17,6 +17,7 @@ from burnish.compiler.tiles import Assign, Dot, Fold, Loop, Program, Running, St
 from burnish.compiler.unroll import first_of_each_row
 
 HEADER = "import triton\nimport triton.language as tl\nfrom triton.language.extra import libdevice\n"
+MOST_EARLY_LOADS = 6  # of an epilogue; more would take the registers of the main loop
 
 
 def emit(program: Program, name: str) -> str:
@@ -64,12 +65,13 @@ class Triton(Scans, Dots):
         nest = self.program.nest
         sides, tiled = self._sides(nest.matmuls[0]), self.program.tiled(nest.matmuls[0].reduce.free)
         looped = {axis for axis, tiling in self.tilings.items() if tiling.is_looped}
+        has_room = sum(isinstance(node, Load) for node in nest.epilogue) <= MOST_EARLY_LOADS
         for statement in statements(self.program.body):
             is_full = isinstance(statement, Assign) and self.program.tiled(statement.vars[0].free) == tiled
             if isinstance(statement, Assign) and is_full:
                 self._own_frames = dict.fromkeys(statement.vars, sides) | self._own_frames
             with self._framed(sides if is_full else self._main):
-                for load in find(operands(statement), Load):
+                for load in find(operands(statement), Load) if has_room else ():
                     is_vector = any(load.free.isdisjoint(side) for side in sides) and not find([load], Lookup)
                     if is_vector and load.free <= nest.matmuls[0].reduce.free - looped and load in nest.epilogue:
                         self._value(load)
