@@ -17,9 +17,9 @@ from burnish.compiler import axes
 from burnish.compiler.ir.index import Axis, Index
 from burnish.compiler.ir.nest import Nest, volume
 from burnish.compiler.ir.node import find, walk
-from burnish.compiler.ir.values import Load, Lookup
+from burnish.compiler.ir.values import Load, Lookup, Reduce
 from burnish.compiler.schedule.gpu_loops import GpuLoops
-from burnish.compiler.schedule.model import scaled
+from burnish.compiler.schedule.model import SMALL_KERNEL, scaled
 from burnish.compiler.schedule.tiling import LANES_IN_A_WARP, Schedule
 from burnish.compiler.unroll import Patch, in_patches, without_taps
 
@@ -37,6 +37,13 @@ class GpuWindows(GpuLoops):
         if not (schedule.unroll and _has_windows(nest)):
             return nest
         return in_patches(without_taps(_in_rows(nest), _taps(nest, schedule)), _patch(nest, schedule))
+
+    def _pays(self, producer: Nest, kernel: Nest) -> bool:
+        """Windows that overlap lose more with their patches, or with lanes across the grain, than a store costs."""
+        if producer.reduces and not kernel.matmuls and volume(kernel.axes).typical > 32 * SMALL_KERNEL:
+            if any(map(_overlaps, kernel.reduces)) and not (_has_windows(kernel) and _is_near(kernel)):
+                return False
+        return super()._pays(producer, kernel)
 
     def _for_loops(self, nest: Nest) -> Schedule:
         return self._for_windows(nest) if _has_windows(nest) and _fills_no_tile(nest) else super()._for_loops(nest)
@@ -84,24 +91,28 @@ def _has_windows(nest: Nest) -> bool:
         return False
     if not all(axis.extent.constant for axis in nest.reduced) or not nest.loads:
         return False
-    is_near = step(_source(nest), _in_order(nest)[-1]) <= WIDEST_STEP
-    return _overlaps(nest) or (is_near and volume(nest.reduced).typical <= 2 * MOST_TAPS)
+    return any(map(_overlaps, nest.reduces)) or (_is_near(nest) and volume(nest.reduced).typical <= 2 * MOST_TAPS)
+
+
+def _is_near(nest: Nest) -> bool:
+    return step(_source(nest), _in_order(nest)[-1]) <= WIDEST_STEP
 
 
 def _fills_no_tile(nest: Nest) -> bool:
-    inner = min(nest.reduced, key=lambda axis: step(_source(nest), axis))
-    return _overlaps(nest) or (step(_source(nest), inner) == 1 and inner.extent.typical.bit_count() > 1)
+    runs = [axis.extent.typical for axis in nest.reduced if step(_source(nest), axis) == 1]
+    return any(map(_overlaps, nest.reduces)) or any(run.bit_count() > 1 for run in runs)
 
 
-def _overlaps(nest: Nest) -> bool:
+def _overlaps(reduce: Reduce) -> bool:
     """Whether a window reaches past the start of the next."""
-    source = _source(nest)
-    order = sorted((axis for axis in source.free if step(source, axis)), key=lambda axis: step(source, axis))
-    return any(
-        step(source, inner) * (inner.extent.typical - 1) >= step(source, outer)
-        and (inner in nest.reduced) != (outer in nest.reduced)
-        for inner, outer in pairwise(order)
-    )
+    if find(reduce.state, Reduce):
+        return False
+    for load in find(reduce.state, Load):
+        steps = sorted((by, axis) for axis in load.offset.free if 0 < (by := step(load.offset, axis)) < math.inf)
+        for (short, inner), (long, outer) in pairwise(steps):
+            if short * (inner.extent.typical - 1) >= long and (inner in reduce.axes) != (outer in reduce.axes):
+                return True
+    return False
 
 
 def _source(nest: Nest) -> Index:
