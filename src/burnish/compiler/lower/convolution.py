@@ -12,11 +12,9 @@ from typing import Any
 
 import torch
 
-from burnish.compiler.axes import step
 from burnish.compiler.ir.index import Index, product, unflatten
-from burnish.compiler.ir.node import find
 from burnish.compiler.ir.reducers import MAX, SUM, Contraction, Reducer
-from burnish.compiler.ir.values import FLOAT, Fallback, Load, Mask, Reduce, Value, masked, narrow, padded, where
+from burnish.compiler.ir.values import FLOAT, Fallback, Mask, Reduce, Value, masked, narrow, padded, where
 from burnish.compiler.lower.matmul import prologue
 from burnish.compiler.lower.movement import read_padded
 from burnish.compiler.lower.narrowing import sampled_unscale, to_half, to_tf32, unscale_for
@@ -67,7 +65,8 @@ def convolution(
     value = WAYS[way](lowering, whole, at)
     if bias is not None:
         value = value + bias.reshaped(filters.shape[:2])[at[1:3]]
-    (sums,) = lowering.add((lowering.temporary("convolution", whole.shape, site.dtype), at, value))
+    last = (1, 2) if way == "summed" and x.has_channels_last else ()
+    (sums,) = lowering.add((lowering.temporary("convolution", whole.shape, site.dtype, last), at, value))
 
     def named(at: Point) -> Point:
         parts = (part for i, sweep in zip(at[2:], sweeps, strict=True) for part in divmod(i, sweep.phases))
@@ -86,27 +85,14 @@ def is_matrix(whole: Convolution) -> bool:
 
 def _summed(lowering: Lowering, whole: Convolution, at: Point) -> Value:
     """By plain multiply-adds."""
-    if lowering.device.kind == "cuda" and _has_channels_last(whole.x):
-        whole = replace(whole, filters=_groups_last(lowering, whole.filters))
+    if whole.x.has_channels_last:  # so that neighbouring results find their weights side by side
+        turned = lowering.temporary("filters", whole.filters.shape, whole.filters.dtype, last=(0, 1))
+        whole = replace(whole, filters=lowering.store(whole.filters, turned))
+        lowering.keep_last_apart()
     channel, *taps = lowering.axes.over([whole.x.shape[2], *(ONE * sweep.taps for sweep in whole.sweeps)])
     element = read_padded(whole.x, (*at[:2], channel, *whole.sources(at, taps)), 0)
     term = padded(element, whole.has_tap(at[4::2], taps), 0) * whole.weight(at[1:3], channel, at[4::2], taps)
     return _total(SUM, [channel, *taps], term)
-
-
-def _has_channels_last(x: Tensor) -> bool:
-    at = x.anywhere
-    groups, places = at[1].free, frozenset().union(*(i.free for i in at[3:]))
-    loads = [load.offset for load in find([x[at]], Load) if groups | places <= load.offset.free]
-    return any(step(offset, group) < step(offset, place) for offset in loads for group in groups for place in places)
-
-
-def _groups_last(lowering: Lowering, filters: Tensor) -> Tensor:
-    """A copy, in which neighbouring results find their weights side by side."""
-    turned = filters.reindexed((*filters.shape[2:], *filters.shape[:2]), lambda at: (*at[-2:], *at[:-2]))
-    copy = lowering.store(turned, lowering.temporary("filters", turned.shape, turned.dtype))
-    lowering.keep_last_apart()
-    return copy.reindexed(filters.shape, lambda at: (*at[2:], *at[:2]))
 
 
 def _direct(lowering: Lowering, whole: Convolution, at: Point) -> Value:

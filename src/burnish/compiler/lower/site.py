@@ -10,8 +10,10 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 
+from burnish.compiler.axes import step
 from burnish.compiler.ir.index import Axis, Index, dense_strides, flatten, product, total, unflatten
 from burnish.compiler.ir.nest import Axes, Nest, Store
+from burnish.compiler.ir.node import find
 from burnish.compiler.ir.reducers import Reducer, State
 from burnish.compiler.ir.values import EVERYWHERE, Buffer, Load, Reduce, Value
 from burnish.core.device import Device
@@ -58,6 +60,13 @@ class Tensor:
     def rank(self) -> int:
         return len(self.shape)
 
+    @property
+    def has_channels_last(self) -> bool:
+        """Whether its second dimension runs through memory in smaller steps than its last."""
+        at = self.anywhere
+        offsets = [load.offset for load in find([self[at]], Load) if at[1].free | at[-1].free <= load.offset.free]
+        return any(step(offset, a) < step(offset, b) for offset in offsets for a in at[1].free for b in at[-1].free)
+
     def dim(self, dim: int) -> int:
         return dim % max(self.rank, 1)
 
@@ -99,9 +108,12 @@ class Lowering:
         """How many matmuls and convolutions there have been."""
         return len(self.matmuls) + len(self.convolutions)
 
-    def temporary(self, label: str, shape: Sequence[Index], dtype: torch.dtype) -> Buffer:
+    def temporary(self, label: str, shape: Sequence[Index], dtype: torch.dtype, last: Collection[int] = ()) -> Buffer:
+        """The dimensions in `last` lie innermost in its memory."""
         self._temporaries += 1
-        return Buffer(f"{label}_{self._temporaries}", tuple(shape), dense_strides(shape), dtype)
+        order = sorted(range(len(shape)), key=lambda dim: dim in last)
+        strides = dict(zip(order, dense_strides([shape[dim] for dim in order]), strict=True))
+        return Buffer(f"{label}_{self._temporaries}", tuple(shape), tuple(strides[dim] for dim in sorted(order)), dtype)
 
     def add(self, *writes: tuple[Buffer, Sequence[Index], Value], turn: Index | None = None) -> list[Tensor]:
         self.nests.append(Nest(tuple(Store(to, address(to, at), value, turn, EVERYWHERE) for to, at, value in writes)))
@@ -115,7 +127,13 @@ class Lowering:
         self.apart.add(self.nests[-1].name)
 
     def reduce(
-        self, label: str, reducer: Reducer, shape: Shape, dims: Collection[int], state: Callable[[Point], State]
+        self,
+        label: str,
+        reducer: Reducer,
+        shape: Shape,
+        dims: Collection[int],
+        state: Callable[[Point], State],
+        last: Collection[int] = (),
     ) -> list[Tensor]:
         """Each member of the final state, with the reduced dimensions kept as ones."""
         kept = tuple(ONE if dim in dims else extent for dim, extent in enumerate(shape))
@@ -125,7 +143,7 @@ class Lowering:
             return [Tensor(kept, part.dtype, lambda at, n=n: state(at)[n]) for n, part in enumerate(state(at))]  # type: ignore[misc]
         outer = [ZERO if dim in dims else position for dim, position in enumerate(at)]
         parts = Reduce(reducer, axes, state(at)).parts
-        return self.add(*((self.temporary(label, kept, part.dtype), outer, part) for part in parts))
+        return self.add(*((self.temporary(label, kept, part.dtype, last), outer, part) for part in parts))
 
 
 @dataclass(frozen=True)

@@ -40,9 +40,9 @@ class GpuWindows(GpuLoops):
 
     def _pays(self, producer: Nest, kernel: Nest) -> bool:
         """Windows that overlap lose more with their patches, or with lanes across the grain, than a store costs."""
-        if producer.reduces and not kernel.matmuls and volume(kernel.axes).typical > 32 * SMALL_KERNEL:
-            if any(map(_overlaps, kernel.reduces)) and not (_has_windows(kernel) and _is_near(kernel)):
-                return False
+        is_large = producer.reduces and not kernel.matmuls and volume(kernel.axes).typical > 32 * SMALL_KERNEL
+        if is_large and any(map(_overlaps, kernel.reduces)) and not (_has_windows(kernel) and _is_near(kernel)):
+            return False
         return super()._pays(producer, kernel)
 
     def _for_loops(self, nest: Nest) -> Schedule:
