@@ -51,7 +51,7 @@ class Consultation:
         """Raises, before the search, if the model cannot take the solution that the user gave."""
         if self._options.start_from:
             device = self._example.device
-            untuned = Tuning(tuple(Cut.of(site, device) for site in sites), {}, {})
+            untuned = Tuning(tuple(Cut.of(site, device, self._options.frozen) for site in sites), {}, {})
             piece = starting.whole(Survey(untuned, device, self._options.frozen))
             self._original = starting.original(piece, self._example, self._options.problem_source)
 

@@ -76,7 +76,7 @@ def profile(
         timed: dict[str, _Timed] = {}
         counts: Counter[str] = Counter()
         for site in (site for site in captured.sites.values() if site.count):
-            for part, region, operands in visit(site.plan, Cut.of(site, device).parts, site.inputs, device):
+            for part, region, operands in visit(site.plan, Cut.of(site, device, frozen).parts, site.inputs, device):
                 if op_names(plan := region.reference):
                     timed.setdefault(plan.key, _Timed(plan, isinstance(part, Region), stopwatch(plan, operands)))
                     counts[plan.key] += site.count

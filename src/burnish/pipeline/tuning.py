@@ -29,9 +29,9 @@ class Cut:
     parts: tuple[Call | Region, ...]
 
     @staticmethod
-    def of(site: Site, device: Device, rewrites: bool = True) -> Cut:
+    def of(site: Site, device: Device, frozen: bool = False, rewrites: bool = True) -> Cut:
         with released(device):
-            return Cut(site, partition(site.plan, device, rewrites=rewrites))
+            return Cut(site, partition(site.plan, device, rewrites=rewrites, frozen=frozen))
 
     def assembled(self, winners: Mapping[str, Candidate]) -> Plan:
         return assemble(self.site.plan, self.parts, {key: winner.plan for key, winner in winners.items()})
@@ -68,7 +68,7 @@ def tune(
     sites: Iterable[Site], device: Device, options: Options, judge: Judge | None, store: Store, tell: Listener
 ) -> Tuning:
     """By the compiler alone. With no judge, nothing is searched."""
-    cuts = tuple(Cut.of(site, device, options.rewrites) for site in sites)
+    cuts = tuple(Cut.of(site, device, options.frozen, options.rewrites) for site in sites)
     return _completed(Tuning(cuts, {}, {}, options.precision), device, options, judge, store, tell)
 
 
@@ -76,7 +76,7 @@ def without_rewrites(
     tuning: Tuning, device: Device, options: Options, judge: Judge | None, store: Store, tell: Listener
 ) -> Tuning | None:
     """None if they made no difference. Only the regions in which they did are searched again."""
-    cuts = tuple(Cut.of(cut.site, device, rewrites=False) for cut in tuning.cuts)
+    cuts = tuple(Cut.of(cut.site, device, options.frozen, rewrites=False) for cut in tuning.cuts)
     winners = {key: winner for key, winner in tuning.winners.items() if not _is_rewritten(winner)}
     is_cut_alike = _counts(cuts) == _counts(tuning.cuts) and left_to_pytorch(cuts) == left_to_pytorch(tuning.cuts)
     if is_cut_alike and len(winners) == len(tuning.winners):

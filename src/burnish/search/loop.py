@@ -23,11 +23,10 @@ from burnish.judge import Judge, Trial, hold, meter, released
 from burnish.search.calibrate import ceilings
 from burnish.search.contest import Contest
 from burnish.search.history import History, Outcome
-from burnish.search.policy import HillClimb, Policy
+from burnish.search.policy import LARGEST_ROUND, HillClimb, Policy
 from burnish.search.store import Store
 
 _LEAST_WAVE = 4
-_LARGEST_ROUND = 8  # of one problem: a climb learns more from two small rounds than from one large one
 _NEGLIGIBLE = 0.005  # of the time of all problems together
 
 Wave = dict[Contest, list[Candidate]]
@@ -131,7 +130,7 @@ class _Search:
         if wave and self._seconds_left:
             spare = (runtime.cores() - sum(map(len, wave.values()))) // len(wave)
             for contest, candidates in wave.items():
-                size = min(len(candidates) + spare, _LARGEST_ROUND)
+                size = min(len(candidates) + spare, LARGEST_ROUND)
                 candidates += _distinct([*candidates, *contest.policy.suggest()])[len(candidates) : max(size, 0)]
         return wave
 
@@ -148,7 +147,7 @@ class _Search:
             contest: room or least or 1.0 for contest, room in rooms.items() if room > least or not contest.seconds
         }
         with released(self.device):
-            offers = {contest: _distinct(contest.policy.suggest())[:_LARGEST_ROUND] for contest in rooms}
+            offers = {contest: _distinct(contest.policy.suggest())[:LARGEST_ROUND] for contest in rooms}
             builds = self._start(wave := _apportion(offers, rooms, max(_LEAST_WAVE, runtime.cores())))
         self._try(wave, builds, is_optional=True)
         return bool(wave)

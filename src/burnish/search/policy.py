@@ -5,13 +5,14 @@ from __future__ import annotations
 import warnings
 from collections.abc import Callable, Sequence
 from functools import cached_property, partial
-from itertools import zip_longest
+from itertools import islice, zip_longest
 from typing import Protocol
 
 from burnish.core.problem import Candidate, Proposer
 from burnish.search.history import History
 
 _PATIENCE = 12  # neighbours in a row that bring nothing
+LARGEST_ROUND = 8  # of one problem: a climb learns more from two small rounds than from one large one
 _WORTHWHILE = 0.98  # of the best time so far
 
 
@@ -33,7 +34,7 @@ class HillClimb:
     def __init__(self, history: History, proposers: Sequence[Proposer]) -> None:
         self._history = history
         self._proposers = {proposer.name: proposer for proposer in proposers}
-        self._neighbours: dict[str, list[Candidate]] = {}
+        self._neighbours: dict[str, Sequence[Candidate]] = {}
 
     def defaults(self) -> Sequence[Candidate]:
         firsts = [offers[0] for offers in self._offers if offers]
@@ -42,7 +43,7 @@ class HillClimb:
         return firsts
 
     def suggest(self) -> Sequence[Candidate]:
-        return self._untried(self._starts) or self._untried(self._around_best())
+        return self._untried(self._starts) or self._around_best()
 
     @cached_property
     def _offers(self) -> list[list[Candidate]]:
@@ -59,10 +60,15 @@ class HillClimb:
         if not ours or self._fruitless() >= _PATIENCE:
             return []
         best = min(ours, key=history.rank).candidate
-        if best.plan.key not in self._neighbours:
-            question = partial(self._proposers[best.proposer].neighbours, history.problem, best)
-            self._neighbours[best.plan.key] = self._ask(best.proposer, question)
-        return self._neighbours[best.plan.key]
+        return self._ask(best.proposer, partial(self._next_round, best))
+
+    def _next_round(self, best: Candidate) -> list[Candidate]:
+        """A proposer may make each neighbour only when it is reached."""
+        history, key = self._history, best.plan.key
+        if key not in self._neighbours:
+            self._neighbours[key] = self._proposers[best.proposer].neighbours(history.problem, best)
+        untried = (each for each in self._neighbours[key] if history.admits(each) and each not in history)
+        return list(islice(untried, LARGEST_ROUND))
 
     def _fruitless(self) -> int:
         """How many neighbours were tried since the last worthwhile gain."""
