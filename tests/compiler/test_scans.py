@@ -5,10 +5,12 @@ from dataclasses import replace
 import pytest
 import torch
 import torch.nn.functional as F
-from compiling import TARGETS, check, left_to_pytorch
+from compiling import TARGETS, check, compiled, left_to_pytorch, placed, run
 
 from burnish.compiler.compile import Settings, compile_problem
+from burnish.compiler.lower import scans
 from burnish.core.plan import Launch
+from burnish.judge import check_callables
 
 pytestmark = pytest.mark.parametrize("target", TARGETS)
 
@@ -87,3 +89,22 @@ def test_a_matmul_keeps_its_own_kernel(target):
     x, w = torch.randn(2, 20, 20, generator=torch.Generator().manual_seed(0))
     plan = check(lambda x, w: (x.cumsum(1) @ w).cumsum(1), [x, w], target)
     assert launches(plan) >= 3
+
+
+@pytest.mark.parametrize("name", ["last", "middle", "reverse", "masked, with an epilogue", "logarithms"])
+def test_a_gpu_cuts_a_few_long_rows_into_shares(name, target, monkeypatch):
+    monkeypatch.setattr(scans, "SHARE", 8)
+    monkeypatch.setattr(scans, "FEWEST_SHARES", 2)
+    x = torch.randn(2, 37, 6, generator=torch.Generator().manual_seed(0))
+    assert launches(check(FORMS[name][0], [x], target)) == (1 if target == "cpp" else 3)
+
+
+@pytest.mark.parametrize("scan", [torch.cumsum, torch.cumprod, torch.logcumsumexp])
+def test_the_judge_accepts_it(scan, target):
+    def function(x):
+        return scan(x, 1)
+
+    tensors = placed([torch.rand(4, 20 if target == "interpreter" else 5000)], target)
+    plan = compiled(function, tensors, target)
+    verdict = check_callables(function, {"scan": lambda x: run(plan, [x], target)[0]}, tensors)["scan"]
+    assert verdict.passed, verdict.reason
