@@ -6,6 +6,7 @@ from burnish.capture import trace
 from burnish.core.device import Device
 from burnish.core.plan import map_refs, op_names
 from burnish.core.problem import Problem
+from burnish.judge.rounding import to_tf32
 from burnish.runtime.hoist import hoist
 
 CPU = Device.of("cpu")
@@ -28,11 +29,13 @@ class Model(torch.nn.Module):
         return Problem(trace(self.function, x, *self.weights, weights=weights), CPU, frozen)
 
 
-def evaluated(plan, tensors):
-    """By PyTorch, in the tensors' own type."""
+def evaluated(plan, tensors, tf32=False):
+    """By PyTorch, in the tensors' own type. With `tf32`, the operands of convolutions are rounded to that."""
     values = dict(zip(plan.inputs, tensors, strict=True))
     for call in plan.steps:
         args, kwargs = map_refs((call.args, call.kwargs), lambda ref: values[ref.name])
+        if tf32 and "convolution" in call.op:
+            args = (*(to_tf32(operand).double() for operand in args[:2]), *args[2:])
         results = call.operator(*args, **kwargs)
         values.update(zip(call.writes, [results] if torch.is_tensor(results) else results, strict=True))
         assert values[call.writes[0]].shape == plan.specs[call.writes[0]].shape

@@ -28,7 +28,7 @@ def offers(problem):
 def spoiled(x, specials):
     x = x.clone()
     for special in specials:
-        x.view(-1)[torch.randint(x.numel(), ())] = special
+        x[tuple(torch.randint(size, ()) for size in x.shape)] = special
     return x
 
 
@@ -57,7 +57,10 @@ def random_convolution(dice):
     geometry = stride, sizes(0, 0, 1, 2, 3), sizes(1, 1, 2, 3), transposed, extra, groups
     shape = (4, 6 // groups) if transposed else (6, 4 // groups)
     weights = [(*shape, *sizes(1, 2, 3, 4)), *[(6,)] * dice.randrange(2)]
-    return (lambda x, w, b=None: torch.convolution(x, w, b, *geometry)), weights, torch.randn(2, 4, *sizes(5, 8, 11))
+    x, weights[0] = torch.randn(2, 4, *sizes(5, 8, 11)), torch.randn(weights[0])
+    if dice.random() < 0.3:  # channels last
+        x, weights[0] = (each.movedim(1, -1).contiguous().movedim(-1, 1) for each in (x, weights[0]))
+    return (lambda x, w, b=None: torch.convolution(x, w, b, *geometry)), weights, x
 
 
 def random_pooling(dice, rank, kind):

@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from compiling import TARGETS, assert_like_eager, device_of, moved, placed, run
-from rewriting import CPU, Model, at_each_call
+from rewriting import CPU, Model, at_each_call, evaluated
 
 from burnish import runtime
 from burnish.capture import trace
@@ -192,6 +192,17 @@ def test_a_convolution_becomes_no_matmul_that_may_round_more():
     problem = replace(example("global mean")[2], precision=Precision(tf32_matmul=True))
     calls = at_each_call(rewritten(problem).plan)
     assert calls[0] == "sum" and "convolution" in calls and "mm" not in calls
+
+
+@pytest.mark.parametrize("case", ["norm", "pooled filter", "pooled phases", "mean of rows"])
+@pytest.mark.parametrize("offset", [0, 1000])
+def test_tf32_costs_a_rewritten_convolution_about_what_it_cost_before(case, offset):
+    model, x, problem = example(case)
+    tensors = [tensor.double() for tensor in (x + offset, *model.weights)]
+    (truth,) = evaluated(problem.reference, tensors)
+    plans = problem.reference, rewritten(problem).plan
+    before, after = ((evaluated(plan, tensors, tf32=True)[0] - truth).norm() for plan in plans)
+    assert 0 < after < 2.5 * before
 
 
 def test_sixteen_bits_are_rounded_where_the_model_rounds():
