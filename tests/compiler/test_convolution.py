@@ -216,6 +216,19 @@ def test_a_phases_loop_stops_after_its_own_taps():
     assert trips == [[1, 2], [1, 2]]
 
 
+@pytest.mark.parametrize("target", GPU_TARGETS)
+@pytest.mark.parametrize(("stride", "dilation", "block"), [(1, 1, 4), (2, 1, 2), (1, 3, 8)])
+def test_neighbouring_results_side_by_side(stride, dilation, block, target):
+    def layer(x, weight):
+        return F.conv2d(x, weight, None, stride, 1, dilation)
+
+    x, weight = small_integers(2, 3, 8, 21), small_integers(5, 3, 2, 3).abs() + 1
+    x[1, 2, 4, 9] = math.inf  # which must not reach the neighbours for which it has a weight of zero
+    tensors = placed([x, weight], target)
+    (plan,) = plans(layer, tensors, target, recipes=[f"channels_last*{block}"])
+    assert torch.equal(run(plan, tensors, target)[0].cpu(), layer(x, weight))
+
+
 @pytest.mark.parametrize("target", TARGETS)
 def test_every_neighbour_computes_the_same(target):
     def layer(x, weight):

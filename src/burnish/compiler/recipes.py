@@ -22,6 +22,7 @@ HOPELESS = 16
 FEWEST_FILTERS = 4  # in a group, for a matrix unit to be of use
 MOST_SUMMED = 32  # terms, for plain multiply-adds to have a chance against one
 FULL_WIDTH = 128
+NARROW = 32  # filters, so few that loading the pixels takes longer than multiplying them
 SHORTEST_SHARE = 512  # of a matmul's depth
 
 
@@ -44,13 +45,23 @@ def _for_convolution(problem: Problem, whole: Convolution) -> list[str]:
         ways.insert(0 if is_reread and whole.work > WORTH_SPLITTING else 1, "channels_last")
     few = ["summed"] * (whole.terms <= MOST_SUMMED)
     if whole.phases == 1:
-        return [*ways, *few, LIBRARY]
+        blocks = [f"{ways[0]}*{block}" for block in _blocks(whole)] if ways[0] == "channels_last" else []
+        return [*blocks, *ways, *few, LIBRARY] if filters <= NARROW else [*ways, *blocks, *few, LIBRARY]
     # Phases side by side fill a tile that few filters would not, and let a program write whole rows.
     counts = range(len(whole.sweeps) + 1)
     widths = {count: filters * math.prod(sweep.phases for sweep in whole.sweeps[::-1][:count]) for count in counts}
     best = next((count for count in counts[1:] if widths[count] >= FULL_WIDTH), counts[-1])
     order = sorted(counts, key=lambda count: (not count, abs(count - best)))
     return [*(f"{ways[0]}:{count}" for count in order), *(f"{way}:{best}" for way in ways[1:]), *few, LIBRARY]
+
+
+def _blocks(whole: Convolution) -> list[int]:
+    """How many neighbouring results may share a tile's row, if their windows overlap. The best fills half a tile."""
+    last, filters = whole.sweeps[-1], whole.shape[2].typical
+    if last.size < 2 or last.stride > 1 or last.dilation > 1:
+        return []
+    blocks = [block for block in (2, 4, 8) if block * filters <= FULL_WIDTH and 4 * block <= last.results.typical]
+    return sorted(blocks, key=lambda block: abs(block * filters - FULL_WIDTH // 2))
 
 
 def _for_matmul(problem: Problem, a: Tensor, b: Tensor) -> list[str]:

@@ -154,7 +154,10 @@ class Triton(Scans, Dots):
         text = self._spread(fold.value, fold.var.free | fold.axes)
         if inside := self._all(self._inside(fold.inside)):
             text = f"tl.where({inside}, {text}, {self._value(identity(fold.operation, fold.var.dtype))})"
-        dims = [self._frame.index((axis,)) for axis in reversed(self.program.tiled(fold.axes))]
+        axes = self.program.tiled(fold.axes)[::-1]
+        if self.program.nest.matmuls:  # the longest first, which leaves the least for threads to trade
+            axes.sort(key=lambda axis: -self.tilings[axis].tile)
+        dims = [self._frame.index((axis,)) for axis in axes]
         # A whole tile is folded in whatever order its threads hold it.
         for dim in dims if self.program.tiled(fold.var.free) or len(dims) < 2 else [None]:
             if fold.operation == "add":

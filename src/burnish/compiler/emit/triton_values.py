@@ -241,13 +241,13 @@ class Values(Writer):
 
 
 def _in_memory_order(program: Program) -> list[Axis]:
-    """The axes of the main frame. Where Triton sees no contiguous one, it lays its threads along the last."""
+    """The axes of the main frame. Where Triton sees no contiguous one, it lays its threads along the first."""
     nest = program.nest
     if not nest.matmuls:
         return program.tiled(nest.axes)
     axes = program.tiled(nest.matmuls[0].reduce.free)
     largest = next(access for access in nest.accesses if access in set(nest.epilogue))
-    return sorted(axes, key=lambda axis: -(step(largest.offset, axis) or math.inf))
+    return sorted(axes, key=lambda axis: step(largest.offset, axis) or math.inf)
 
 
 def _is_plain(value: Value) -> bool:

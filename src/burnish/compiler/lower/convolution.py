@@ -1,7 +1,8 @@
 """Convolutions. Each is a sum of products over windowed loads, and a recipe says how those reach the multiplier.
 
-A recipe is a way, and for a transposed convolution also the count of last dimensions whose phases share a tile, as in
-"channels_last:1". With none, no zero is multiplied, but each program writes only every so many elements of a row.
+A recipe is a way, and may ask for several results to lie side by side in a tile, at the price of some taps of zero.
+"channels_last:1" joins a transposed convolution's phases along one dimension, the last; with none, each program writes
+only every so many elements of a row. "channels_last*4" joins four neighbours of a plain one that has few filters.
 """
 
 from __future__ import annotations
@@ -18,7 +19,7 @@ from burnish.compiler.ir.values import FLOAT, Fallback, Mask, Reduce, Value, mas
 from burnish.compiler.lower.matmul import prologue
 from burnish.compiler.lower.movement import read_padded
 from burnish.compiler.lower.narrowing import sampled_unscale, to_half, to_tf32, unscale_for
-from burnish.compiler.lower.site import ONE, Lowering, Point, Rules, Site, Tensor, require
+from burnish.compiler.lower.site import ONE, ZERO, Lowering, Point, Rules, Site, Tensor, require
 from burnish.compiler.lower.sliding import sliding
 from burnish.compiler.lower.sweeps import Convolution, Sweep, Transposed
 
@@ -48,19 +49,15 @@ def convolution(
     numbers = [list(each) * (rank // len(each)) for each in (stride, padding, dilation)]
     require(site.dtype.is_floating_point and x.dtype == weight.dtype == site.dtype and x.rank == weight.rank)
     require(all(n.constant for n in weight.shape) and all(isinstance(n, int) for each in numbers for n in each))
-    sizes = [extent.typical for extent in weight.shape[2:]]
-    sweeps = tuple(map(Transposed if transposed else Sweep, site.shape[2:], sizes, *numbers))
     filters = weight.reshaped([ONE * groups, weight.shape[0] // groups, *weight.shape[1:]])
+    sweeps = tuple(map(Sweep, site.shape[2:], (extent.typical for extent in weight.shape[2:]), *numbers))
     if transposed:
-        shape = filters.shape
-        filters = filters.reindexed((shape[0], shape[2], shape[1], *shape[3:]), lambda i: (i[0], i[2], i[1], *i[3:]))
+        filters, sweeps = _turned(filters, sweeps)
     x = prologue(lowering, x).reshaped([x.shape[0], ONE * groups, x.shape[1] // groups, *x.shape[2:]])
     whole = Convolution(x, filters, sweeps)
     lowering.convolutions.append(whole)
 
-    way, _, joined = lowering.recipe.partition(":")
-    way = way if is_matrix(whole) or way == "sliding" else "summed"
-    whole = whole.joined(0 if way == "summed" else int(joined or 0))
+    way, whole = _arranged(whole, lowering.recipe)
     at = lowering.axes.over(whole.shape)
     value = WAYS[way](lowering, whole, at)
     if bias is not None:
@@ -69,10 +66,42 @@ def convolution(
     (sums,) = lowering.add((lowering.temporary("convolution", whole.shape, site.dtype, last), at, value))
 
     def named(at: Point) -> Point:
-        parts = (part for i, sweep in zip(at[2:], sweeps, strict=True) for part in divmod(i, sweep.phases))
+        parts = (part for i, sweep in zip(at[2:], whole.sweeps, strict=True) for part in divmod(i, sweep.phases))
         return at[0], *divmod(at[1], filters.shape[1]), *parts
 
     return sums.reindexed(site.shape, named)
+
+
+def _turned(filters: Tensor, sweeps: Sequence[Sweep]) -> tuple[Tensor, tuple[Sweep, ...]]:
+    """A transposed convolution's. Along a dimension of stride one it is a plain one, with the filter reversed."""
+
+    def turned(sweep: Sweep) -> Sweep:
+        if sweep.stride > 1:
+            return Transposed(sweep.results, sweep.size, sweep.stride, sweep.padding, sweep.dilation)
+        return replace(sweep, padding=(sweep.size - 1) * sweep.dilation - sweep.padding)
+
+    def source(at: Point) -> Point:
+        weights = (i if sweep.stride > 1 else -i + sweep.size - 1 for i, sweep in zip(at[3:], sweeps, strict=True))
+        return at[0], at[2], at[1], *weights
+
+    groups, channels, count, *sizes = filters.shape
+    return filters.reindexed((groups, count, channels, *sizes), source), tuple(map(turned, sweeps))
+
+
+def _arranged(whole: Convolution, recipe: str) -> tuple[str, Convolution]:
+    """The way that a recipe names, and the convolution as that is to see it."""
+    recipe, _, block = recipe.partition("*")
+    way, _, joined = recipe.partition(":")
+    if way == "summed" or not (is_matrix(whole) or way == "sliding"):
+        return "summed", whole
+    if block:
+        whole = whole.blocked(int(block), multiple=max(1, VECTOR // _aligned(whole.channels)))
+    return way, whole.joined(int(joined or 0))
+
+
+def _aligned(channels: int) -> int:
+    """So that each pixel fills whole vectors, or a whole number of pixels fills one."""
+    return channels + -channels % min(VECTOR, 1 << (channels - 1).bit_length())
 
 
 def is_matrix(whole: Convolution) -> bool:
@@ -80,7 +109,7 @@ def is_matrix(whole: Convolution) -> bool:
     x, filters = (set(tensor[tensor.anywhere].free) for tensor in (whole.x, whole.filters))
     varies = all(i.free <= free for tensor, free in ((whole.x, x), (whole.filters, filters)) for i in tensor.anywhere)
     places = product([whole.shape[0], *whole.shape[3::2]])
-    return varies and min(whole.shape[2].low, places.low) > 1 and whole.terms >= 2 * whole.phases
+    return varies and min(whole.shape[2].low, places.low) > 1 and whole.terms > 1
 
 
 def _summed(lowering: Lowering, whole: Convolution, at: Point) -> Value:
@@ -113,7 +142,7 @@ def _channels_last(lowering: Lowering, whole: Convolution, at: Point) -> Value:
 
     Every load of the main loop is then an aligned vector, with no mask.
     """
-    x, channels = whole.x, whole.channels + -whole.channels % min(VECTOR, 1 << (whole.channels - 1).bit_length())
+    x, channels = whole.x, _aligned(whole.channels)
     dtype = x.dtype if x.dtype != FLOAT else torch.bfloat16 if lowering.precision.bf16 else torch.float16
     is_scaled = x.dtype == FLOAT and dtype == torch.float16
     require(not is_scaled or lowering.precision.tf32_convolution)
@@ -186,16 +215,19 @@ def contracted(
 def checked(lowering: Lowering, whole: Convolution, at: Point, sums: Value, factor: Value | int = 1) -> Value:
     """A tile that is not all finite is computed again, from the operands as they came and with no tap that is zero."""
     reducer, rounded = _permitted(lowering, whole)
-    sizes = whole.filters.shape[3:]
-    weight, channel = lowering.axes.over([product(sizes), whole.x.shape[2]])
-    weights = unflatten(weight, sizes)
-    met = [sweep.by_weight(*rest) for sweep, *rest in zip(whole.sweeps, at[3::2], at[4::2], weights, strict=True)]
-    element = read_padded(whole.x, (*at[:2], channel, *(source for source, _ in met)), 0)
-    term = rounded(element) * rounded(whole.filters[(*at[1:3], channel, *weights)])
-    if is_own := [margin for _, mask in met for margin in mask.margins]:
-        exact = _total(SUM, [weight], where(Mask.of(is_own), _total(reducer, [channel], term), 0))
+    extents = [whole.x.shape[2], *(ONE * sweep.visits for sweep in whole.sweeps)]
+    if whole.phases == 1:  # one sum, in the order of the filter's memory
+        step, depth = ZERO, *lowering.axes.over([product(extents)])
+        channel, *numbers = unflatten(depth, extents)
     else:
-        exact = _total(reducer, [weight, channel], term)
+        step, depth = lowering.axes.over([product(extents[1:]), extents[0]])
+        channel, *numbers = depth, *unflatten(step, extents[1:])
+    visits = (sweep.visit(*rest) for sweep, *rest in zip(whole.sweeps, at[3::2], numbers, strict=True))
+    sources, weights, phases = zip(*visits, strict=True)
+    element = read_padded(whole.x, (*at[:2], channel, *sources), 0)
+    exact = _total(reducer, [depth], rounded(element) * rounded(whole.filters[(*at[1:3], channel, *weights)]))
+    is_own = Mask.of(margin for a, b in zip(phases, at[4::2], strict=True) for margin in (a - b, b - a))
+    exact = _total(SUM, [step], where(is_own, exact, 0))
     return Fallback(sums, sums * factor, exact)
 
 

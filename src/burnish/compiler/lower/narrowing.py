@@ -19,7 +19,7 @@ from burnish.compiler.lower.site import Lowering, Tensor
 ROUNDOFF = 2.0**-11
 WIDEST_SCALE = 2.0**48  # so that two inverse scales multiply without overflow
 SAMPLES = 4096
-HEADROOM = 32  # how far above the peak of the samples float16 still reaches
+HEADROOM = 16  # how far above the peak of the samples float16 still reaches
 
 
 def to_tf32(value: Value) -> Value:

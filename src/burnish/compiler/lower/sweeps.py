@@ -13,7 +13,7 @@ from functools import cached_property
 
 from burnish.compiler.ir.index import Index, product
 from burnish.compiler.ir.values import EVERYWHERE, Mask, Value, padded
-from burnish.compiler.lower.site import ONE, Point, Shape, Tensor
+from burnish.compiler.lower.site import ONE, ZERO, Point, Shape, Tensor
 
 
 @dataclass(frozen=True)
@@ -47,9 +47,14 @@ class Sweep:
         """Where the filter is read, and whether the phase has that tap at all."""
         return tap, EVERYWHERE
 
-    def by_weight(self, place: Index, phase: Index, weight: Index) -> tuple[Index, Mask]:
-        """The source that an element of the filter meets, whatever the phase, and whether it is one of this phase."""
-        return self.source(place, phase, weight), EVERYWHERE
+    @property
+    def visits(self) -> int:
+        """The products that all phases of one place need between them."""
+        return self.size
+
+    def visit(self, place: Index, number: Index) -> tuple[Index, Index, Index]:
+        """The source and the weight of one of those, and the phase that it belongs to."""
+        return self.source(place, ZERO, number), number, ZERO
 
     @cached_property
     def reach(self) -> tuple[int, Index]:
@@ -58,6 +63,42 @@ class Sweep:
         first = min(self.source(Index.of(0), *corner).typical for corner in corners)
         last = max((self.source(self.places - 1, *corner) for corner in corners), key=lambda index: index.typical)
         return first, last - first + 1
+
+    def _weight_at(self, distance: Index) -> tuple[Index, Mask]:
+        """The element that lies so far into the dilated filter, if one does."""
+        at, between = divmod(distance, self.dilation)
+        return at, Mask.within(at, Index.of(self.size)).meet(Mask.of([-between]))
+
+
+@dataclass(frozen=True)
+class Blocked(Sweep):
+    """Neighbouring results are the phases of one place. They load what they share once, and multiply some zeros."""
+
+    block: int
+    multiple: int  # of the count of taps
+
+    @property
+    def phases(self) -> int:
+        return self.block
+
+    @property
+    def taps(self) -> int:
+        span = (self.size - 1) * self.dilation + (self.block - 1) * self.stride + 1
+        return span + -span % self.multiple
+
+    def source(self, place: Index, phase: Index, tap: Index) -> Index:
+        return place * (self.block * self.stride) + tap - self.padding
+
+    def weight(self, phase: Index, tap: Index) -> tuple[Index, Mask]:
+        return self._weight_at(tap - phase * self.stride)
+
+    @property
+    def visits(self) -> int:
+        return self.block * self.size
+
+    def visit(self, place: Index, number: Index) -> tuple[Index, Index, Index]:
+        phase, weight = divmod(number, self.size)
+        return self.source(place, phase, phase * self.stride + weight * self.dilation), weight, phase
 
 
 class Transposed(Sweep):
@@ -81,9 +122,9 @@ class Transposed(Sweep):
         count = is_met * ((-first + self.size - 1 + self._period) // self._period)
         return first + tap * self._period, Mask.of([count - 1 - tap])
 
-    def by_weight(self, place: Index, phase: Index, weight: Index) -> tuple[Index, Mask]:
-        ahead, own = divmod(weight * self.dilation - self.padding, self.stride)
-        return place - ahead, Mask.of([phase - own, own - phase] if self.stride > 1 else [])
+    def visit(self, place: Index, number: Index) -> tuple[Index, Index, Index]:
+        ahead, phase = divmod(number * self.dilation - self.padding, self.stride)
+        return place - ahead, number, phase
 
     @property
     def _common(self) -> int:
@@ -111,8 +152,7 @@ class Joint(Transposed):
 
     def weight(self, phase: Index, tap: Index) -> tuple[Index, Mask]:
         shift = self.source(Index.of(0), phase, tap)
-        at, between = divmod(phase + self.padding - shift * self.stride, self.dilation)
-        return at, Mask.within(at, Index.of(self.size)).meet(Mask.of([-between]))
+        return self._weight_at(phase + self.padding - shift * self.stride)
 
     @cached_property
     def _shifts(self) -> range:
@@ -155,12 +195,18 @@ class Convolution:
         return product(self.shape).typical * self.terms
 
     def joined(self, count: int) -> Convolution:
-        """With the phases of the last `count` dimensions side by side. A single phase always is."""
+        """With the phases of the last `count` dimensions side by side."""
         sweeps = list(self.sweeps)
         for dim, sweep in enumerate(sweeps):
-            if isinstance(sweep, Transposed) and (sweep.phases == 1 or dim >= len(sweeps) - count):
+            if isinstance(sweep, Transposed) and dim >= len(sweeps) - count:
                 sweeps[dim] = Joint(sweep.results, sweep.size, sweep.stride, sweep.padding, sweep.dilation)
         return replace(self, sweeps=tuple(sweeps))
+
+    def blocked(self, block: int, multiple: int) -> Convolution:
+        """With `block` neighbours along the last dimension side by side. That must be a plain one."""
+        *others, last = self.sweeps
+        blocked = Blocked(last.results, last.size, last.stride, last.padding, last.dilation, block, multiple)
+        return replace(self, sweeps=(*others, blocked))
 
     def sources(self, at: Point, taps: Sequence[Index]) -> Point:
         return tuple(sweep.source(*rest) for sweep, *rest in zip(self.sweeps, at[3::2], at[4::2], taps, strict=True))

@@ -11,7 +11,7 @@ from burnish.compiler.schedule.tiling import Schedule
 
 
 class Gpu(GpuConvolutions, GpuWindows):
-    terms_for_a_store = 400
+    terms_for_a_store = 600
 
     def fits(self, nest: Nest, schedule: Schedule) -> bool:
         return self._matmul_fits(nest, schedule) if nest.matmuls else self._loops_fit(nest, schedule)

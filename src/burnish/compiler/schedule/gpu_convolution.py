@@ -18,7 +18,8 @@ from burnish.compiler.schedule.gpu_matmul import GpuMatmuls
 from burnish.compiler.schedule.model import scaled
 from burnish.compiler.schedule.tiling import Bands, Schedule, elements, programs, windows
 
-AREA = 128 * 128
+FULL_WIDTH = 128
+AREA = FULL_WIDTH**2
 WARPGROUP_ROWS = 64  # the fewest that the fastest instruction takes
 NEGLIGIBLY_RAGGED = 4096  # an axis so long wastes little of its last tile
 
@@ -41,7 +42,7 @@ class GpuConvolutions(GpuMatmuls):
         if -length % depth > length // 8:
             depth //= 2
         is_split = volume(nest.splittable - matmul.reduce.axes).typical > 64
-        schedule = Schedule(64, 128, depth, split=int(is_split), stages=3)
+        schedule = Schedule(64, FULL_WIDTH, depth, split=int(is_split), stages=3)
         columns = elements(self.tilings(nest, schedule), bands.columns)
         schedule = replace(schedule, rows=max(min(area // columns, 256), 16), columns=columns)
         if self._keeps_a_state(nest, schedule) and schedule.rows * columns >= area:
@@ -54,7 +55,14 @@ class GpuConvolutions(GpuMatmuls):
         folded = [elements(tilings, nest.reduced.intersection(band)) for band in (bands.rows, bands.columns)]
         swap = columns >= WARPGROUP_ROWS and (folded[0], rows) > (folded[1], columns)
         schedule = replace(schedule, warps=8 if rows * columns > area else 4, swap=swap)
+        if 2 * schedule.stages * (rows + columns) * depth * matmul.operands.itemsize > self.device.local_bytes:
+            schedule = replace(schedule, depth=depth // 2, stages=4)
         return schedule if self.fits(nest, schedule) else super()._for_matmul(nest)
+
+    def repeats(self, producer: Nest, readers: int) -> bool:
+        """With few columns, a tile's time goes into loading its rows, and is no less than a full tile's."""
+        narrowness = max(1, FULL_WIDTH // volume(producer.matmuls[0].columns).typical)
+        return super().repeats(producer, 1 + (readers - 1) * narrowness)
 
     def _keeps_a_state(self, nest: Nest, schedule: Schedule) -> bool:
         """Whether a loop of the epilogue holds a second tile beside the sums."""
