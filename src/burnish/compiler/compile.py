@@ -13,8 +13,8 @@ from burnish.compiler.ir.nest import Nest
 from burnish.compiler.ir.values import Buffer
 from burnish.compiler.keyed import Keyed, keyed
 from burnish.compiler.lower import Lowering, lower
+from burnish.compiler.meeting import to_meeting
 from burnish.compiler.pieces import pieces_of
-from burnish.compiler.relay import to_relay
 from burnish.compiler.schedule import Schedule, model_of
 from burnish.compiler.schedule.stages import in_stages
 from burnish.compiler.tiles import Program, to_tiles
@@ -111,9 +111,9 @@ def _emitted(name: str, nest: Nest, device: Device, schedule: Schedule | None) -
     schedule = schedule or model.default(nest)
     unrolled = model.unrolled(nest, schedule)
     tilings = model.tilings(unrolled, schedule)
-    if model.is_relay(nest, schedule):
-        relay = to_relay(nest, schedule, tilings, name)
-        return relay, launch_of(relay, device), None
+    if model.has_meeting(nest, schedule):
+        meeting = to_meeting(nest, schedule, tilings, name)
+        return meeting, launch_of(meeting, device), None
     first, second = in_stages(unrolled, tilings, name)
     program = to_tiles(first, schedule, tilings)
     return program, launch_of(program, device), second

@@ -23,6 +23,8 @@ from burnish.compiler.ir.reducers import Reducer, State
 from burnish.compiler.ir.values import FLOAT, Const, Fallback, Load, Mask, Reduce, Scan, Value, const, position, where
 from burnish.compiler.schedule.tiling import Schedule, Tilings
 
+LARGE_OPERAND = 1 << 21  # elements; it would leave the cache before it is read again
+
 
 @dataclass(frozen=True, eq=False)
 class Var(Value):
@@ -161,7 +163,7 @@ def _verify(body: Iterable[Statement], tilings: Tilings, closed: frozenset[Axis]
 
 def _grid(nest: Nest, schedule: Schedule, tilings: Tilings) -> tuple[Coordinate, dict[Coordinate, Index]]:
     """Neighbouring programs differ along the last axis, except that a group of a matmul's rows comes first."""
-    blocks = {axis: block for axis in _grid_order(nest) if (block := tilings[axis].block)}
+    blocks = {axis: block for axis in _grid_order(nest, schedule) if (block := tilings[axis].block)}
     number = Coordinate("program", product(block.extent for block in blocks.values()))
     rows = max(nest.matmuls[0].rows & blocks.keys(), default=None) if nest.matmuls else None
     group = math.gcd(schedule.group, blocks[rows].extent.constant or 1) if rows else 1
@@ -171,10 +173,11 @@ def _grid(nest: Nest, schedule: Schedule, tilings: Tilings) -> tuple[Coordinate,
     return number, {block: place * group + member if axis is rows else place for (axis, block), place in pairs}
 
 
-def _grid_order(nest: Nest) -> list[Axis]:
+def _grid_order(nest: Nest, schedule: Schedule) -> list[Axis]:
     """Programs that read much the same part of a matmul's first operand run together, as a convolution's phases do."""
-    if not nest.matmuls:
-        return nest.axes
+    if not nest.matmuls:  # so do those that read the same part of a large operand, unless they share a row
+        large = [load.free for load in nest.loads if volume(load.free).typical >= LARGE_OPERAND and not schedule.meet]
+        return sorted(nest.axes, key=lambda axis: any(axis not in free for free in large))
     matmul = nest.matmuls[0]
     offsets = [load.offset for load in find([matmul.products[0][0]], Load)]
 

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from burnish.compiler.emit import cpp, triton, triton_relay
+from burnish.compiler.emit import cpp, triton, triton_meeting
 from burnish.compiler.emit.writer import variables
 from burnish.compiler.ir.reducers import Extreme, OnlineSoftmax, Plain, Welford
 from burnish.compiler.ir.values import Scan
-from burnish.compiler.relay import Relay
+from burnish.compiler.meeting import Meeting
 from burnish.compiler.tiles import Program
 from burnish.core.device import Device
 from burnish.core.plan import Kernel, Launch
@@ -20,7 +20,7 @@ def launch_of(program: Program, device: Device) -> Launch:
     name = "_".join(dict.fromkeys(labels)) or "elementwise"
     name += "_kernel"
     if device.kind == "cuda":
-        source = triton_relay.emit(program, name) if isinstance(program, Relay) else triton.emit(program, name)
+        source = triton_meeting.emit(program, name) if isinstance(program, Meeting) else triton.emit(program, name)
         kernel = Kernel(name, "triton", source, schedule.warps, schedule.stages)
     else:
         kernel = Kernel(name, "cpp", cpp.emit(program, name, device))

@@ -26,7 +26,6 @@ def emit(program: Program, name: str) -> str:
 
 class Triton(Scans, Dots):
     _is_rare = False  # whether this is code that few tiles run
-    _is_streaming = False  # whether what it stores should make way in the cache for what is yet to be read
 
     def source(self, name: str) -> str:
         for variable, size in self.sizes.items():
@@ -169,5 +168,4 @@ class Triton(Scans, Dots):
     def _store(self, store: Store) -> None:
         value, mask = self._value(store.value), self._all([self._mask(store.mask), *self._inside(store.free)])
         arguments = f"{self._address(store)}, {value}{f', mask={mask}' if mask else ''}"
-        arguments += ', eviction_policy="evict_first"' * self._is_streaming
         self.line(f'tl.atomic_add({arguments}, sem="relaxed")' if store.accumulate else f"tl.store({arguments})")

@@ -85,7 +85,7 @@ class Nest(Node):
 
     @cached_property
     def reads(self) -> tuple[Buffer, ...]:
-        return tuple(dict.fromkeys(load.buffer for load in self.loads if load.buffer not in self.writes))
+        return tuple(dict.fromkeys(load.buffer for load in self.loads))
 
     @property
     def writes(self) -> tuple[Buffer, ...]:

@@ -9,37 +9,42 @@ from dataclasses import replace
 from burnish.compiler.ir.index import Variable
 from burnish.compiler.ir.nest import Nest, volume
 from burnish.compiler.ir.node import find
+from burnish.compiler.ir.values import Reduce
 from burnish.compiler.schedule.model import SMALL_KERNEL, Model, scaled
 from burnish.compiler.schedule.tiling import LANES_IN_A_WARP, Bands, Schedule, elements, power_of_two_above, programs
 
 MOST_ELEMENTS = 64  # of a tile, in one thread's registers
 LONGEST_HELD_ROW = 16384  # a row that is used twice stays in registers up to this length
-ROWS_IN_CACHE = 5  # the rows that must fit for a relay, which can use only a part of it
-RELAY = Schedule(depth=4096, warps=4, lag=512)
+RESIDENT_WARPS = 16  # on a multiprocessor, even at 128 registers a thread
+MEETINGS = [Schedule(depth=depth, warps=8, meet=True) for depth in (8192, 16384)]
 
 
 class GpuLoops(Model):
-    def is_relay(self, nest: Nest, schedule: Schedule) -> bool:
-        if not (schedule.lag and _has_plain_rows(nest)):
-            return False
-        return not all(tiling.is_whole for axis, tiling in self.tilings(nest, schedule).items() if axis in nest.shared)
+    def has_meeting(self, nest: Nest, schedule: Schedule) -> bool:
+        return schedule.meet and _has_plain_rows(nest) and self._shares(nest, schedule) > 1
+
+    def _shares(self, nest: Nest, schedule: Schedule) -> int:
+        tilings = self.tilings(nest, schedule)
+        return math.prod(tilings[axis].tiles.typical for axis in nest.shared)
 
     def _pays(self, producer: Nest, kernel: Nest) -> bool:
-        return self._suits_a_relay(kernel) or super()._pays(producer, kernel)
+        return bool(self._for_meeting(kernel)) or super()._pays(producer, kernel)
 
-    def _suits_a_relay(self, nest: Nest) -> bool:
-        """Whether a row is too long for registers, and a few fit the cache while all do not."""
-        if not _has_plain_rows(nest) or volume(nest.shared).typical <= LONGEST_HELD_ROW:
-            return False
-        whole = {(load.buffer, load.free) for load in nest.loads if load.free >= nest.shared}
-        row = volume(nest.shared).typical * sum(buffer.dtype.itemsize for buffer, _ in whole)
-        return ROWS_IN_CACHE * row <= self.device.cache_bytes < 2 * row * volume(nest.parallel).typical
+    def _for_meeting(self, nest: Nest) -> Schedule | None:
+        """If a row is too long for the registers of one program, and short enough for those of all."""
+        is_long = volume(nest.shared).typical > LONGEST_HELD_ROW and volume(nest.axes).typical > SMALL_KERNEL
+        ways = MEETINGS if is_long and _has_plain_rows(nest) else []
+        # However many registers a program takes, each multiprocessor has room for one.
+        return next((way for way in ways if self._shares(nest, way) <= self.device.cores), None)
 
     def _loops_fit(self, nest: Nest, schedule: Schedule) -> bool:
+        meeting_warps = self.has_meeting(nest, schedule) and self._shares(nest, schedule) * schedule.warps
+        if meeting_warps > RESIDENT_WARPS * self.device.cores:
+            return False
         return schedule.warps <= 32 and self._size(nest, schedule) <= MOST_ELEMENTS * schedule.warps * LANES_IN_A_WARP
 
     def _for_loops(self, nest: Nest) -> Schedule:
-        return RELAY if self._suits_a_relay(nest) else self._for_tiles(nest)
+        return self._for_meeting(nest) or self._for_tiles(nest)
 
     def _for_tiles(self, nest: Nest) -> Schedule:
         bands = Bands.of(nest)
@@ -63,7 +68,7 @@ class GpuLoops(Model):
     def _for_reduction(self, nest: Nest, bands: Bands) -> Schedule:
         length = math.prod(power_of_two_above(axis.extent.typical) for axis in bands.depth)
         if nest.axes[-1] in bands.columns and nest.axes[-1].extent.typical >= 8:  # contiguous across the reduction
-            depth = length if length <= (512 if nest.shared else 64) else 32
+            depth = length if length <= (1024 if nest.shared else 64) else 512 if nest.shared else 32
             return Schedule(columns=max(4096 // depth, 32), depth=depth)
         held = math.prod(power_of_two_above(axis.extent.typical) for axis in nest.shared)
         # A longer row takes tiles so large that one program fills a multiprocessor: fewer rows then share the cache.
@@ -77,14 +82,16 @@ class GpuLoops(Model):
         return elements(self.tilings(nest, schedule), nest.axes)
 
     def _loop_moves(self, nest: Nest, schedule: Schedule) -> Iterator[Schedule]:
-        if self.is_relay(nest, schedule):
+        if self.has_meeting(nest, schedule):
             for by in (2, 0.5):
-                yield from (scaled(schedule, lag=by), scaled(schedule, warps=by))
-                yield scaled(schedule, depth=by, warps=by, lag=1 / by)
+                yield from (
+                    scaled(schedule, depth=by, warps=by),
+                    scaled(schedule, depth=by),
+                    scaled(schedule, warps=by),
+                )
             yield self._for_tiles(nest)
             return
-        if self.is_relay(nest, RELAY):
-            yield RELAY
+        yield from (way for way in MEETINGS[:1] if self.has_meeting(nest, way))
         for by in (2, 0.5):
             yield from (scaled(schedule, **{knob: by, "warps": by}) for knob in ("depth", "columns"))
             yield from (scaled(schedule, **{knob: by}) for knob in ("warps", "depth", "columns", "rows"))
@@ -102,7 +109,7 @@ def _has_plain_rows(nest: Nest) -> bool:
         return False
     return (
         nest.axes == [*sorted(nest.parallel), *sorted(row)]
-        and nest.reduces == nest.outermost
+        and not any(find(reduce.state, Reduce) for reduce in nest.reduces)
         and all((reduce.axes, reduce.free) == (row, nest.parallel) for reduce in nest.reduces)
         and all(store.free in (nest.free, nest.parallel) and not store.accumulate for store in nest.stores)
     )

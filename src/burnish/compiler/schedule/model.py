@@ -56,8 +56,8 @@ class Model:
         terms = volume(producer.matmuls[0].reduce.axes).typical
         return self._is_costly_to_store(producer) and terms * (readers - 1) <= self.terms_for_a_store
 
-    def is_relay(self, nest: Nest, schedule: Schedule) -> bool:
-        """Whether programs share its rows, and hand their results on within the launch."""
+    def has_meeting(self, nest: Nest, schedule: Schedule) -> bool:
+        """Whether programs share its rows, and wait for each other's partial states."""
         return False
 
     def fits(self, nest: Nest, schedule: Schedule) -> bool:

@@ -36,7 +36,7 @@ class Schedule:
     overlap: bool = False  # of several products, the small ones have sums of their own, and run while the last is added
     resident: int = 0  # the programs that are started, each to do the work of many in turn; 0 starts all
     unroll: int = 0  # the most taps of a window that are written out, for a patch of `rows` results in each lane
-    lag: int = 0  # programs share a row that is used twice, and its second pass is this many behind; 0 gives it to one
+    meet: bool = False  # programs share a row that is used twice, and each holds its tile until all are reduced
 
 
 @dataclass(frozen=True)
