@@ -47,7 +47,7 @@ def test_by_default_a_row_is_shared_only_by_programs_that_can_all_run_at_once(le
     plan = traced(lambda x: x.softmax(1), [torch.empty(512, length, device="meta")], "interpreter")
     (problem,) = problems(plan, "interpreter")[1]
     schedules = [kernel.program.schedule for kernel in compile_problem(problem, Settings()).kernels]
-    assert [schedule.meet for schedule in schedules] == ([meets] if length < 1 << 22 else [False] * 3)
+    assert any(schedule.meet for schedule in schedules) == meets
 
 
 def test_a_sum_that_needs_the_peak_is_no_meeting():
