@@ -80,7 +80,7 @@ def examples(make, count):
         model, x = make(random.Random(seed))
         try:
             result = model(x)
-        except RuntimeError:
+        except (RuntimeError, IndexError):
             continue
         if result.numel():
             yield model, x

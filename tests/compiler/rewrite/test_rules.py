@@ -227,6 +227,14 @@ def test_results_keep_the_strides_of_channels_last(case):
     assert_like_eager(results, model.function, [x, *model.weights])
 
 
+def test_a_fold_into_pytorchs_channels_last_convolution_needs_no_copy():
+    model, x, _ = example("norm")
+    x = x.contiguous(memory_format=torch.channels_last)
+    plan = compile_problem(model.problem(x), Settings("library", rewrites=("fold",))).plan
+    assert not plan.kernels and at_each_call(plan) == ("convolution",)
+    assert_like_eager(runtime.Executable(plan, CPU)(x, *model.weights), model.function, [x, *model.weights])
+
+
 def test_results_that_became_equal_have_memory_of_their_own():
     model, x = Model(lambda x: (x * 1, (y := x.exp()) / 1, y.clone())), torch.randn(8, 8)
     problem = model.problem(x)

@@ -15,6 +15,7 @@ from burnish.core.plan import Call, Plan, Ref, Spec, map_refs
 from burnish.core.problem import Problem
 
 _RESHAPES = {"view", "_unsafe_view", "squeeze", "unsqueeze", "alias", "detach", "expand"}
+_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
 @dataclass(eq=False)
@@ -224,4 +225,7 @@ def _on_meta(question: Keyed[tuple[Call, list[Spec]]]) -> list[Spec]:
     tensors = [empty(spec.shape, spec.strides, dtype=spec.dtype, device="meta") for spec in operands]
     args, kwargs = map_refs((call.args, call.kwargs), lambda ref: tensors[int(ref.name)])
     results = call.operator(*args, **kwargs | ({"device": "meta"} if "device" in kwargs else {}))
+    layout = _CHANNELS_LAST.get(tensors[0].dim()) if kind_of(call) == "convolution" else None
+    if layout and any(x.is_contiguous(memory_format=layout) and not x.is_contiguous() for x in args[:2]):
+        results = results.contiguous(memory_format=layout)  # as on a real device
     return [Spec.of(result) for result in (results if isinstance(results, tuple | list) else [results])]

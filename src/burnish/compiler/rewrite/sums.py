@@ -87,7 +87,7 @@ def _over_whole_dimensions(pooling: Pooling, conv: Convolution, shape: tuple[int
     x = _gathered(conv.x, {dim: list(found.values()) for dim, found in meetings.items()})
     weight = _gathered(conv.weight, {dim: list(found) for dim, found in meetings.items()})
     x = _as_channels(x, 1, whole)
-    weight = _as_channels(weight, 0 if conv.transposed else 1, whole)
+    weight = _as_channels(weight, 0 if conv.transposed else 1, whole).contiguous()
     precision = x.graph.problem.precision
     if not kept and conv.groups == 1 and precision.tf32_matmul <= precision.tf32_convolution:
         result = Matmul(x, weight if conv.transposed else weight.permuted([1, 0])).made()
