@@ -15,10 +15,10 @@ import torch
 
 from burnish.compiler.ir.index import Index, product, unflatten
 from burnish.compiler.ir.reducers import MAX, SUM, Contraction, Reducer
-from burnish.compiler.ir.values import FLOAT, Fallback, Mask, Reduce, Value, masked, narrow, padded, where
-from burnish.compiler.lower.matmul import prologue
+from burnish.compiler.ir.values import FLOAT, Fallback, Mask, Reduce, Value, masked, padded, where
+from burnish.compiler.lower.matmul import permitted, prologue
 from burnish.compiler.lower.movement import read_padded
-from burnish.compiler.lower.narrowing import sampled_unscale, to_half, to_tf32, unscale_for
+from burnish.compiler.lower.narrowing import sampled_unscale, to_half, unscale_for
 from burnish.compiler.lower.site import ONE, ZERO, Lowering, Point, Rules, Site, Tensor, require
 from burnish.compiler.lower.sliding import sliding
 from burnish.compiler.lower.sweeps import Convolution, Sweep, Transposed
@@ -126,7 +126,7 @@ def _summed(lowering: Lowering, whole: Convolution, at: Point) -> Value:
 
 def _direct(lowering: Lowering, whole: Convolution, at: Point) -> Value:
     """The input is read where it lies, and once for every tap."""
-    reducer, rounded = _permitted(lowering, whole)
+    reducer, rounded = permitted(lowering, whole.x.dtype, lowering.precision.tf32_convolution)
 
     def element(channel: Index, sources: Point) -> Value:
         return rounded(read_padded(whole.x, (*at[:2], channel, *sources), 0))
@@ -214,7 +214,7 @@ def contracted(
 
 def checked(lowering: Lowering, whole: Convolution, at: Point, sums: Value, factor: Value | int = 1) -> Value:
     """A tile that is not all finite is computed again, from the operands as they came and with no tap that is zero."""
-    reducer, rounded = _permitted(lowering, whole)
+    reducer, rounded = permitted(lowering, whole.x.dtype, lowering.precision.tf32_convolution)
     extents = [whole.x.shape[2], *(ONE * sweep.visits for sweep in whole.sweeps)]
     if whole.phases == 1:  # one sum, in the order of the filter's memory
         step, depth = ZERO, *lowering.axes.over([product(extents)])
@@ -229,16 +229,6 @@ def checked(lowering: Lowering, whole: Convolution, at: Point, sums: Value, fact
     is_own = Mask.of(margin for a, b in zip(phases, at[4::2], strict=True) for margin in (a - b, b - a))
     exact = _total(SUM, [step], where(is_own, exact, 0))
     return Fallback(sums, sums * factor, exact)
-
-
-def _permitted(lowering: Lowering, whole: Convolution) -> tuple[Contraction, Callable[[Value], Value]]:
-    """The fastest product that needs no scaling, and what makes an operand for it."""
-    dtype, precision = whole.x.dtype if lowering.device.kind == "cuda" else FLOAT, lowering.precision
-    if lowering.device.kind == "cuda" and dtype == FLOAT and precision.bf16:
-        return Contraction("add", torch.bfloat16), lambda value: narrow(value, torch.bfloat16)
-    if lowering.device.kind == "cuda" and dtype == FLOAT and precision.tf32_convolution:
-        return Contraction("add", FLOAT, is_tf32=True), to_tf32
-    return Contraction("add", dtype), lambda value: value
 
 
 def _unscales(lowering: Lowering, filters: Tensor) -> Tensor:
