@@ -17,7 +17,7 @@ from burnish.compiler.tiles import Assign, Dot, Fold, Loop, Program, Running, St
 from burnish.compiler.unroll import first_of_each_row
 
 HEADER = "import triton\nimport triton.language as tl\nfrom triton.language.extra import libdevice\n"
-MOST_EARLY_LOADS = 6  # of an epilogue; more would take the registers of the main loop
+MOST_EARLY_LOADS = 5  # of an epilogue; more would take the registers of the main loop
 
 
 def emit(program: Program, name: str) -> str:
@@ -34,7 +34,8 @@ class Triton(Scans, Dots):
         self._describe_boxes()
         if resident := self.program.schedule.resident:
             count = self._index(self.program.number.extent)
-            with self.block(f"for program in tl.range(tl.program_id(0), {count}, {resident}, flatten=True):"):
+            flatten = ", flatten=True" * self.program.schedule.is_flattened
+            with self.block(f"for program in tl.range(tl.program_id(0), {count}, {resident}{flatten}):"):
                 self._program()
         else:
             if self.program.blocks:

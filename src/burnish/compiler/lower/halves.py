@@ -17,8 +17,8 @@ from functools import reduce
 
 import torch
 
-from burnish.compiler.ir.reducers import MAX, SUM, Contraction
-from burnish.compiler.ir.values import FLOAT, Fallback, Reduce, Value, cast, narrow, op, position, where
+from burnish.compiler.ir.reducers import MAX, SUM, Contraction, Plain
+from burnish.compiler.ir.values import FLOAT, Fallback, Mask, Reduce, Value, cast, narrow, op, where
 from burnish.compiler.lower.narrowing import WIDEST_SCALE, unscale_for
 from burnish.compiler.lower.operands import aligned, buffer_like
 from burnish.compiler.lower.site import Lowering, Point, Tensor
@@ -31,20 +31,21 @@ SMALL = 8.0  # a scaled element of at least this size counts towards the lower b
 
 @dataclass(frozen=True)
 class Halves:
-    """An operand's high and low halves, and four numbers for each of its lines."""
+    """An operand's high and low halves, and three numbers for each of its lines."""
 
     halves: list[Tensor]
     unscale: Tensor
-    lost: Tensor  # a bound on all that underflow took from the line; NaN when it does not fit at all
-    norm: Tensor  # the sum of magnitudes
-    small: Tensor  # the count of elements below SMALL
+    need: Tensor  # the least sum(|a * b|) beside which the line's underflow is a rounding error; NaN if it does not fit
+    bulk: Tensor  # less that need, its term of a lower bound on sum(|a * b|)
 
 
 def product_of_halves(
     lowering: Lowering, a: Tensor, b: Tensor, exact: Callable[[Point], Value]
 ) -> Callable[[Point], Value]:
     count = 1 if lowering.precision.tf32_matmul else 2
-    left, right = _split(lowering, a, count), _split(lowering, b, count)
+    # The bound is all of the row that meets no small element of the column.
+    left = _split(lowering, a, count, lambda magnitude: magnitude * SMALL)
+    right = _split(lowering, b, count, lambda magnitude: where(magnitude < SMALL, -SMALL * PEAK, 0))
 
     def product(at: Point) -> Value:
         row, column = at[:-1], (*at[:-2], at[-1])
@@ -52,39 +53,31 @@ def product_of_halves(
         pairs = [(1, 0), (0, 1), (0, 0)] if count == 2 else [(0, 0)]  # the small terms first
         terms = [left.halves[i][(*row, depth)] * right.halves[j][(*column, depth)] for i, j in pairs]
         (scaled,) = Reduce(Contraction("add", torch.float16), depth.free, (reduce(Value.__add__, terms),)).parts
-        safe = _is_safe(scaled, left, row, right, column, precision=2.0 ** (-HALF_BITS * count))
+        # The result itself is another such bound.
+        safe = (left.bulk[row] >= -right.bulk[column]) | (abs(scaled) >= left.need[row] + right.need[column])
         return Fallback(safe, scaled * (left.unscale[row] * right.unscale[column]), exact(at))
 
     return product
 
 
-def _is_safe(scaled: Value, a: Halves, row: Point, b: Halves, column: Point, precision: float) -> Value:
-    harm = a.lost[row] * op("min", b.norm[column], PEAK) + b.lost[column] * op("min", a.norm[row], PEAK)
-    # Two lower bounds on sum(|a * b|): the result itself, and all of the row that meets no small element.
-    bulk = SMALL * a.norm[row] - SMALL * PEAK * b.small[column]
-    return harm <= precision * op("max", abs(scaled), bulk)
-
-
-def _split(lowering: Lowering, source: Tensor, count: int) -> Halves:
+def _split(lowering: Lowering, source: Tensor, count: int, bulk_of: Callable[[Value], Value]) -> Halves:
     x = aligned(source)
-    (peaks,) = lowering.reduce("peak", MAX, x.shape, [x.rank - 1], lambda at: (abs(x[at]),))
     at = lowering.axes.over(x.shape)
-    value, peak = x[at], peaks[at]
+    value = x[at]
 
-    def over_line(term: Value) -> Value:
-        return Reduce(SUM, at[-1].free, (cast(term, FLOAT),)).parts[0]
+    def over_line(reducer: Plain, term: Value) -> Value:
+        return Reduce(reducer, at[-1].free, (cast(term, FLOAT),)).parts[0]
 
+    peak = over_line(MAX, abs(value))
     unscale = unscale_for(peak)
     scaled = value * op("div", 1, unscale)
     high = narrow(scaled, torch.float16)
     keeps_all_bits = 2.0 ** (-14 + HALF_BITS * (count - 1))
-    losses = over_line((abs(scaled) < keeps_all_bits) & value.ne(0))
-    facts = {
-        "unscale": unscale,
-        "lost": where(peak < 2 * WIDEST_SCALE, losses * UNDERFLOW, math.nan),
-        "norm": over_line(abs(scaled)),
-        "small": over_line(abs(scaled) < SMALL) - position(x.shape[-1] - source.shape[-1], FLOAT),
-    }
+    losses = over_line(SUM, (abs(scaled) < keeps_all_bits) & value.ne(0))
+    need = losses * (UNDERFLOW * PEAK * 2.0 ** (HALF_BITS * count))
+    need = where(peak.eq(0), -math.inf, where(peak < 2 * WIDEST_SCALE, need, math.nan))  # zeros meet no error
+    bulk = over_line(SUM, where(Mask.within(at[-1], source.shape[-1]), bulk_of(abs(scaled)), 0))
+    facts = {"unscale": unscale, "need": need, "bulk": bulk - need}
     halves = {"high": high, "low": scaled - high}
     stored = lowering.add(
         *((buffer_like(lowering, name, x, torch.float16), at, halves[name]) for name in list(halves)[:count]),

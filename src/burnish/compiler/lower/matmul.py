@@ -11,7 +11,7 @@ import torch
 from burnish.compiler.ir.index import Index
 from burnish.compiler.ir.node import find
 from burnish.compiler.ir.reducers import SUM, Contraction
-from burnish.compiler.ir.values import FLOAT, Load, Lookup, Reduce, Value, narrow
+from burnish.compiler.ir.values import FLOAT, Fallback, Load, Lookup, Reduce, Value, narrow, op
 from burnish.compiler.lower.halves import product_of_halves
 from burnish.compiler.lower.movement import read_padded
 from burnish.compiler.lower.narrowing import to_tf32
@@ -118,6 +118,21 @@ def _halves(lowering: Lowering, a: Tensor, b: Tensor) -> Product:
     return product_of_halves(lowering, a, b, exact=_as_permitted(lowering, a, b))
 
 
+def _parts(lowering: Lowering, a: Tensor, b: Tensor) -> Product:
+    """Each element is split into two TF32 parts as it is read: slower than halves, but with no pass beforehand."""
+    a, b = _operand(lowering, a), _operand(lowering, b)
+
+    def product(at: Point) -> Value:
+        (depth,) = lowering.axes.over(a.shape[-1:])
+        left, right = a[(*at[:-1], depth)], b[(*at[:-2], at[-1], depth)]
+        hi = [op("bitcast", (op("bitcast", x) + 0x1000) & -0x2000) for x in (left, right)]
+        term = (left - hi[0]) * hi[1] + hi[0] * (right - hi[1]) + hi[0] * hi[1]
+        (sums,) = Reduce(Contraction("add", FLOAT, is_tf32=True), depth.free, (term,)).parts
+        return Fallback(abs(sums) < float("inf"), sums, _contracted(lowering, a, b, Contraction("add", FLOAT))(at))
+
+    return product
+
+
 def _in_shares(recipe: Recipe, count: int, lowering: Lowering, a: Tensor, b: Tensor) -> Product:
     """A matmul for each share of the depth, with its own scales and its own check, and then their sum."""
     a, b = in_shares(_operand(lowering, a), count), in_shares(_operand(lowering, b), count)
@@ -133,6 +148,7 @@ RECIPES: dict[str, Recipe] = {
     "packed": _packed,
     "packed_first": _packed_first,
     "halves": _halves,
+    "parts": _parts,
     "bfloat16": _bfloat16,
 }
 

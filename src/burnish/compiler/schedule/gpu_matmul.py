@@ -6,28 +6,49 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from burnish.compiler.ir.nest import Matmul, Nest
+from burnish.compiler.schedule.boxes import Box, box_of
 from burnish.compiler.schedule.model import Model, scaled
-from burnish.compiler.schedule.tiling import LANES_IN_A_WARP, Bands, Schedule, elements
+from burnish.compiler.schedule.tiling import LANES_IN_A_WARP, Bands, Schedule, elements, programs
 
 MOST_SUMS = 128  # in one thread's registers
 LINE_OVERHEAD = 64  # loading a line of a tile takes as long as this many of its sums
+DEEP = 4096  # from this depth on, a program's start and its epilogue take little of its time
+MOST_EPILOGUE_BYTES = 64 << 10  # of shared memory, through which sums pass on their way out
 
 
 class GpuMatmuls(Model):
     def _matmul_fits(self, nest: Nest, schedule: Schedule) -> bool:
         tilings, bands = self.tilings(nest, schedule), Bands.of(nest)
+        sums = elements(tilings, bands.rows + bands.columns) * min(len(nest.matmuls[0].products), 2)  # see `Dot`
+        has_registers = schedule.warps <= 8 and sums <= MOST_SUMS * schedule.warps * LANES_IN_A_WARP
+        has_engine = self._has_copy_engine or not schedule.tma
+        return has_registers and has_engine and self._shared_bytes(nest, schedule) <= self.device.local_bytes
+
+    @property
+    def _has_copy_engine(self) -> bool:
+        return int(self.device.arch.removeprefix("sm_")) >= 90
+
+    def _shared_bytes(self, nest: Nest, schedule: Schedule) -> int:
+        tilings, bands = self.tilings(nest, schedule), Bands.of(nest)
         rows, columns, depth = (elements(tilings, band) for band in (bands.rows, bands.columns, bands.depth))
-        threads = schedule.warps * LANES_IN_A_WARP
-        matmul = nest.matmuls[0]
-        sums = rows * columns * min(len(matmul.products), 2)  # several products are summed apart, then added
-        staged = schedule.stages * (rows + columns) * depth * _operand_bytes(matmul)
-        return schedule.warps <= 8 and sums <= MOST_SUMS * threads and staged <= self.device.local_bytes
+        staged = schedule.stages * (rows + columns) * depth * _operand_bytes(nest.matmuls[0])
+        return staged + min(4 * rows * columns, MOST_EPILOGUE_BYTES) * schedule.is_flattened
 
     def _for_matmul(self, nest: Nest) -> Schedule:
-        schedule = self._best_matmul(nest, LINE_OVERHEAD)
-        if nest.matmuls[0].depth in nest.splittable and nest.matmuls[0].depth.extent.typical >= 4096:
+        matmul, schedule = nest.matmuls[0], self._best_matmul(nest, LINE_OVERHEAD)
+        tilings, is_deep = self.tilings(nest, schedule), matmul.depth.extent.typical >= DEEP
+        overlap = len(matmul.products) > 1 and tilings[matmul.depth].is_looped
+        # Threads would fetch a ragged row one element at a time. Otherwise the engine gains little, and is slow to start.
+        is_ragged = any(box.contiguous.extent.exactly_over(16) is None for box in self._boxes(nest, schedule))
+        tma = self._has_copy_engine and (is_ragged or (overlap and is_deep))
+        schedule = replace(schedule, overlap=overlap, tma=tma)
+        if matmul.depth in nest.splittable and is_deep:
             return self._split_to_fill(nest, schedule, self.device.cores // 2)
         return schedule
+
+    def _boxes(self, nest: Nest, schedule: Schedule) -> list[Box]:
+        matmul, tilings = nest.matmuls[0], self.tilings(nest, schedule)
+        return [box for operand in matmul.products[0] if (box := box_of(operand, matmul, tilings))]
 
     def _matmul_options(self, nest: Nest) -> Iterator[Schedule]:
         matmul, bands = nest.matmuls[0], Bands.of(nest)
@@ -43,6 +64,14 @@ class GpuMatmuls(Model):
                 yield option if self.fits(nest, option) else replace(option, stages=3)
 
     def _matmul_moves(self, nest: Nest, schedule: Schedule) -> Iterator[Schedule]:
+        has_boxes = bool(self._boxes(nest, schedule)) and self._has_copy_engine
+        if has_boxes:
+            yield replace(schedule, tma=not schedule.tma)
+        resident = self.device.cores * max(8 // schedule.warps, 1)
+        if schedule.resident:
+            yield from (replace(schedule, resident=0), scaled(schedule, resident=2))
+        elif programs(self.tilings(nest, schedule)) > 2 * resident:
+            yield replace(schedule, resident=resident, tma=has_boxes)
         yield replace(scaled(schedule, depth=0.5), stages=schedule.stages * 2)
         yield from (replace(schedule, stages=schedule.stages + more) for more in (1, -1))
         for by in (2, 0.5):

@@ -38,6 +38,11 @@ class Schedule:
     unroll: int = 0  # the most taps of a window that are written out, for a patch of `rows` results in each lane
     meet: bool = False  # programs share a row that is used twice, and each holds its tile until all are reduced
 
+    @property
+    def is_flattened(self) -> bool:
+        """One loop over tiles and depth loads ahead during an epilogue, but Triton then lets no products overlap."""
+        return bool(self.resident) and not self.overlap
+
 
 @dataclass(frozen=True)
 class Bands:
