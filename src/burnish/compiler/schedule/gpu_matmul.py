@@ -38,7 +38,7 @@ class GpuMatmuls(Model):
         matmul, schedule = nest.matmuls[0], self._best_matmul(nest, LINE_OVERHEAD)
         tilings, is_deep = self.tilings(nest, schedule), matmul.depth.extent.typical >= DEEP
         overlap = len(matmul.products) > 1 and tilings[matmul.depth].is_looped
-        # Threads would fetch a ragged row one element at a time. Otherwise the engine gains little, and is slow to start.
+        # Threads fetch a ragged row one element at a time. Otherwise the engine gains little, and is slow to start.
         is_ragged = any(box.contiguous.extent.exactly_over(16) is None for box in self._boxes(nest, schedule))
         tma = self._has_copy_engine and (is_ragged or (overlap and is_deep))
         schedule = replace(schedule, overlap=overlap, tma=tma)
