@@ -80,6 +80,7 @@ def test_neighbours_are_compiled_only_as_they_are_asked_for(monkeypatch):
     assert next(iter(neighbours)) is next(iter(neighbours))
     for_the_first = len(compiled)
     assert for_the_first < len(neighbours) <= len(compiled)
+    assert neighbours[:1] + neighbours[1:] == list(neighbours)
 
 
 def test_a_fault_in_a_rule_costs_only_the_rewrites(monkeypatch):

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import warnings
-from collections import defaultdict
+from collections import UserList, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import count, islice
-from typing import Any
 
 from burnish.compiler.compile import Compiled, Scheduled, Settings, compile_problem
 from burnish.compiler.ir.nest import Nest, volume
@@ -82,12 +81,17 @@ class Compiler:
                 yield Candidate(plan, self.name, settings.to_json())
 
 
-class _OnDemand(Sequence[Candidate]):
-    """A loop over it compiles only the candidates that it gets to. A search seldom gets to most."""
+class _OnDemand(UserList[Candidate]):
+    """A list, of which a loop compiles only the candidates that it gets to. A search seldom gets to most."""
 
-    def __init__(self, candidates: Iterator[Candidate]) -> None:
-        self._rest = candidates
+    def __init__(self, candidates: Iterable[Candidate]) -> None:
+        self._rest = iter(candidates)
         self._made: list[Candidate] = []
+
+    @property
+    def data(self) -> list[Candidate]:  # type: ignore[override]
+        self._made += self._rest
+        return self._made
 
     def __iter__(self) -> Iterator[Candidate]:
         for place in count():
@@ -95,12 +99,6 @@ class _OnDemand(Sequence[Candidate]):
             if place == len(self._made):
                 return
             yield self._made[place]
-
-    def __len__(self) -> int:
-        return sum(1 for _ in self)
-
-    def __getitem__(self, place: Any) -> Any:
-        return list(self)[place]
 
 
 def _moves(problem: Problem, settings: Settings, compiled: Compiled) -> Iterator[tuple[float, list[Settings]]]:
