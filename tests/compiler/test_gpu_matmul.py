@@ -105,3 +105,21 @@ def test_operands_are_rounded_as_permitted_and_sums_are_not(recipe, precision, t
 def test_the_first_recipe_suits_the_shape_and_the_precision(shapes, precision, first):
     _, (problem,) = problems(traced(torch.mm, large(*shapes), "interpreter"), "interpreter")
     assert recipes_for(replace(problem, precision=precision))[0] == first
+
+
+TRIANGLES = {
+    "upper": (lambda y: y.triu(), True),
+    "causal": (lambda y: y.masked_fill(torch.arange(70) > torch.arange(70)[:, None] + 3, -50.0).logsumexp(1), True),
+    "also_whole": (lambda y: y.tril() + y, False),
+    "after_a_reduction": (lambda y: (y - y.amax(1, keepdim=True)).triu(), False),
+}
+
+
+@pytest.mark.parametrize("target", GPU_TARGETS)
+@pytest.mark.parametrize("triangle", TRIANGLES)
+def test_tiles_are_skipped_only_where_no_result_needs_them(triangle, target):
+    epilogue, is_skipped = TRIANGLES[triangle]
+    tensors = placed([torch.randn(70, 130), torch.randn(130, 70)], target)
+    with torch.device(tensors[0].device):
+        plan = check(lambda a, b: epilogue(a @ b), tensors, target, choose=chosen("halves", rows=32, columns=32))
+    assert source(plan).count("    if ") == 1 + is_skipped

@@ -97,6 +97,7 @@ class When:
 
     condition: Value
     body: tuple[Statement, ...]
+    is_rare: bool = True
 
 
 Statement = Assign | Fold | Running | Dot | Store | Loop | When

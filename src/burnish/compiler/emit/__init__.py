@@ -7,6 +7,7 @@ from burnish.compiler.emit.writer import variables
 from burnish.compiler.ir.reducers import Extreme, OnlineSoftmax, Plain, Welford
 from burnish.compiler.ir.values import Scan
 from burnish.compiler.meeting import Meeting
+from burnish.compiler.skipping import without_discarded_tiles
 from burnish.compiler.tiles import Program
 from burnish.core.device import Device
 from burnish.core.plan import Kernel, Launch
@@ -20,6 +21,7 @@ def launch_of(program: Program, device: Device) -> Launch:
     name = "_".join(dict.fromkeys(labels)) or "elementwise"
     name += "_kernel"
     if device.kind == "cuda":
+        program = without_discarded_tiles(program)
         source = triton_meeting.emit(program, name) if isinstance(program, Meeting) else triton.emit(program, name)
         kernel = Kernel(name, "triton", source, schedule.warps, schedule.stages)
     else:

@@ -100,7 +100,7 @@ class Triton(Scans, Dots):
                 case When(condition, inner):
                     found = self._all([self._value(condition), *self._inside(condition.free)])
                     with self.block(f"if tl.max(({found}).to(tl.int32)) > 0:"):
-                        was_rare, self._is_rare = self._is_rare, True
+                        was_rare, self._is_rare = self._is_rare, statement.is_rare
                         self._body(inner)
                         self._is_rare = was_rare
 
