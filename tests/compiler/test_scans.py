@@ -1,15 +1,17 @@
 """Scans, alone and fused, in both emitters."""
 
+import os
+import random
 from dataclasses import replace
 
 import pytest
 import torch
 import torch.nn.functional as F
-from compiling import TARGETS, check, compiled, left_to_pytorch, placed, run
+from compiling import TARGETS, assert_like_eager, check, compiled, left_to_pytorch, placed, run
 
 from burnish.compiler.compile import Settings, compile_problem
 from burnish.compiler.lower import scans
-from burnish.core.plan import Launch
+from burnish.core.plan import Launch, Symbol
 from burnish.judge import check_callables
 
 pytestmark = pytest.mark.parametrize("target", TARGETS)
@@ -108,3 +110,48 @@ def test_the_judge_accepts_it(scan, target):
     plan = compiled(function, tensors, target)
     verdict = check_callables(function, {"scan": lambda x: run(plan, [x], target)[0]}, tensors)["scan"]
     assert verdict.passed, verdict.reason
+
+
+@pytest.mark.parametrize("name", ["middle", "padded at both ends"])
+def test_one_kernel_serves_any_length(name, target):
+    function = FORMS[name][0]
+    plan = compiled(function, placed([torch.ones(2, 9, 3)], target), target, symbols=[(0, 1, Symbol("n", 4, 999, 9))])
+    assert launches(plan) == 1
+    for length in (4, 70):
+        tensors = placed([torch.randn(2, length, 3, generator=torch.Generator().manual_seed(0))], target)
+        assert_like_eager(run(plan, tensors, target), function, tensors)
+
+
+# Each takes a tensor and one of its dimensions, and keeps small whole numbers exact.
+STEPS = [
+    lambda x, dim: x.flip(dim),
+    lambda x, dim: x.transpose(dim, 0),
+    lambda x, dim: x.roll(1, dim),
+    lambda x, dim: x.narrow(dim, 0, (x.size(dim) + 1) // 2),
+    lambda x, dim: x.narrow(dim, x.size(dim) // 2, (x.size(dim) + 1) // 2),
+    lambda x, dim: F.pad(x.movedim(dim, -1), (2, 1), value=1.0).movedim(-1, dim),
+    lambda x, dim: torch.cat([x, x.narrow(dim, 0, 1)], dim),
+    lambda x, dim: x.flatten(0, 1).unsqueeze(dim),
+    lambda x, dim: x.reshape(x.shape[::-1]),
+    lambda x, dim: x - x.amax(dim, keepdim=True),
+    lambda x, dim: x.sum(dim, keepdim=True),
+    lambda x, dim: x + x.flip(dim),
+    lambda x, dim: x.cumsum(dim),
+    lambda x, dim: x.cummax(dim).values,
+]
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("BURNISH_TEST_EXAMPLES", "6"))))
+def test_a_scan_among_random_views_and_reductions(seed, target):
+    dice = random.Random(seed)
+    steps = [(dice.choice(STEPS), dice.choice([1, 1, 0, 2])) for _ in range(dice.randint(2, 4))]
+    steps.insert(dice.randint(0, 1), (torch.cumsum, 1))
+
+    def function(x):
+        for step, dim in steps:
+            x = step(x, dim)
+        return x * 2
+
+    shape = dice.choice([1, 3, 4]), dice.choice([2, 18, 32]), dice.choice([1, 2, 5])
+    x = torch.randint(-3, 4, shape, generator=torch.Generator().manual_seed(seed)).float()
+    assert launches(check(function, [x], target, choose=in_small_tiles))
