@@ -1,12 +1,17 @@
 """Windows that are written out for a patch of results, as a GPU's pools and depthwise convolutions are."""
 
+from dataclasses import replace
+
 import pytest
 import torch
-from compiling import TARGETS, check, placed, problems, traced
+from compiling import TARGETS, assert_like_eager, check, compiled, placed, problems, run, traced
 from torch.nn import functional as F
 
 from burnish.compiler.compile import Settings, compile_problem
-from burnish.compiler.schedule import Schedule
+from burnish.compiler.schedule import Schedule, model_of
+from burnish.compiler.unroll import first_of_each_row
+from burnish.core.device import H100
+from burnish.core.plan import Symbol
 from burnish.core.problem import Candidate
 
 GPUS = TARGETS[1:]
@@ -37,6 +42,7 @@ CASES = {
     "ceiled average": (lambda x: F.avg_pool3d(x, 3, 2, 1, True, False), [randn(1, 2, 8, 10, 17)]),
     "wide average": (lambda x: F.avg_pool2d(x, 11), [randn(1, 3, 35, 90)]),
     "adaptive": (lambda x: F.adaptive_avg_pool2d(x, (5, 9)), [randn(1, 3, 17, 20)]),
+    "pool of channels last": (lambda x: F.avg_pool2d(x, 3, 1, 1), [last(randn(2, 32, 5, 6))]),
     "padded": depthwise(randn(2, 3, 11, 13), (3, 3), padding=1),
     "unpadded": depthwise(randn(1, 3, 13, 16), (3, 5)),
     "column": depthwise(randn(1, 3, 13, 16), (3, 1)),
@@ -69,3 +75,74 @@ def check_with(function, tensors, target, schedules):
 def test_patches_that_overhang_compute_the_same(case, target):
     patches = [Schedule(4, 128, stages=2, unroll=64), Schedule(6, 256, group=2, unroll=3)]
     check_with(*CASES[case], target, lambda _: patches)
+
+
+@pytest.mark.parametrize("target", GPUS)
+@pytest.mark.parametrize("case", ["padded", "channels last"])
+def test_every_neighbour_computes_the_same(case, target):
+    def neighbours(kernel):
+        start = replace(kernel.program.schedule, rows=2)
+        others = model_of(H100).neighbours(kernel.nest, start)
+        assert start.unroll and {bool(other.unroll) for other in others} == {True, False}
+        return others
+
+    check_with(*CASES[case], target, neighbours)
+
+
+@pytest.mark.parametrize("target", GPUS)
+def test_a_filter_of_31_by_31(target):
+    function, tensors = depthwise(randn(1, 2, 4, 14), (31, 31), padding=15)
+    check_with(function, tensors, target, lambda kernel: [replace(kernel.program.schedule, rows=2)])
+
+
+def kernels_at_size(function, *shapes, layout=torch.contiguous_format):
+    tensors = [torch.empty(shape, device="meta", memory_format=layout) for shape in shapes]
+    _, (problem,) = problems(traced(function, tensors, "interpreter"), "interpreter")
+    return compile_problem(problem, Settings("summed")).kernels
+
+
+@pytest.mark.parametrize(("size", "padding"), [((3, 3), 1), ((3, 1), 0), ((7, 7), 3)])
+def test_the_results_of_a_patch_share_their_loads(size, padding):
+    shapes = (16, 64, 128, 128), (64, 1, *size)
+    (kernel,) = kernels_at_size(lambda x, w: F.conv2d(x, w, padding=padding, groups=64), *shapes)
+    nest = kernel.program.nest
+    rows = len(first_of_each_row(nest.loads))
+    assert len(nest.stores) >= 8 and rows == len(nest.stores) + size[0] - 1
+
+
+def test_a_pool_that_is_stored_for_a_norm_keeps_its_channels_last():
+    def function(x):
+        return F.max_pool2d(x, 3, 1, 1).softmax(1)
+
+    pool, *_ = kernels_at_size(function, (16, 64, 56, 56), layout=torch.channels_last)
+    assert pool.program.schedule.unroll and pool.nest.writes[0].strides[1].constant == 1
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("case", ["channels last", "pool of channels last"])
+def test_windows_that_are_stored_with_channels_last_compute_the_same(case, target):
+    inner, tensors = CASES[case]
+
+    def unfused(problem):
+        choices = compile_problem(problem, Settings("summed")).choices
+        return Candidate(compile_problem(problem, Settings("summed", choices)).plan, "test", {})
+
+    check(lambda *tensors: inner(*tensors) * 2, tensors, target, choose=unfused)
+
+
+@pytest.mark.parametrize("target", GPUS)
+def test_patches_serve_every_size_of_a_range(target):
+    def pool(x):
+        return F.avg_pool2d(x, 3, 1, 1)
+
+    def in_patches(problem):
+        (kernel,) = compile_problem(problem, Settings()).kernels
+        schedule = Schedule(6, 128, group=2, unroll=9)
+        return Candidate(compile_problem(problem, Settings(schedules={kernel.name: schedule})).plan, "test", {})
+
+    symbols = [(0, 2, Symbol("height", 3, 40, 12)), (0, 3, Symbol("width", 3, 40, 20))]
+    plan = compiled(pool, placed([randn(2, 2, 12, 20)], target), target, in_patches, symbols=symbols)
+    assert plan.kernels[0].source.count("tl.store") == 6
+    for size in [(3, 3), (13, 20), (17, 7)]:
+        tensors = placed([randn(2, 2, *size)], target)
+        assert_like_eager(run(plan, tensors, target), pool, tensors)

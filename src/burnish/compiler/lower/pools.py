@@ -57,7 +57,8 @@ def _pooled(
         return state(tuple(places), Mask.of(margins))
 
     shape = (*site.shape, *(window.taps for window in windows))
-    return site.lowering.reduce("pool", reducer, shape, range(x.rank, len(shape)), tap)[-1].reshaped(site.shape)
+    last = [1] if batch == 2 and x.has_channels_last else []
+    return site.lowering.reduce("pool", reducer, shape, range(x.rank, len(shape)), tap, last)[-1].reshaped(site.shape)
 
 
 def _greatest(site: Site, x: Tensor, windows: Sequence[Window]) -> list[Tensor]:

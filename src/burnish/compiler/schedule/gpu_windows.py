@@ -20,13 +20,17 @@ from burnish.compiler.ir.node import find, walk
 from burnish.compiler.ir.values import Load, Lookup, Reduce
 from burnish.compiler.schedule.gpu_loops import GpuLoops
 from burnish.compiler.schedule.model import SMALL_KERNEL, scaled
-from burnish.compiler.schedule.tiling import LANES_IN_A_WARP, Schedule
-from burnish.compiler.unroll import Patch, in_patches, without_taps
+from burnish.compiler.schedule.tiling import LANES_IN_A_WARP, Schedule, power_of_two_above
+from burnish.compiler.unroll import ROW, Patch, in_patches, without_taps
 
-MOST_TAPS = 64  # that are written out; loops walk the rest
+MOST_TAPS = 32  # that are written out; loops walk the rest
+MOST_RESULTS = 32  # in one lane's registers
 MOST_TERMS = 1024  # of a patch, written out; with more a kernel takes too long to compile
-WIDEST_STEP = 16  # from one lane's window to the next, beyond which lanes had better share a window
-LANES_TO_FILL = 1024  # for each multiprocessor
+WIDEST_STEP = 16  # from one lane's window to the next
+SHORTEST_SHARED_RUN = 8  # of a window, from which on several lanes had better share it
+LANES_TO_FILL = 256  # for each multiprocessor
+BYTES_IN_FLIGHT = 32  # for each lane, to keep memory busy
+TERMS_FOR_A_LOAD = 6  # whose arithmetic hides it; so does each byte to or from memory
 VECTOR_BYTES = 8
 
 step = lru_cache(maxsize=1024)(axes.step)
@@ -46,17 +50,31 @@ class GpuWindows(GpuLoops):
         return super()._pays(producer, kernel)
 
     def _for_loops(self, nest: Nest) -> Schedule:
-        return self._for_windows(nest) if _has_windows(nest) and _fills_no_tile(nest) else super()._for_loops(nest)
+        if _has_windows(nest) and (any(map(_overlaps, nest.reduces)) or 1 < _run(nest) < SHORTEST_SHARED_RUN):
+            return self._for_windows(nest)
+        if _has_windows(nest) and _run(nest) > 1 and len(nest.reduced) > 1:  # lanes share each row of a window
+            depth = power_of_two_above(_run(nest))
+            return Schedule(columns=1024 // depth, depth=depth, lanewise=True)
+        return super()._for_loops(nest)
 
     def _for_windows(self, nest: Nest) -> Schedule:
-        taps, vector = volume(nest.reduced).typical, _vector(nest)
-        rows = 8 if taps <= 32 or vector > 1 else 16 if taps <= 4 * MOST_TAPS else 32
-        while rows > 1 and volume(nest.parallel).typical < rows * vector * LANES_TO_FILL * self.device.cores // 4:
-            rows //= 2
-        schedule = Schedule(rows, 4 * LANES_IN_A_WARP * vector, stages=2, unroll=MOST_TAPS // vector)
-        while not self._loops_fit(nest, schedule) and schedule.rows > 1:
-            schedule = scaled(schedule, rows=0.5)
-        return schedule
+        """The smallest patch that keeps memory busy and shares enough. With larger ones the nearest cache overflows."""
+        vector, taps, size = _vector(nest), volume(nest.reduced).typical, nest.stores[0].buffer.dtype.itemsize
+        vector = min(vector, 2) if taps > MOST_TAPS else vector
+        results = volume(nest.parallel).typical
+        allowed = size * (1 + min(_source(nest).buffer.elements.typical / results, taps)) + taps / TERMS_FOR_A_LOAD
+        most = min(max(results // (vector * LANES_TO_FILL * self.device.cores), 1), MOST_RESULTS // vector)
+        warps = 8 if vector == 1 and taps <= MOST_TAPS else 4
+        first = Schedule(1, warps * LANES_IN_A_WARP * vector, warps=warps, stages=2, unroll=MOST_TAPS)
+        options = [replace(first, rows=rows) for rows in (1, 2, 4, 8, 16, 32) if rows <= most]
+        options += [replace(first, rows=10, group=5)] * (most >= 10 and len(nest.reduced) == 1)
+        options = [option for option in options if self._loops_fit(nest, option)]
+
+        def is_enough(option: Schedule) -> bool:
+            is_busy = option.rows >= 8 if vector > 1 else _bytes_asked(nest, option) >= BYTES_IN_FLIGHT
+            return is_busy and _loads(nest, option, _patch(nest, option)) <= allowed
+
+        return next(filter(is_enough, options), options[-1])
 
     def _loops_fit(self, nest: Nest, schedule: Schedule) -> bool:
         if not (schedule.unroll and _has_windows(nest)):
@@ -72,8 +90,15 @@ class GpuWindows(GpuLoops):
             yield self._for_windows(nest)
             yield from super()._loop_moves(nest, schedule)
         else:
-            yield from (scaled(schedule, rows=by) for by in (2, 0.5))
-            yield from (scaled(schedule, columns=by, warps=by) for by in (2, 0.5))
+            yield from (scaled(schedule, rows=by) for by in (0.5, 2))
+            yield replace(schedule, stages=3 - min(schedule.stages, 2))
+            yield from (scaled(schedule, columns=by, warps=by) for by in (0.5, 2))
+            if _vector(nest) > 1:
+                yield from (scaled(schedule, columns=by, rows=1 / by) for by in (0.5, 2))
+            else:
+                for group in (1, 3, 5):  # odd, so that lanes meet in no bank of the cache
+                    yield replace(schedule, group=group, rows=group * max(schedule.rows // max(group, 2), 1))
+            yield from (scaled(schedule, unroll=by) for by in (0.25, 2))
             yield super()._for_loops(nest)
 
     def _effect(self, nest: Nest, schedule: Schedule) -> object:
@@ -85,22 +110,26 @@ class GpuWindows(GpuLoops):
 @lru_cache(maxsize=64)
 def _has_windows(nest: Nest) -> bool:
     """Whether each result is a function of reductions over a few elements, which lie near those of the next."""
-    if nest.matmuls or not nest.parallel or not nest.reduces or nest.reduces != nest.outermost:
+    if nest.matmuls or nest.scanned or not nest.parallel or not nest.reduces or nest.reduces != nest.outermost:
         return False
     if any(store.accumulate or store.free != nest.parallel for store in nest.stores) or find([nest], Lookup):
         return False
     if not all(axis.extent.constant for axis in nest.reduced) or not nest.loads:
         return False
-    return any(map(_overlaps, nest.reduces)) or (_is_near(nest) and volume(nest.reduced).typical <= 2 * MOST_TAPS)
+    return any(map(_overlaps, nest.reduces)) or (_is_near(nest) and volume(nest.reduced).typical <= WIDEST_STEP**2)
 
 
 def _is_near(nest: Nest) -> bool:
-    return step(_source(nest), _in_order(nest)[-1]) <= WIDEST_STEP
+    return _lane_step(nest) <= WIDEST_STEP
 
 
-def _fills_no_tile(nest: Nest) -> bool:
-    runs = [axis.extent.typical for axis in nest.reduced if step(_source(nest), axis) == 1]
-    return any(map(_overlaps, nest.reduces)) or any(run.bit_count() > 1 for run in runs)
+def _lane_step(nest: Nest) -> float:
+    return step(_source(nest).offset, _in_order(nest)[-1])
+
+
+def _run(nest: Nest) -> int:
+    """How many of a window's elements lie side by side."""
+    return max(axis.extent.typical if step(_source(nest).offset, axis) == 1 else 1 for axis in nest.reduced)
 
 
 def _overlaps(reduce: Reduce) -> bool:
@@ -115,15 +144,16 @@ def _overlaps(reduce: Reduce) -> bool:
     return False
 
 
-def _source(nest: Nest) -> Index:
-    return next(access.offset for access in nest.accesses if isinstance(access, Load))
+def _source(nest: Nest) -> Load:
+    return next(access for access in nest.accesses if isinstance(access, Load))
 
 
+@lru_cache(maxsize=64)
 def _in_rows(nest: Nest) -> Nest:
     """Rows that were merged into one axis are parted again where taps step from one to the next."""
     for tap in sorted(nest.reduced):
-        last, gap = _in_order(nest)[-1], step(_source(nest), tap)
-        if step(_source(nest), last) == 1 and gap >= LANES_IN_A_WARP:
+        last, gap = _in_order(nest)[-1], step(_source(nest).offset, tap)
+        if step(_source(nest).offset, last) == 1 and gap >= LANES_IN_A_WARP:
             nest = nest.substituted(axes.split_for(walk([Index.of(last) // int(gap)])))
     return nest
 
@@ -134,18 +164,18 @@ def _in_order(nest: Nest) -> list[Axis]:
 
 def _vector(nest: Nest) -> int:
     """How many neighbours a lane takes in one access. Windows that slide along the lanes are not aligned for any."""
-    source, last = _source(nest), _in_order(nest)[-1]
+    source, last = _source(nest).offset, _in_order(nest)[-1]
     width = math.gcd(VECTOR_BYTES // nest.stores[0].buffer.dtype.itemsize, last.extent.constant or 1)
     return width if (source - last).exactly_over(width) is not None else 1
 
 
 def _taps(nest: Nest, schedule: Schedule) -> list[Axis]:
-    """The outer ones first, since patches run along those."""
+    """The outer ones first, which a patch's rows share. But what lanes far apart bring in must be used at once."""
     taps: list[Axis] = []
-    for axis in sorted(nest.reduced):
+    for axis in sorted(nest.reduced, reverse=_lane_step(nest) > 2):
         if volume([*taps, axis]).typical <= schedule.unroll:
             taps.append(axis)
-    return taps
+    return sorted(taps)
 
 
 @lru_cache(maxsize=256)
@@ -153,7 +183,6 @@ def _patch(nest: Nest, schedule: Schedule) -> Patch:
     """Grows along whichever axis leaves the fewest loads for each result."""
     nest = _in_rows(nest)
     *outer, last = _in_order(nest)
-    taps = {axis: axis.extent.typical for axis in _taps(nest, schedule)}
     patch = dict.fromkeys(outer, 1) | {last: min(schedule.group, last.extent.high)}
     # Lanes must cover a run of memory, whatever axes that takes.
     free = [axis for axis in reversed(outer) if step(nest.stores[0].offset, axis) >= LANES_IN_A_WARP // 4]
@@ -162,13 +191,28 @@ def _patch(nest: Nest, schedule: Schedule) -> Patch:
         room = schedule.rows * patch[axis] // math.prod(patch.values())
         return patch | {axis: min(2 * patch[axis], room, axis.extent.typical)}
 
-    def cost(patch: Mapping[Axis, int]) -> float:
-        results = math.prod(a.extent.typical / math.ceil(a.extent.typical / size) for a, size in patch.items())
-        return sum(_distinct(load.offset, {**patch, **taps}) for load in nest.loads) / results
-
     while options := [grown(axis) for axis in free if grown(axis)[axis] > patch[axis]]:
-        patch = min(options, key=cost)
+        patch = min(options, key=lambda option: _loads(nest, schedule, option))
     return {a: math.ceil(a.extent.typical / math.ceil(a.extent.typical / size)) for a, size in patch.items()}
+
+
+def _loads(nest: Nest, schedule: Schedule, patch: Patch) -> float:
+    """For each result, counting those that overhang as lost."""
+    taps = _taps(nest, schedule)
+    counts = {**patch, **{axis: axis.extent.typical for axis in taps}}
+    loads = sum(
+        _distinct(load.offset, counts) * volume(load.free & nest.reduced - {*taps}).typical
+        for load in _in_rows(nest).loads
+    )
+    return loads / math.prod(a.extent.typical / math.ceil(a.extent.typical / size) for a, size in patch.items())
+
+
+def _bytes_asked(nest: Nest, schedule: Schedule) -> float:
+    """By one lane at once, apart from what its neighbours ask for too."""
+    source, patch = _source(_in_rows(nest)), _patch(nest, schedule)
+    counts = {**patch, **{axis: axis.extent.typical for axis in _taps(nest, schedule)}}
+    rows = _distinct(source.offset, {axis: n for axis, n in counts.items() if step(source.offset, axis) >= ROW})
+    return rows * max(_lane_step(nest), 1) * schedule.group * source.buffer.dtype.itemsize
 
 
 def _distinct(offset: Index, counts: Mapping[Axis, int]) -> int:
