@@ -14,7 +14,9 @@ class Gpu(GpuConvolutions, GpuWindows):
     terms_for_a_store = 600
 
     def fits(self, nest: Nest, schedule: Schedule) -> bool:
-        return self._matmul_fits(nest, schedule) if nest.matmuls else self._loops_fit(nest, schedule)
+        if nest.matmuls:
+            return not schedule.unroll and self._matmul_fits(nest, schedule)
+        return self._loops_fit(nest, schedule)
 
     def _moves(self, nest: Nest, schedule: Schedule) -> Iterator[Schedule]:
         return self._matmul_moves(nest, schedule) if nest.matmuls else self._loop_moves(nest, schedule)

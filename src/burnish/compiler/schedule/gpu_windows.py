@@ -77,11 +77,13 @@ class GpuWindows(GpuLoops):
         return next(filter(is_enough, options), options[-1])
 
     def _loops_fit(self, nest: Nest, schedule: Schedule) -> bool:
-        if not (schedule.unroll and _has_windows(nest)):
+        if not schedule.unroll:
             return super()._loops_fit(nest, schedule)
+        if not _has_windows(nest) or schedule.depth > 1 or schedule.split or schedule.lag or schedule.group < 1:
+            return False
         vector = math.ceil(schedule.columns / (schedule.warps * LANES_IN_A_WARP))
         terms = math.prod(_patch(nest, schedule).values()) * volume(_taps(nest, schedule)).typical
-        return schedule.warps <= 32 and schedule.depth == 1 and not schedule.split and terms * vector <= MOST_TERMS
+        return schedule.warps <= 32 and terms * vector <= MOST_TERMS
 
     def _loop_moves(self, nest: Nest, schedule: Schedule) -> Iterator[Schedule]:
         if not _has_windows(nest):
@@ -102,7 +104,7 @@ class GpuWindows(GpuLoops):
             yield super()._for_loops(nest)
 
     def _effect(self, nest: Nest, schedule: Schedule) -> object:
-        if not (schedule.unroll and _has_windows(nest)):
+        if not schedule.unroll:
             return super()._effect(nest, schedule)
         return *_taps(nest, schedule), *_patch(nest, schedule).values(), replace(schedule, rows=1, unroll=1)
 
