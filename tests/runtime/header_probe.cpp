@@ -86,6 +86,36 @@ void product() {
     for (int i = 0; i < rows; i++) fwrite(c + i * width, sizeof(float), columns, stdout);
 }
 
+// For each count of lanes: takes the elements apart by their phases, and puts them together again, twice.
+template <int STEP, class S> void strided() {
+    S* source = input<S>(STEP * LANES);
+    for (int count = 1; count <= LANES; count++) {
+        S *from = fenced<S>(STEP * count), *all = fenced<S>(STEP * count), *some = fenced<S>(STEP * count - 1);
+        memcpy(from, source, sizeof(S) * STEP * count);
+        Loaded<S> parts[STEP];
+        mask on[STEP];
+        for (int i = 0; i < STEP; i++) {
+            parts[i] = load_every_of<STEP>(from + i, count);
+            on[i] = first(count - (i == STEP - 1));
+        }
+        interleave(all, parts, count), interleave(some, parts, on);
+        fwrite(all, sizeof(S), STEP * count, stdout), fwrite(some, sizeof(S), STEP * count - 1, stdout);
+    }
+}
+
+// A convolution of one channel in one dimension.
+template <int ROWS, int TAPS> void convolution() {
+    constexpr int PITCH = 256;
+    int64_t length = number(), results = length - TAPS + 1;
+    float *weights = input<float>(ROWS * TAPS), *pixels = input<float>(length), *sums = fenced<float>(ROWS * PITCH);
+    Terms<TAPS> terms;
+    Strips<PITCH / LANES> strips;
+    for (int tap = 0; tap < TAPS; tap++) terms.add(tap, tap);
+    strips.add(0, 0, results);
+    slide<ROWS, PITCH, TAPS>(sums, weights, pixels, length, ROWS, strips, terms, false);
+    for (int row = 0; row < ROWS; row++) fwrite(sums + row * PITCH, sizeof(float), results, stdout);
+}
+
 #define CASE(NAME, ...) \
     if (!strcmp(arguments[1], NAME)) return (__VA_ARGS__), 0;
 #define UNARY(F, In, Out) CASE(#F " " #In, unary<In, Out>([](auto x) { return F(x); }))
@@ -110,5 +140,8 @@ int main(int, char** arguments) {
     STORAGE(int16_t, int32_t)
     CASE("indirect float", indirect<float>()) CASE("indirect int64_t", indirect<int64_t>())
     CASE("indirect bool", indirect<bool>()) CASE("lanes", lanes()) CASE("dot", product())
+    CASE("strided 2 float", strided<2, float>()) CASE("strided 3 float", strided<3, float>())
+    CASE("strided 4 bf16", strided<4, bf16>()) CASE("strided 2 int64_t", strided<2, int64_t>())
+    CASE("slide 1 3", convolution<1, 3>()) CASE("slide 15 200", convolution<15, 200>())
     return 4;
 }

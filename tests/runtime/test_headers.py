@@ -12,13 +12,15 @@ import burnish
 
 INCLUDE = Path(burnish.__file__).parent / "runtime" / "include"
 ON_X86 = platform.machine() == "x86_64"
+HAS_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
 AVX512 = ["g++", "-march=skylake-avx512"]
 # The compiler, the emulator, and whether this machine's processor suits them.
 TARGETS = {
     "native": (["g++", "-march=native"], [], True),
     "clang": (["clang++", "-march=native"], [], True),
     "sse2": (["g++", "-march=x86-64"], [], ON_X86),
-    "avx512": (AVX512, [], torch.backends.cpu.get_cpu_capability() == "AVX512"),
+    "avx2": (["g++", "-march=native", "-DBURNISH_MOST_LANES=8"], [], HAS_AVX512),
+    "avx512": (AVX512, [], HAS_AVX512),
     "neon": (["aarch64-linux-gnu-g++", "-static"], ["qemu-aarch64"], True),
 }
 DTYPES = {
@@ -183,3 +185,20 @@ def test_dot(probe):
         result = probe.raw("dot", rows, columns, depth, accumulate % 2, a, b)
         got = torch.frombuffer(bytearray(result), dtype=torch.float32).view(rows, columns)
         torch.testing.assert_close(got, (a.double() @ b.double() + 100 * (accumulate % 2)).float(), rtol=0, atol=5e-5)
+
+
+@pytest.mark.parametrize(("step", "storage"), [(2, "float"), (3, "float"), (4, "bf16"), (2, "int64_t")])
+def test_strided_moves(probe, step, storage):
+    lanes = len(probe.raw("lanes").splitlines()[0].split())
+    source = torch.arange(1, step * lanes + 1).to(DTYPES[storage])
+    got = torch.frombuffer(bytearray(probe.raw(f"strided {step} {storage}", source)), dtype=source.dtype)
+    assert torch.equal(got, torch.cat([source[: step * n - less] for n in range(1, lanes + 1) for less in (0, 1)]))
+
+
+@pytest.mark.parametrize(("rows", "taps"), [(1, 3), (15, 200)])
+def test_slide(probe, rows, taps):
+    for results in (1, 16, 95, 251):
+        weights, pixels = (torch.randint(-4, 5, shape).float() for shape in ((rows, taps), (results + taps - 1,)))
+        result = probe.raw(f"slide {rows} {taps}", len(pixels), weights, pixels)
+        got = torch.frombuffer(bytearray(result), dtype=torch.float32).view(rows, results)
+        assert torch.equal(got, weights @ pixels.unfold(0, taps, 1).T)

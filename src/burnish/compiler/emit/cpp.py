@@ -20,7 +20,8 @@ from burnish.compiler.schedule.tiling import LONGEST_WINDOW
 from burnish.compiler.tiles import Assign, Dot, Fold, Loop, Program, Running, Statement, Var, When
 from burnish.core.device import Device
 
-HEADER = "#include <burnish/kernel.h>\n\nusing namespace burnish;\n"
+HEADER = "#define BURNISH_MOST_LANES {}\n#include <burnish/kernel.h>\n\nusing namespace burnish;\n"
+LARGEST_WINDOW = 27  # elements that are combined in a register, one result at a time
 
 
 def emit(program: Program, name: str, device: Device) -> str:
@@ -51,7 +52,8 @@ class _Cpp(Dots):
                     self._enter(tiling.axis, self.index(first_position(tiling)))
             self._body(self.program.body)
         signature = f'extern "C" int {name}(void* const* tensors, const int64_t* sizes, int threads) {{'
-        return "\n".join([HEADER, signature, *self.lines, "    return failed;", "}", ""])
+        header = HEADER.format(self._lanes_in_vector)
+        return "\n".join([header, signature, *self.lines, "    return failed;", "}", ""])
 
     def _body(self, body: Sequence[Statement]) -> None:
         for run in _runs(body):
@@ -79,7 +81,8 @@ class _Cpp(Dots):
 
     def _loop(self, loop: Loop) -> None:
         tiling, trip = self.tilings[loop.axis], f"{loop.axis}_trip"
-        limits = [self.index(limit) for limit in trip_limits(tiling, loop.limit if tiling.tile == 1 else None)]
+        # A convolution's tile holds several phases, and leaves out the terms that each lacks.
+        limits = [self.index(limit) for limit in trip_limits(tiling, None if self._strips else loop.limit)]
         trips = limits[0] if len(limits) == 1 else f"least({', '.join(limits)})"
         steps = f"{trips} - 1; {trip} >= 0; {trip}--" if loop.backwards else f"0; {trip} < {trips}; {trip}++"
         with self.block(f"for (int64_t {trip} = {steps}) {{", "}"):
@@ -135,7 +138,7 @@ class _Cpp(Dots):
         vars, kept, reduced = [fold.var for fold in folds], folds[0].var.free, folds[0].axes
         identities = [identity(fold.operation, fold.var.dtype) for fold in folds]
         across = self.program.tiled(kept | reduced)[-1] not in kept  # else each lane has a result of its own
-        is_window = all(axis.extent.high <= LONGEST_WINDOW for axis in self.program.tiled(reduced))
+        is_window = volume(self.program.tiled(reduced)).high <= LARGEST_WINDOW
         if not across and not is_window and not slides(self.program.nest):  # so that memory is read in its order
             self._assign(vars, identities)
             with self._over(kept | reduced):

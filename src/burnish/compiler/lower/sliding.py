@@ -10,10 +10,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from burnish.compiler.ir.index import Index
+from burnish.compiler.ir.node import find
 from burnish.compiler.ir.reducers import Contraction
-from burnish.compiler.ir.values import FLOAT, Load, Mask, Reduce, Value, masked
+from burnish.compiler.ir.values import FLOAT, Load, Lookup, Mask, Reduce, Value, masked
 from burnish.compiler.lower.movement import read_padded
-from burnish.compiler.lower.site import ONE, Lowering, Point, Tensor
+from burnish.compiler.lower.site import ONE, ZERO, Lowering, Point, Tensor
 from burnish.compiler.lower.sweeps import Convolution, Sweep
 
 CACHE_WAY = 512  # floats; rows that lie a multiple of this apart evict each other
@@ -44,10 +45,10 @@ def _can_stay(lowering: Lowering, whole: Convolution) -> bool:
     """Whether the input is in memory, needs no padding, and has neighbouring results' pixels side by side."""
     at = whole.x.anywhere
     load = whole.x[at]
-    if not isinstance(load, Load) or load.buffer.dtype != FLOAT or load.mask.margins:
+    if not isinstance(load, Load) or load.buffer.dtype != FLOAT or load.mask.margins or find([load], Lookup):
         return False
     may_be_fused = any(load.buffer in nest.writes and nest.name not in lowering.apart for nest in lowering.nests)
-    is_affine = all(load.offset.stride(axis) for axis in load.offset.free)
+    is_affine = all(load.offset.stride(axis) not in (None, ZERO) for i in at for axis in i.free)
     is_dense = _step(whole.sweeps[-1]) == 1 and [load.offset.stride(axis) for axis in at[-1].free] == [ONE]
     ends = [(first, count + first - 1) for first, count in (sweep.reach for sweep in whole.sweeps)]
     masks = [Mask.within(Index.of(i), n) for pair, n in zip(ends, whole.x.shape[3:], strict=True) for i in pair]

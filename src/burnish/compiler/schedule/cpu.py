@@ -27,13 +27,13 @@ class Cpu(Model):
         if nest.matmuls or not nest.reduces or not nest.axes or nest.axes[-1] in nest.parallel:
             return nest
         along = vector_axis(nest.accesses[0].offset, nest.axes, self.device.lanes)
-        strides = [constant_strides(access.offset, [along]) for access in nest.accesses if along in access.offset.free]
-        is_stored_in_runs = all(
-            store.offset.stride(along) is Index.of(1) for store in nest.stores if along in store.free
-        )
-        if is_stored_in_runs and all(0 < stride.get(along, 0) <= widest_step(self.device.lanes) for stride in strides):
-            return in_order(nest, sorted(nest.axes, key=lambda axis: axis is along))
-        return nest
+        # Shuffles for a wide step pay only where most vectors are whole.
+        widest = widest_step(self.device.lanes) if along.extent.typical >= 2 * self.device.lanes else 4
+        for access in (access for access in nest.accesses if along in access.offset.free):
+            stride = constant_strides(access.offset, [along]).get(along, 0)
+            if not 0 < stride <= (widest if access in nest.loads else 1):
+                return nest
+        return in_order(nest, sorted(nest.axes, key=lambda axis: axis is along))
 
     def fits(self, nest: Nest, schedule: Schedule) -> bool:
         tilings, bands = self.tilings(nest, schedule), Bands.of(nest)

@@ -13,9 +13,9 @@ namespace detail {
 constexpr int PANEL_VECTORS = PANEL / LANES;
 
 // The rows of one block: its sums, a row of the panel and one element of a must fit the registers.
-#if defined(__AVX512F__)
+#if defined(BURNISH_AVX512)
 constexpr int BLOCK_ROWS = 8;
-#elif defined(__AVX2__) || defined(__aarch64__)
+#elif defined(BURNISH_AVX2) || defined(__aarch64__)
 constexpr int BLOCK_ROWS = 6;
 #else
 constexpr int BLOCK_ROWS = 2;

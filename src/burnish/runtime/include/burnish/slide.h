@@ -38,9 +38,9 @@ template <int MOST> struct Strips {
 namespace detail {
 
 // A block's sums, one row of its pixels and one weight must fit the registers.
-#if defined(__AVX512F__) || defined(__aarch64__)
+#if defined(BURNISH_AVX512) || defined(__aarch64__)
 constexpr int SLIDE_ROWS = 8, SLIDE_SUMS = 24;
-#elif defined(__AVX2__)
+#elif defined(BURNISH_AVX2)
 constexpr int SLIDE_ROWS = 4, SLIDE_SUMS = 12;
 #else
 constexpr int SLIDE_ROWS = 4, SLIDE_SUMS = 8;

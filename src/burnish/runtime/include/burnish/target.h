@@ -11,14 +11,25 @@
 
 #define BURNISH_INLINE inline __attribute__((always_inline))
 
+// A kernel whose tiles were cut for narrower vectors than the machine has says so, by defining BURNISH_MOST_LANES.
+#ifndef BURNISH_MOST_LANES
+#define BURNISH_MOST_LANES 16
+#endif
+#if defined(__AVX512F__) && BURNISH_MOST_LANES >= 16
+#define BURNISH_AVX512
+#endif
+#if defined(__AVX2__) && BURNISH_MOST_LANES >= 8
+#define BURNISH_AVX2
+#endif
+
 namespace burnish {
 
 template <int... I> struct Indices {};
 
-#if defined(__AVX512F__)
+#if defined(BURNISH_AVX512)
 constexpr int LANES = 16;
 using AllLanes = Indices<0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15>;
-#elif defined(__AVX2__)
+#elif defined(BURNISH_AVX2)
 constexpr int LANES = 8;
 using AllLanes = Indices<0, 1, 2, 3, 4, 5, 6, 7>;
 #else
@@ -69,9 +80,9 @@ BURNISH_INLINE floats multiply_add(floats a, floats b, floats c) {
 #if defined(__clang__)
 #pragma clang fp contract(on)
     return a * b + c;
-#elif defined(__AVX512F__)
+#elif defined(BURNISH_AVX512)
     return __builtin_ia32_vfmaddps512_mask(a, b, c, -1, 4);
-#elif defined(__AVX2__) && defined(__FMA__)
+#elif defined(BURNISH_AVX2) && defined(__FMA__)
     return __builtin_ia32_vfmaddps256(a, b, c);
 #elif defined(__aarch64__)
     return __builtin_aarch64_fmav4sf(a, b, c);
@@ -125,7 +136,7 @@ BURNISH_INLINE floats with_sign(floats positive, floats of) { return floats(word
 enum Rounding { NEAREST, DOWN, UP, TO_ZERO };  // in x86's order
 
 template <Rounding MODE> BURNISH_INLINE floats rounded(floats x) {
-#if defined(__AVX512F__)
+#if defined(BURNISH_AVX512)
     asm("vrndscaleps %2, %1, %0" : "=v"(x) : "v"(x), "i"(MODE | 8));
 #elif defined(__AVX__)
     asm("vroundps %2, %1, %0" : "=x"(x) : "x"(x), "i"(MODE | 8));
@@ -144,10 +155,10 @@ template <Rounding MODE> BURNISH_INLINE floats rounded(floats x) {
 }
 
 BURNISH_INLINE bool any_lane(mask m) {
-#if defined(__AVX512F__)
+#if defined(BURNISH_AVX512)
     uint16_t found;
     asm("vptestmd %1, %1, %0" : "=k"(found) : "v"(m));
-#elif defined(__AVX2__)
+#elif defined(BURNISH_AVX2)
     int found;
     asm("vmovmskps %1, %0" : "=r"(found) : "x"(m));
 #else
@@ -172,7 +183,7 @@ template <class T> BURNISH_INLINE void write(void* p, vec<T> v) {
 
 // Reads 8-bit or 16-bit integers into 32-bit lanes. GCC would do it by halves, or lane by lane.
 template <class T> BURNISH_INLINE vec<int32_t> read_widened(const void* p) {
-#if defined(__AVX2__)
+#if defined(BURNISH_AVX2)
     vec<int32_t> v;
     auto& memory = *static_cast<const Bytes<T>*>(p);
     if constexpr (same<T, int8_t>) asm("vpmovsxbd %1, %0" : "=v"(v) : "m"(memory));
@@ -188,7 +199,7 @@ template <class T> BURNISH_INLINE vec<int32_t> read_widened(const void* p) {
 
 // Masked moves of 32-bit elements, which do not fault on the lanes that are off.
 // `which` is a mask, or a count of lanes below LANES.
-#if defined(__AVX512F__)
+#if defined(BURNISH_AVX512)
 constexpr bool MASKED_MOVES = true;
 BURNISH_INLINE uint16_t switches(int count) { return (1 << count) - 1; }
 BURNISH_INLINE uint16_t switches(mask on) {
@@ -204,7 +215,7 @@ template <class T, class M> BURNISH_INLINE vec<T> read_some(const T* p, M which)
 template <class T, class M> BURNISH_INLINE void write_some(T* p, vec<T> v, M which) {
     asm("vmovups %1, %0%{%2%}" : "+m"(*(Bytes<T>*)p) : "v"(v), "Yk"(switches(which)));
 }
-#elif defined(__AVX2__)
+#elif defined(BURNISH_AVX2)
 constexpr bool MASKED_MOVES = true;
 BURNISH_INLINE mask switches(int count) { return first(count); }
 BURNISH_INLINE mask switches(mask on) { return on; }
@@ -224,7 +235,7 @@ template <class T, class M> void write_some(T* p, vec<T> v, M which);
 
 BURNISH_INLINE floats from_half(vec<uint16_t> half) {
     floats x;
-#if defined(__AVX512F__) || (defined(__AVX2__) && defined(__F16C__))
+#if defined(BURNISH_AVX512) || (defined(BURNISH_AVX2) && defined(__F16C__))
     asm("vcvtph2ps %1, %0" : "=v"(x) : "x"(half));
 #elif defined(__aarch64__)
     asm("fcvtl %0.4s, %1.4h" : "=w"(x) : "w"(half));
@@ -238,7 +249,7 @@ BURNISH_INLINE floats from_half(vec<uint16_t> half) {
 
 BURNISH_INLINE vec<uint16_t> to_half(floats x) {
     vec<uint16_t> half;
-#if defined(__AVX512F__) || (defined(__AVX2__) && defined(__F16C__))
+#if defined(BURNISH_AVX512) || (defined(BURNISH_AVX2) && defined(__F16C__))
     asm("vcvtps2ph $0, %1, %0" : "=x"(half) : "v"(x));
 #elif defined(__aarch64__)
     asm("fcvtn %0.4h, %1.4s" : "=w"(half) : "w"(x));
