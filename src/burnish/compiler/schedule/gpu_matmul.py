@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 
-from burnish.compiler.ir.nest import Matmul, Nest
+from burnish.compiler.ir.nest import Matmul, Nest, volume
 from burnish.compiler.schedule.boxes import Box, box_of
 from burnish.compiler.schedule.model import Model, scaled
 from burnish.compiler.schedule.tiling import LANES_IN_A_WARP, Bands, Schedule, elements, programs
@@ -13,6 +14,7 @@ from burnish.compiler.schedule.tiling import LANES_IN_A_WARP, Bands, Schedule, e
 MOST_SUMS = 128  # in one thread's registers
 LINE_OVERHEAD = 64  # loading a line of a tile takes as long as this many of its sums
 DEEP = 4096  # from this depth on, a program's start and its epilogue take little of its time
+SHORTEST_SHARE = 1024  # of a depth that is split
 MOST_EPILOGUE_BYTES = 64 << 10  # of shared memory, through which sums pass on their way out
 
 
@@ -35,16 +37,33 @@ class GpuMatmuls(Model):
         return staged + min(4 * rows * columns, MOST_EPILOGUE_BYTES) * schedule.is_flattened
 
     def _for_matmul(self, nest: Nest) -> Schedule:
-        matmul, schedule = nest.matmuls[0], self._best_matmul(nest, LINE_OVERHEAD)
+        matmul, schedule = nest.matmuls[0], self._split_in_depth(nest, self._best_matmul(nest, LINE_OVERHEAD))
         tilings, is_deep = self.tilings(nest, schedule), matmul.depth.extent.typical >= DEEP
+        if tilings[matmul.depth].is_whole and self.fits(nest, small := self._for_writing(nest, schedule)):
+            schedule = small
         overlap = len(matmul.products) > 1 and tilings[matmul.depth].is_looped
         # Threads fetch a ragged row one element at a time. Otherwise the engine gains little, and is slow to start.
         is_ragged = any(box.contiguous.extent.exactly_over(16) is None for box in self._boxes(nest, schedule))
         tma = self._has_copy_engine and (is_ragged or (overlap and is_deep))
-        schedule = replace(schedule, overlap=overlap, tma=tma)
-        if matmul.depth in nest.splittable and is_deep:
-            return self._split_to_fill(nest, schedule, self.device.cores // 2)
-        return schedule
+        return replace(schedule, overlap=overlap, tma=tma)
+
+    def _split_in_depth(self, nest: Nest, whole: Schedule) -> Schedule:
+        """A long depth lets several multiprocessors share a tile, so tiles are chosen as for that many times fewer."""
+        depth, cores = nest.matmuls[0].depth, self.device.cores
+        if depth not in nest.splittable or depth.extent.typical < DEEP:
+            return whole
+        fewer = replace(self.device, cores=math.ceil(cores * SHORTEST_SHARE / depth.extent.typical))
+        schedule = replace(self, device=fewer)._best_matmul(nest, LINE_OVERHEAD)
+        tiles = programs(self.tilings(nest, schedule))
+        return self._split_to_fill(nest, schedule, cores // tiles * tiles) if 3 * tiles <= cores else whole
+
+    def _for_writing(self, nest: Nest, schedule: Schedule) -> Schedule:
+        """With little depth the stores are all that counts: many small programs at once, which write whole rows."""
+        matmul = nest.matmuls[0]
+        second = volume(matmul.columns | {matmul.depth}).typical * _operand_bytes(matmul)
+        group = 1 if 4 * second <= self.device.cache_bytes else schedule.group
+        columns = min(schedule.columns, 128 // len(nest.matmuls))  # an exact fallback takes as many registers again
+        return replace(schedule, rows=min(schedule.rows, 64), columns=columns, warps=4, group=group)
 
     def _boxes(self, nest: Nest, schedule: Schedule) -> list[Box]:
         matmul, tilings = nest.matmuls[0], self.tilings(nest, schedule)
@@ -64,19 +83,19 @@ class GpuMatmuls(Model):
                 yield option if self.fits(nest, option) else replace(option, stages=3)
 
     def _matmul_moves(self, nest: Nest, schedule: Schedule) -> Iterator[Schedule]:
-        has_boxes = bool(self._boxes(nest, schedule)) and self._has_copy_engine
-        if has_boxes:
-            yield replace(schedule, tma=not schedule.tma)
+        tilings = self.tilings(nest, schedule)
+        is_looped = any(tilings[axis].is_looped for axis in nest.matmuls[0].reduce.axes)
+        has_boxes = self._has_copy_engine and bool(self._boxes(nest, schedule))
         resident = self.device.cores * max(8 // schedule.warps, 1)
-        if schedule.resident:
-            yield from (replace(schedule, resident=0), scaled(schedule, resident=2))
-        elif programs(self.tilings(nest, schedule)) > 2 * resident:
-            yield replace(schedule, resident=resident, tma=has_boxes)
-        yield replace(scaled(schedule, depth=0.5), stages=schedule.stages * 2)
-        yield from (replace(schedule, stages=schedule.stages + more) for more in (1, -1))
+        if has_boxes and is_looped:
+            yield replace(schedule, tma=not schedule.tma)
+        if schedule.resident or (is_looped and programs(tilings) > 2 * resident):
+            yield replace(schedule, resident=0 if schedule.resident else resident, tma=has_boxes)
+        yield from (replace(schedule, stages=schedule.stages + more) for more in (1, -1) if is_looped)
         for by in (2, 0.5):
             yield from (scaled(schedule, **{side: by, "warps": by}) for side in ("rows", "columns"))
             yield from (scaled(schedule, **{knob: by}) for knob in ("columns", "rows", "depth", "warps", "split"))
+        yield replace(scaled(schedule, depth=0.5), stages=schedule.stages * 2)
         yield scaled(schedule, group=2)
         yield self._split_to_fill(nest, schedule, self.device.cores)
 
