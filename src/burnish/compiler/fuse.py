@@ -80,7 +80,7 @@ def _matmuls_below(nests: Sequence[Nest], apart: Collection[str]) -> dict[Nest, 
     """For each nest that may become part of a matmul's epilogue, that matmul."""
     below: dict[Nest, Nest] = {}
     sources: dict[Buffer, Nest] = {}
-    for nest in nests:
+    for nest in (nest for nest in nests if not nest.scanned):
         if found := next((sources[buffer] for buffer in nest.reads if buffer in sources), None):
             below[nest] = found
         if (source := nest if nest.matmuls else found) and nest.name not in apart:

@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
+from burnish.compiler.axes import step
 from burnish.compiler.ir.index import Variable
 from burnish.compiler.ir.nest import Nest, volume
 from burnish.compiler.ir.node import find
@@ -112,4 +113,5 @@ def _has_plain_rows(nest: Nest) -> bool:
         and not any(find(reduce.state, Reduce) for reduce in nest.reduces)
         and all((reduce.axes, reduce.free) == (row, nest.parallel) for reduce in nest.reduces)
         and all(store.free in (nest.free, nest.parallel) and not store.accumulate for store in nest.stores)
+        and all(step(access.offset, nest.axes[-1]) <= 1 for access in nest.accesses)
     )
