@@ -121,3 +121,10 @@ def test_a_chain_is_one_kernel_that_moves_whole_vectors(layer, epilogue):
     (source,) = (kernel.source for kernel in plan.kernels if "matmul" in kernel.name)
     assert "gather(" not in source and "scatter(" not in source
     assert not any("convolution" in name for step in plan.steps if hasattr(step, "kernel") for name in step.writes)
+
+
+@pytest.mark.parametrize("epilogue", [lambda y: F.max_pool3d(y.softmax(1), 2), lambda y: y[..., 1:, 1:].softmax(1)])
+def test_rows_of_odd_length_do_not_make_a_tile_outgrow_the_stack(epilogue):
+    _, (problem,) = problems(traced(epilogue, [torch.empty(16, 16, 14, 30, 30)], "cpp"), "cpp")
+    for kernel in compile_problem(problem, Settings()).kernels:
+        assert model_of(CPU).fits(kernel.nest, kernel.program.schedule)

@@ -120,7 +120,7 @@ def tilings_of(nest: Nest, schedule: Schedule, device: Device) -> Tilings:
         elif nest.matmuls:
             tiles |= evenly(band, elements, whole, panel_width(device) if name == "columns" else 1)
         else:
-            tiles |= evenly(band, elements, whole, device.lanes if nest.axes[-1:] == list(band[-1:]) else 1)
+            tiles |= _in_vectors(band, elements, whole, device.lanes if nest.axes[-1:] == list(band[-1:]) else 1)
     tiles |= {exact.depth: SMALLEST_DOT for exact in nest.matmuls[1:]}
     return divided(nest, tiles, schedule.split)
 
@@ -176,6 +176,15 @@ def _in_powers_of_two(band: Sequence[Axis], elements: int, whole: Collection[Axi
     for axis in reversed(band):
         room = max(1, elements // math.prod(tiles.values()))
         tiles.setdefault(axis, min(power_of_two_above(axis.extent.high), room))
+    return tiles
+
+
+def _in_vectors(band: Sequence[Axis], elements: int, whole: Collection[Axis], lanes: int) -> dict[Axis, int]:
+    """Only the last axis runs in vectors, so only its tile is rounded up to them."""
+    tiles = {axis: axis.extent.high for axis in band if axis in whole}
+    for axes, multiple in ((band[-1:], lanes), (band[:-1], 1)):
+        rest = [axis for axis in axes if axis not in whole]
+        tiles |= evenly(rest, elements // math.prod(tiles.values()), (), multiple)
     return tiles
 
 

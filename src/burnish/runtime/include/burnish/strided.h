@@ -54,7 +54,7 @@ BURNISH_INLINE V interleaved(const V (&parts)[STEP], V so_far = V{}) {
 template <int STEP, int FIRST = 0, class S>
 BURNISH_INLINE Loaded<S> load_every(const S* p, Loaded<S> so_far = Loaded<S>{}) {
     constexpr int LAST = (LANES - 1) * (STEP - 1);  // where the vector begins that ends with the last element
-    if constexpr (sizeof(S) == 8 && STEP > 2) return generate([=](int i) { return p[i * STEP]; });
+    if constexpr (sizeof(S) == 8 && STEP > 2) return gather(p, iota() * STEP, splat(true));
     so_far = detail::picked<detail::Thinning<STEP, FIRST>>(so_far, load(p + FIRST), AllLanes{});
     if constexpr (FIRST == LAST) return so_far;
     else return load_every<STEP, (FIRST + LANES < LAST ? FIRST + LANES : LAST)>(p, so_far);
