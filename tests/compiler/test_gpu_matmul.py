@@ -6,11 +6,13 @@ from dataclasses import replace
 import pytest
 import torch
 import torch.nn.functional as F
-from compiling import TARGETS, check, compiled, placed, problems, run, traced
+from compiling import TARGETS, assert_like_eager, check, compiled, placed, problems, run, traced
 
 from burnish.compiler.compile import Settings, compile_problem
 from burnish.compiler.recipes import recipes_for
-from burnish.core.plan import Launch
+from burnish.compiler.schedule import model_of
+from burnish.core.device import H100
+from burnish.core.plan import Launch, Symbol
 from burnish.core.precision import Precision
 
 GPU_TARGETS = TARGETS[1:]
@@ -42,6 +44,7 @@ LAYOUTS = {
     "computed_and_transposed": (lambda a, b: a.sigmoid().T @ b.tanh(), [(150, 37), (150, 45)]),
     "batched": (torch.bmm, [(2, 37, 70), (2, 70, 20)]),
     "pooled": (lambda a, b: F.max_pool1d(F.linear(a, b), 2).sum(1), [(20, 130), (72, 130)]),
+
     "shallow": (torch.mm, [(70, 9), (9, 45)]),
 }
 
@@ -123,3 +126,30 @@ def test_tiles_are_skipped_only_where_no_result_needs_them(triangle, target):
     with torch.device(tensors[0].device):
         plan = check(lambda a, b: epilogue(a @ b), tensors, target, choose=chosen("halves", rows=32, columns=32))
     assert source(plan).count("    if ") == 1 + is_skipped
+
+
+@pytest.mark.parametrize("target", GPU_TARGETS)
+@pytest.mark.parametrize("recipe", ["halves", "halves:2"])
+def test_boxes_serve_a_range_of_sizes(recipe, target):
+    rows, depth, columns = (Symbol(name, 2, 300, 100) for name in ("rows", "depth", "columns"))
+    symbols = [(0, 0, rows), (0, 1, depth), (1, 0, depth), (1, 1, columns)]
+    choose = chosen(recipe, rows=32, columns=32, tma=True, resident=2, swap=True)
+    plan = compiled(torch.mm, placed([torch.randn(100, 100)] * 2, target), target, choose=choose, symbols=symbols)
+    assert source(plan).count("make_tensor_descriptor") == 4
+    for m, k, n in [(2, 3, 2), (37, 131, 45)]:
+        tensors = placed([torch.randn(m, k), torch.randn(k, n)], target)
+        assert_like_eager(run(plan, tensors, target), torch.mm, tensors)
+
+
+def test_an_older_card_is_never_asked_for_a_copy_engine():
+    _, (problem,) = problems(traced(torch.mm, large((4096, 4096), (4096, 4096)), "interpreter"), "interpreter")
+    for device, has_engine in [(H100, True), (replace(H100, arch="sm_80"), False)]:
+        kernel = compile_problem(replace(problem, device=device), Settings("halves")).kernels[-1]
+        schedules = [kernel.program.schedule, *model_of(device).neighbours(kernel.nest, kernel.program.schedule)]
+        assert any(schedule.tma for schedule in schedules) == has_engine
+
+
+def test_few_tiles_share_a_long_depth():
+    tensors = [x.half() for x in large((256, 1 << 19), (1 << 19, 256))]
+    matmul, _ = compiled(torch.mm, tensors, "interpreter").steps
+    assert H100.cores // 2 < matmul.grid <= H100.cores

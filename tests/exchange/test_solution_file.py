@@ -8,6 +8,7 @@ from compiling import TARGETS, assert_like_eager, compiled, device_of, placed, r
 from handmade import Target, triton
 from torch.nn import functional as F
 
+from burnish.compiler.compile import Settings, compile_problem
 from burnish.core.plan import Launch
 from burnish.core.problem import Problem
 from burnish.exchange.recording import Recorder
@@ -85,3 +86,14 @@ def test_repeated_launches_are_a_loop(recorder):
     x = target.randn()
     problem = Problem(traced(lambda x: x * 21, [x], "interpreter"), target.device)
     torch.testing.assert_close(run(recorder.record(solution, problem), [x], "interpreter")[0], x * 21)
+
+
+@pytest.mark.parametrize("target", TARGETS[1:])
+def test_a_kernel_with_descriptors_brings_their_allocator(recorder, tmp_path, target):
+    tensors = placed([torch.randn(16, 4096), torch.randn(16, 4096)], target)
+    plan = compiled(F.linear, tensors, target, choose=lambda problem: compile_problem(problem, Settings("halves")))
+    assert solution_of(plan).source.count("set_allocator") == 1
+    again = recorder.record(solution_of(plan), Problem(traced(F.linear, tensors, target), device_of(target)))
+    assert_like_eager(run(again, tensors, target), F.linear, tensors)
+    if target == "cuda":
+        assert_like_eager(imported(plan, tmp_path)["ModelNew"]()(*tensors), F.linear, tensors)

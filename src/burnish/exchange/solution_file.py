@@ -12,6 +12,9 @@ from burnish.core.solution import Solution
 from burnish.exchange.listing import ATEN, Listing, is_contiguous, numbers, sizes
 from burnish.exchange.rolling import body
 
+# Tensor descriptors need memory at each launch, which Triton leaves to the program.
+_ALLOCATOR = 'triton.set_allocator(lambda size, *_: torch.empty(size, dtype=torch.uint8, device="cuda"))'
+
 
 def solution_of(plan: Plan) -> Solution:
     listing = _WithLaunches(plan)
@@ -72,6 +75,8 @@ class _Definitions:
 
     def _add_module(self, source: str) -> dict[str, str]:
         lines, names = source.splitlines(), dict[str, str]()
+        if "make_tensor_descriptor" in source:
+            self.texts["allocator"] = _ALLOCATOR
         for statement in ast.parse(source).body:
             first = min(node.lineno for node in (statement, *getattr(statement, "decorator_list", ())))
             text = "\n".join(lines[first - 1 : statement.end_lineno])

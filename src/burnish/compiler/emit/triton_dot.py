@@ -5,13 +5,17 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from itertools import chain
 
+from burnish.compiler.axes import step
 from burnish.compiler.emit.triton_values import Frame, Values, type_of
 from burnish.compiler.ir.index import Axis, Index
 from burnish.compiler.ir.nest import Matmul
+from burnish.compiler.ir.node import find
 from burnish.compiler.ir.values import FLOAT, Load, Value
 from burnish.compiler.schedule.boxes import Box, box_of
 from burnish.compiler.schedule.tiling import elements, windows
 from burnish.compiler.tiles import Dot, Program, statements
+
+SWIZZLED_ROWS = 8  # of a tile in shared memory, that form one pattern
 
 
 class Dots(Values):
@@ -20,19 +24,20 @@ class Dots(Values):
         self._dots = [statement for statement in statements(program.body) if isinstance(statement, Dot)]
         self._own_frames |= {var: self._sides(d.matmul) for d in self._dots for var in (d.var, d.minor) if var}
         self._fetches: dict[tuple[Value, Frame], Callable[[], str]] = {}
+        self._padded: dict[Axis, Index] = {}  # of the operand being loaded; what lies past an end meets no result
 
     def _describe_boxes(self) -> None:
         """Once for each program. An exact fallback is too rare to be worth that."""
         for dot in self._dots[:1] if self.program.schedule.tma else ():
             for value, frame in dict.fromkeys(chain(*self._factors(dot.matmul))):
-                if isinstance(value, Load) and (box := box_of(value, dot.matmul, self.tilings)):
+                if isinstance(value, Load) and value.free >= {*chain(*frame)} and (box := box_of(value, dot.matmul, self.tilings)):
                     self._describe(value, frame, box)
 
     def _describe(self, load: Load, frame: Frame, box: Box) -> None:
         is_transposed = box.contiguous in frame[0]
         outer, inner = frame[::-1] if is_transposed else frame
-        if inner[-1] is not box.contiguous or not {*outer, *inner} <= box.strides.keys():
-            return
+        if inner != (box.contiguous,) or self.tilings[outer[-1]].tile < SWIZZLED_ROWS:
+            return  # it would pass through registers on its way to the matrix unit
         axes = [*(axis for axis in box.strides if axis not in outer + inner), *outer, *inner]
 
         def listed(indices: Iterable[Index]) -> str:
@@ -79,7 +84,9 @@ class Dots(Values):
             if fetch := self._fetches.get((value, frame)):
                 text = fetch()
             elif isinstance(value, Load) and value.buffer.dtype == matmul.operands:
-                text = self._load(value)
+                box = box_of(value, matmul, self.tilings)
+                self._padded = box.padded if box and box.contiguous is not matmul.depth else {}
+                text, self._padded = self._load(value), {}
             else:
                 text = self._spread(value, frozenset().union(*frame))
                 if inside := self._all(self._inside([matmul.depth])):
@@ -89,11 +96,18 @@ class Dots(Values):
             self._frame = self._main
         return self.names[key]
 
+    def _inside(self, axes: Iterable[Axis]) -> list[str]:
+        """A mask that ends within a vector would make threads load one element at a time."""
+        axes = set(axes)
+        ends = {axis: end for axis, end in self._padded.items() if axis in axes and self.tilings[axis].is_ragged}
+        return [*super()._inside(axes - ends.keys()), *(f"({self._axis(a)} < {self._index(ends[a])})" for a in ends)]
+
     def _sides(self, matmul: Matmul) -> Frame:
         sides = self._side(matmul.rows), self._side(matmul.columns)
         return sides[::-1] if self.program.schedule.swap else sides
 
     def _side(self, axes: frozenset[Axis]) -> tuple[Axis, ...]:
-        """A pool's window goes outermost, where its members fall to one thread."""
-        short = windows(self.program.nest, axes)
+        """A pool's window goes outermost, where its members fall to one thread, unless that tears the weights' rows."""
+        second = find([self.program.nest.matmuls[0].products[0][1]], Load)
+        short = [a for a in windows(self.program.nest, axes) if not any(step(x.offset, a) == 1 for x in second)]
         return tuple(sorted(self.program.tiled(axes), key=lambda axis: axis not in short))

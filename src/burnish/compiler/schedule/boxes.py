@@ -18,25 +18,22 @@ class Box:
     start: Index
     strides: dict[Axis, Index]
     contiguous: Axis
+    padded: dict[Axis, Index]  # its extent in whole vectors, if the buffer has them
 
 
 def box_of(operand: Value, matmul: Matmul, tilings: Tilings) -> Box | None:
     if not isinstance(operand, Load) or operand.mask.margins or operand.buffer.dtype != matmul.operands:
         return None
+    unit = ALIGNMENT // matmul.operands.itemsize
     strides = {axis: stride for axis in sorted(operand.free) if (stride := operand.offset.stride(axis))}
-    start, unit = (
-        operand.offset - total(stride * axis for axis, stride in strides.items()),
-        ALIGNMENT // matmul.operands.itemsize,
-    )
+    start = operand.offset - total(stride * axis for axis, stride in strides.items())
     contiguous = max((axis for axis in strides if strides[axis].constant == 1), default=None)
-    if (
-        contiguous is None
-        or tilings[contiguous].tile < unit
-        or start.constant is None
-        or len(strides) > MOST_DIMENSIONS
-    ):
+    if contiguous is None or tilings[contiguous].tile < unit or start.constant is None:
         return None
     others = [stride for axis, stride in strides.items() if axis is not contiguous]
     is_aligned = all(index.exactly_over(unit) and index.low >= 0 for index in [start, *others])
-    is_small = all(axis.extent.high < 2**31 for axis in strides)
-    return Box(start, strides, contiguous) if is_aligned and is_small else None
+    if not is_aligned or len(strides) > MOST_DIMENSIONS or any(axis.extent.high >= 2**31 for axis in strides):
+        return None
+    dims = zip(operand.buffer.shape, operand.buffer.strides, strict=True)
+    has_room = all((extent if stride.constant == 1 else stride).exactly_over(unit) for extent, stride in dims)
+    return Box(start, strides, contiguous, {contiguous: contiguous.extent.ceil_over(unit) * unit} if has_room else {})

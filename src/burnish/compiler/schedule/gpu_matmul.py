@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from burnish.compiler.ir.nest import Matmul, Nest, volume
-from burnish.compiler.schedule.boxes import Box, box_of
+from burnish.compiler.schedule.boxes import box_of
 from burnish.compiler.schedule.model import Model, scaled
 from burnish.compiler.schedule.tiling import LANES_IN_A_WARP, Bands, Schedule, elements, programs
 
@@ -42,10 +42,8 @@ class GpuMatmuls(Model):
         if tilings[matmul.depth].is_whole and self.fits(nest, small := self._for_writing(nest, schedule)):
             schedule = small
         overlap = len(matmul.products) > 1 and tilings[matmul.depth].is_looped
-        # Threads fetch a ragged row one element at a time. Otherwise the engine gains little, and is slow to start.
-        is_ragged = any(box.contiguous.extent.exactly_over(16) is None for box in self._boxes(nest, schedule))
-        tma = self._has_copy_engine and (is_ragged or (overlap and is_deep))
-        return replace(schedule, overlap=overlap, tma=tma)
+        # The copy engine is slow to start, and gains only where several products keep the threads busy.
+        return replace(schedule, overlap=overlap, tma=overlap and is_deep and self._has_boxes(nest, schedule))
 
     def _split_in_depth(self, nest: Nest, whole: Schedule) -> Schedule:
         """A long depth lets several multiprocessors share a tile, so tiles are chosen as for that many times fewer."""
@@ -65,9 +63,9 @@ class GpuMatmuls(Model):
         columns = min(schedule.columns, 128 // len(nest.matmuls))  # an exact fallback takes as many registers again
         return replace(schedule, rows=min(schedule.rows, 64), columns=columns, warps=4, group=group)
 
-    def _boxes(self, nest: Nest, schedule: Schedule) -> list[Box]:
+    def _has_boxes(self, nest: Nest, schedule: Schedule) -> bool:
         matmul, tilings = nest.matmuls[0], self.tilings(nest, schedule)
-        return [box for operand in matmul.products[0] if (box := box_of(operand, matmul, tilings))]
+        return self._has_copy_engine and any(box_of(operand, matmul, tilings) for operand in matmul.products[0])
 
     def _matmul_options(self, nest: Nest) -> Iterator[Schedule]:
         matmul, bands = nest.matmuls[0], Bands.of(nest)
@@ -85,7 +83,7 @@ class GpuMatmuls(Model):
     def _matmul_moves(self, nest: Nest, schedule: Schedule) -> Iterator[Schedule]:
         tilings = self.tilings(nest, schedule)
         is_looped = any(tilings[axis].is_looped for axis in nest.matmuls[0].reduce.axes)
-        has_boxes = self._has_copy_engine and bool(self._boxes(nest, schedule))
+        has_boxes = self._has_boxes(nest, schedule)
         resident = self.device.cores * max(8 // schedule.warps, 1)
         if has_boxes and is_looped:
             yield replace(schedule, tma=not schedule.tma)
