@@ -44,7 +44,6 @@ LAYOUTS = {
     "computed_and_transposed": (lambda a, b: a.sigmoid().T @ b.tanh(), [(150, 37), (150, 45)]),
     "batched": (torch.bmm, [(2, 37, 70), (2, 70, 20)]),
     "pooled": (lambda a, b: F.max_pool1d(F.linear(a, b), 2).sum(1), [(20, 130), (72, 130)]),
-
     "shallow": (torch.mm, [(70, 9), (9, 45)]),
 }
 

@@ -30,7 +30,11 @@ class Dots(Values):
         """Once for each program. An exact fallback is too rare to be worth that."""
         for dot in self._dots[:1] if self.program.schedule.tma else ():
             for value, frame in dict.fromkeys(chain(*self._factors(dot.matmul))):
-                if isinstance(value, Load) and value.free >= {*chain(*frame)} and (box := box_of(value, dot.matmul, self.tilings)):
+                if (
+                    isinstance(value, Load)
+                    and value.free >= {*chain(*frame)}
+                    and (box := box_of(value, dot.matmul, self.tilings))
+                ):
                     self._describe(value, frame, box)
 
     def _describe(self, load: Load, frame: Frame, box: Box) -> None:
