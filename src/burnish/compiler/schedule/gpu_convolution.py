@@ -42,10 +42,12 @@ class GpuConvolutions(GpuMatmuls):
         if -length % depth > length // 8:
             depth //= 2
         is_split = volume(nest.splittable - matmul.reduce.axes).typical > 64
-        schedule = Schedule(64, FULL_WIDTH, depth, split=int(is_split), stages=3)
+        # Where the channels must all be in the tile, a pair of phases still has to fit beside them.
+        width = FULL_WIDTH * (2 if nest.held & matmul.columns and area == AREA else 1)
+        schedule = Schedule(64, width, depth, split=int(is_split), stages=3)
         columns = elements(self.tilings(nest, schedule), bands.columns)
         schedule = replace(schedule, rows=max(min(area // columns, 256), 16), columns=columns)
-        if self._keeps_a_state(nest, schedule) and schedule.rows * columns >= area:
+        if self._is_crowded(nest, schedule) and schedule.rows * columns >= area and schedule.rows > WARPGROUP_ROWS:
             schedule = scaled(schedule, rows=0.5)
         while schedule.rows > 64 and programs(self.tilings(nest, schedule)) < self.device.cores:
             schedule = scaled(schedule, rows=0.5)
@@ -64,10 +66,12 @@ class GpuConvolutions(GpuMatmuls):
         narrowness = max(1, FULL_WIDTH // volume(producer.matmuls[0].columns).typical)
         return super().repeats(producer, 1 + (readers - 1) * narrowness)
 
-    def _keeps_a_state(self, nest: Nest, schedule: Schedule) -> bool:
-        """Whether a loop of the epilogue holds a second tile beside the sums."""
-        tilings = self.tilings(nest, schedule)
-        return any(tilings[axis].is_looped for axis in nest.matmuls[0].reduce.free)
+    def _is_crowded(self, nest: Nest, schedule: Schedule) -> bool:
+        """Whether registers run short: a loop of the epilogue holds a second tile, or phases are interleaved."""
+        tilings, matmul = self.tilings(nest, schedule), nest.matmuls[0]
+        is_stored = any(store.free >= matmul.reduce.free for store in nest.stores)
+        interleaves = is_stored and nest.matmuls[-1].columns != matmul.columns and schedule.columns >= FULL_WIDTH
+        return interleaves or any(tilings[axis].is_looped for axis in matmul.reduce.free)
 
     def _matmul_moves(self, nest: Nest, schedule: Schedule) -> Iterator[Schedule]:
         if _is_windowed(nest):
