@@ -38,8 +38,10 @@ template <int MOST> struct Strips {
 namespace detail {
 
 // A block's sums, one row of its pixels and one weight must fit the registers.
-#if defined(BURNISH_AVX512) || defined(__aarch64__)
+#if defined(BURNISH_AVX512)
 constexpr int SLIDE_ROWS = 8, SLIDE_SUMS = 24;
+#elif defined(__aarch64__)
+constexpr int SLIDE_ROWS = 4, SLIDE_SUMS = 20;  // there GCC loads the weights of all rows at once
 #elif defined(BURNISH_AVX2)
 constexpr int SLIDE_ROWS = 4, SLIDE_SUMS = 12;
 #else
@@ -127,7 +129,7 @@ BURNISH_INLINE void slide(float* sums, const float* weights, const float* pixels
                           const Strips<STRIPS>& strips, const Terms<TERMS>& terms, bool accumulate) {
     using namespace detail;
     constexpr int HEIGHT = ROWS >= SLIDE_ROWS ? SLIDE_ROWS : ROWS >= 4 ? 4 : ROWS >= 2 ? 2 : 1;
-    constexpr int WIDTH = SLIDE_SUMS / (HEIGHT + (HEIGHT < 4)) < 8 ? SLIDE_SUMS / (HEIGHT + (HEIGHT < 4)) : 8;
+    constexpr int ROOM = SLIDE_SUMS / (HEIGHT < 4 ? HEIGHT + 1 : HEIGHT), WIDTH = ROOM < 8 ? ROOM : 8;
     Operands in{sums, weights, pixels, pixel_count};
     const Strip *safe = strips.all, *stop = safe + strips.count;
     while (safe < stop && safe->pixel + terms.farthest + LANES <= pixel_count) safe++;
