@@ -251,3 +251,14 @@ def test_one_kernel_serves_every_batch(target):
     for plan in plans(transposed, tensors, target, symbols=[(0, 0, Symbol("batch", 2, 64, 3))]):
         x = small_integers(5, 8, 7, 6)
         assert torch.equal(run(plan, placed([x, weight], target), target)[0].cpu(), transposed(x, weight))
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_a_region_that_is_cut_twice_gives_no_name_to_two_values(target):
+    def layer(x, weight, bias):
+        return F.max_pool3d(F.max_pool3d(F.conv3d(x, weight, bias).softmax(1), 2), 2)
+
+    tensors = placed([small_integers(2, 3, 6, 6, 6), small_integers(4, 3, 3, 3, 3), small_integers(4)], target)
+    _, (problem,) = problems(traced(layer, tensors, target), target)
+    plan = compile_problem(problem, Settings(LIBRARY, rewrites=("pools",))).plan
+    assert_like_eager(run(plan, tensors, target), layer, tensors)

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Iterable
+from functools import lru_cache
 from itertools import permutations
 
-from burnish.compiler.ir.index import Axis, Division, Index
+from burnish.compiler.ir.index import Atom, Axis, Division, Index, Variable
 from burnish.compiler.ir.nest import Nest, Store
 from burnish.compiler.ir.node import Node, find, rewrite
 from burnish.compiler.ir.values import Buffer, Load, Lookup, Mask, Reduce, where
 
 
+@lru_cache(256)
 def normalized(nest: Nest) -> Nest:
     while change := _split_for_accesses(nest) or _merge(nest):
         nest = nest.substituted(change)
@@ -70,18 +72,24 @@ def role(nest: Nest, axis: Axis) -> list[bool]:
     return [axis in reduce.axes for reduce in nest.reduces] + [axis in access.free for access in nest.accesses]
 
 
+@lru_cache(1 << 12)
 def step(offset: Index, axis: Axis) -> float:
     """How far the first step along an axis moves an offset. Infinite when data decide."""
     if any(axis in lookup.free for lookup in find([offset], Lookup)):
         return math.inf
+    return abs(_evaluated(offset, axis) - _evaluated(offset, None))
 
-    def at(position: int) -> Index:
-        def pinned(node: Node) -> Index | None:
-            return Index.of(position if node is axis else 0) if isinstance(node, Axis | Lookup) else None
 
-        return rewrite(offset, pinned)
-
-    return abs((at(1) - at(0)).typical)
+def _evaluated(node: Index | Atom, stepped: Axis | None) -> int:
+    """With one axis at one, the others at zero, and sizes at their typical values."""
+    match node:
+        case Index():
+            return sum(factor * math.prod(_evaluated(atom, stepped) for atom in atoms) for atoms, factor in node.terms)
+        case Division():
+            return divmod(_evaluated(node.numerator, stepped), _evaluated(node.divisor, stepped))[node.sign == "%"]
+        case Variable():
+            return node.symbol.typical
+    return int(node is stepped)
 
 
 def _split_for_accesses(nest: Nest) -> dict[Axis, Index]:
@@ -96,11 +104,18 @@ def _merge(nest: Nest) -> dict[Axis, Index]:
     summed = _summed(nest)
     roles = {axis: role(nest, axis) for axis in nest.axes if axis not in summed}
     for outer, inner in permutations(roles, 2):
-        if roles[outer] == roles[inner] and _step(nest, outer) >= _step(nest, inner):
+        is_alike = roles[outer] == roles[inner] and _step(nest, outer) >= _step(nest, inner)
+        if is_alike and _are_adjacent(nest, outer, inner):
             change = merging(outer, inner)
             if divisions(nest.substituted(change)) <= divisions(nest):
                 return change
     return {}
+
+
+def _are_adjacent(nest: Nest, outer: Axis, inner: Axis) -> bool:
+    """Whether every access that moves evenly along both has the outer begin where the inner ends."""
+    strides = ((access.offset.stride(outer), access.offset.stride(inner)) for access in nest.accesses)
+    return all(a is b * inner.extent for a, b in strides if a and b)
 
 
 def _summed(nest: Nest) -> frozenset[Axis]:

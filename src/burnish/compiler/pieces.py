@@ -85,4 +85,4 @@ def _on_frozen_weights(plan: Plan) -> tuple[Call, ...]:
 
 def _cut(plan: Plan, problem: Problem, lower_matmuls: bool = True) -> list[Call | Plan]:
     parts = partition(plan, problem.device, lower_matmuls, rewrites=False)
-    return [part if isinstance(part, Call) else in_place_of(part, part.reference) for part in parts]
+    return [part if isinstance(part, Call) else in_place_of(part, part.reference, plan.specs) for part in parts]

@@ -7,7 +7,7 @@ Products share a region only where a rewrite needs them together.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 
@@ -69,15 +69,18 @@ def assemble(plan: Plan, parts: Sequence[Call | Region], chosen: Mapping[str, Pl
         if isinstance(part, Call):
             steps.append(part)
             continue
-        inner = in_place_of(part, chosen.get(part.reference.key, part.reference))
+        inner = in_place_of(part, chosen.get(part.reference.key, part.reference), specs)
         steps += inner.steps
         specs.update(inner.specs)
     return replace(plan, steps=tuple(steps), specs=specs).renamed({})
 
 
-def in_place_of(region: Region, plan: Plan) -> Plan:
-    """A plan for the region, in the names of the graph around it."""
-    names = {name: f"{region.writes[0]}_{name}" for name in plan.names()}
+def in_place_of(region: Region, plan: Plan, taken: Collection[str] = ()) -> Plan:
+    """A plan for the region, in the names of the graph around it. Its own values get none that is `taken`."""
+    prefix = f"{region.writes[0]}_"
+    while any(prefix + name in taken for name in plan.names()):
+        prefix += "_"
+    names = {name: prefix + name for name in plan.names()}
     names.update(zip(plan.inputs + plan.outputs, region.reads + region.writes, strict=True))
     return plan.renamed(names)
 

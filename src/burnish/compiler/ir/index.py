@@ -147,7 +147,11 @@ class Index(Node):
         return tuple(atom for monomial, _ in self.terms for atom in monomial)
 
     def rebuilt(self, new: Callable[[Any], Any]) -> Index:
-        return total(product(map(new, monomial)) * factor for monomial, factor in self.terms)
+        def term(atoms: Monomial, factor: int) -> Index:
+            changed = tuple(map(new, atoms))
+            return _term(atoms, factor) if changed == atoms else product(changed) * factor
+
+        return total(term(*each) for each in self.terms)
 
     @property
     def constant(self) -> int | None:

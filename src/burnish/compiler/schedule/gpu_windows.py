@@ -79,7 +79,7 @@ class GpuWindows(GpuLoops):
     def _loops_fit(self, nest: Nest, schedule: Schedule) -> bool:
         if not schedule.unroll:
             return super()._loops_fit(nest, schedule)
-        if not _has_windows(nest) or schedule.depth > 1 or schedule.split or schedule.lag or schedule.group < 1:
+        if not _has_windows(nest) or schedule.depth > 1 or schedule.split or schedule.meet or schedule.group < 1:
             return False
         vector = math.ceil(schedule.columns / (schedule.warps * LANES_IN_A_WARP))
         terms = math.prod(_patch(nest, schedule).values()) * volume(_taps(nest, schedule)).typical
