@@ -65,7 +65,9 @@ class GpuWindows(GpuLoops):
         allowed = size * (1 + min(_source(nest).buffer.elements.typical / results, taps)) + taps / TERMS_FOR_A_LOAD
         most = min(max(results // (vector * LANES_TO_FILL * self.device.cores), 1), MOST_RESULTS // vector)
         warps = 8 if vector == 1 and taps <= MOST_TAPS else 4
-        first = Schedule(1, warps * LANES_IN_A_WARP * vector, warps=warps, stages=2, unroll=MOST_TAPS)
+        # Rows that are asked for ahead wait in the cache, which costs a small window of scalars more than it gains.
+        stages = 1 if vector == 1 and len(nest.reduced) > 1 and taps <= MOST_TAPS // 2 else 2
+        first = Schedule(1, warps * LANES_IN_A_WARP * vector, warps=warps, stages=stages, unroll=MOST_TAPS)
         options = [replace(first, rows=rows) for rows in (1, 2, 4, 8, 16, 32) if rows <= most]
         options += [replace(first, rows=10, group=5)] * (most >= 10 and len(nest.reduced) == 1)
         options = [option for option in options if self._loops_fit(nest, option)]
