@@ -25,8 +25,7 @@ while (arrived < {shares}) & (looks < {patience}):
     looks += 1
 if arrived < {shares}:
     for other in tl.range({shares}, num_stages=1):
-        reduce_share(row * {shares} + other, {before})
-    {held}reduce_share(program, {before})
+        {held}reduce_share(row * {shares} + (program + 1 + other) % {shares}, {before})
     tl.debug_barrier()
     tl.atomic_add({arrivals} + row, {shares}, sem="release")
 {totals} = combine_row(row, {combine})

@@ -17,7 +17,7 @@ from burnish.compiler.schedule.tiling import LANES_IN_A_WARP, Bands, Schedule, e
 MOST_ELEMENTS = 64  # of a tile, in one thread's registers
 LONGEST_HELD_ROW = 16384  # a row that is used twice stays in registers up to this length
 RESIDENT_WARPS = 16  # on a multiprocessor, even at 128 registers a thread
-MEETINGS = [Schedule(depth=depth, warps=8, meet=True) for depth in (8192, 16384)]
+MEETINGS = [Schedule(depth=depth, warps=warps, meet=True) for depth, warps in [(4096, 4), (8192, 8), (16384, 8)]]
 
 
 class GpuLoops(Model):
@@ -34,7 +34,9 @@ class GpuLoops(Model):
     def _for_meeting(self, nest: Nest) -> Schedule | None:
         """If a row is too long for the registers of one program, and short enough for those of all."""
         is_long = volume(nest.shared).typical > LONGEST_HELD_ROW and volume(nest.axes).typical > SMALL_KERNEL
-        ways = MEETINGS if is_long and _has_plain_rows(nest) else []
+        if not (is_long and _has_plain_rows(nest)):
+            return None
+        ways = MEETINGS[1:] if nest.axes[-1].extent.typical % 16 else MEETINGS  # unaligned rows want larger shares
         # However many registers a program takes, each multiprocessor has room for one.
         return next((way for way in ways if self._shares(nest, way) <= self.device.cores), None)
 
@@ -92,7 +94,7 @@ class GpuLoops(Model):
                 )
             yield self._for_tiles(nest)
             return
-        yield from (way for way in MEETINGS[:1] if self.has_meeting(nest, way))
+        yield from (way for way in MEETINGS[:2] if self.has_meeting(nest, way))
         for by in (2, 0.5):
             yield from (scaled(schedule, **{knob: by, "warps": by}) for knob in ("depth", "columns"))
             yield from (scaled(schedule, **{knob: by}) for knob in ("warps", "depth", "columns", "rows"))
