@@ -99,7 +99,8 @@ def test_operands_are_rounded_as_permitted_and_sums_are_not(recipe, precision, t
 @pytest.mark.parametrize(
     ("shapes", "precision", "first"),
     [
-        ([(256, 1 << 19), (1 << 19, 256)], Precision(), "halves:32"),
+        ([(256, 1 << 19), (1 << 19, 256)], Precision(), "parts:32"),
+        ([(512, 1 << 19), (1 << 19, 512)], Precision(), "halves:8"),
         ([(4096, 4096), (4096, 4096)], Precision(), "halves"),
         ([(4096, 4096), (4096, 4096)], BF16, "bfloat16"),
     ],
@@ -152,3 +153,22 @@ def test_few_tiles_share_a_long_depth():
     tensors = [x.half() for x in large((256, 1 << 19), (1 << 19, 256))]
     matmul, _ = compiled(torch.mm, tensors, "interpreter").steps
     assert H100.cores // 2 < matmul.grid <= H100.cores
+
+
+@pytest.mark.parametrize("target", GPU_TARGETS)
+@pytest.mark.parametrize(("recipe", "scale"), [("parts", 1.0), ("parts", 1e-37), ("parts:2", 1e30)])
+def test_parts_are_as_exact_as_float32_at_any_scale(recipe, scale, target):
+    a, b = placed([torch.randn(70, 150) * scale, torch.randn(150, 45) / scale / 100], target)
+    a[3, 140], a[50, 7] = math.inf, torch.finfo(a.dtype).max * (scale > 1)
+    choose = chosen(recipe, rows=16, columns=64)
+    (result,) = run(compiled(torch.mm, [a, b], target, choose=choose), [a, b], target)
+    a, b = a.double(), b.double()
+    assert (((result - a @ b).abs() <= 2**-20 * (a.abs() @ b.abs())) & result.isfinite() | (result == a @ b)).all()
+
+
+def test_a_flattened_loop_fits_only_with_room_for_its_epilogue():
+    _, (problem,) = problems(traced(torch.mm, [x.half() for x in large((8192,) * 2) * 2], "interpreter"), "interpreter")
+    (kernel,) = compile_problem(problem, Settings()).kernels
+    schedule = replace(kernel.program.schedule, rows=128, columns=256, stages=3)
+    assert model_of(H100).fits(kernel.nest, schedule)
+    assert not model_of(H100).fits(kernel.nest, replace(schedule, resident=132))

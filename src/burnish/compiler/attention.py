@@ -14,7 +14,7 @@ from burnish.compiler.rewrite.graph import Graph, Value, kind_of
 from burnish.core.plan import Call, Plan
 from burnish.core.problem import Problem
 
-NARROWEST_HEAD = 128
+NARROWEST_HEAD = 256
 MOST_KEYS = 4  # times the head's width
 
 

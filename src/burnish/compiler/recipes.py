@@ -23,6 +23,7 @@ FEWEST_FILTERS = 4  # in a group, for a matrix unit to be of use
 MOST_SUMMED = 32  # terms, for plain multiply-adds to have a chance against one
 FULL_WIDTH = 128
 NARROW = 32  # filters, so few that loading the pixels takes longer than multiplying them
+FEW_USES = 128  # multiply-adds for each element, up to which copying a matmul's operands first does not pay
 SHORTEST_SHARE = 512  # of a matmul's depth
 
 
@@ -65,25 +66,26 @@ def _blocks(whole: Convolution) -> list[int]:
 
 
 def _for_matmul(problem: Problem, a: Tensor, b: Tensor) -> list[str]:
+    def packing_cost(x: Tensor) -> int:
+        sources = {load.buffer.name for load in find([x[x.anywhere]], Load)}
+        return 0 if problem.frozen and sources <= set(problem.reference.weights) else product(x.shape).typical
+
     if problem.device.kind == "cpu":
-
-        def packing_cost(x: Tensor) -> int:
-            sources = {load.buffer.name for load in find([x[x.anywhere]], Load)}
-            return 0 if problem.frozen and sources <= set(problem.reference.weights) else product(x.shape).typical
-
         # Packing the first side transposes the result, so it must be clearly the cheaper.
         recipes = ["packed", "packed_first"]
         return [*(recipes if packing_cost(b) <= 2 * packing_cost(a) else reversed(recipes)), LIBRARY]
     work = (product(a.shape) * b.shape[-2]).typical
     if a.dtype != FLOAT:
         return ["direct", LIBRARY]
-    precision = problem.precision
-    ways = ["bfloat16" if precision.bf16 else "halves"]
-    if not precision.bf16 and (shares := _shares(problem, a, b)) > 1:
-        ways.insert(0, f"halves:{shares}")
+    precision, shares = problem.precision, _shares(problem, a, b)
+    shared = f":{shares}" * (shares > 1)
+    ways = ["bfloat16"] if precision.bf16 else list(dict.fromkeys([f"halves{shared}", "halves"]))
     if work <= WORTH_SPLITTING:
         return ["direct", *ways, LIBRARY]
-    has_a_chance = precision.bf16 or precision.tf32_matmul or work <= HOPELESS * WORTH_SPLITTING
+    may_round = precision.bf16 or precision.tf32_matmul
+    if work <= FEW_USES * (packing_cost(a) + packing_cost(b)):
+        ways.insert(0, "direct" if may_round else f"parts{shared}")
+    has_a_chance = "direct" not in ways and (may_round or work <= HOPELESS * WORTH_SPLITTING)
     return [*ways, *["direct"] * has_a_chance, LIBRARY]
 
 

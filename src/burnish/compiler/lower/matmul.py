@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -11,7 +12,7 @@ import torch
 from burnish.compiler.ir.index import Index
 from burnish.compiler.ir.node import find
 from burnish.compiler.ir.reducers import SUM, Contraction
-from burnish.compiler.ir.values import FLOAT, Fallback, Load, Lookup, Reduce, Value, narrow, op
+from burnish.compiler.ir.values import FLOAT, Fallback, Load, Lookup, Reduce, Value, narrow, op, where
 from burnish.compiler.lower.halves import product_of_halves
 from burnish.compiler.lower.movement import read_padded
 from burnish.compiler.lower.narrowing import to_tf32
@@ -20,6 +21,8 @@ from burnish.compiler.lower.site import ONE, ZERO, Lowering, Point, Rules, Site,
 from burnish.core.device import Device
 
 RULES = Rules()
+
+SMALLEST_IN_PARTS = 2.0**-100  # the low part of anything much smaller would be subnormal
 
 # Both operands are indexed [*batch, line, depth]: `b` is held transposed, so that the two sides are alike.
 Product = Callable[[Point], Value]
@@ -122,13 +125,17 @@ def _parts(lowering: Lowering, a: Tensor, b: Tensor) -> Product:
     """Each element is split into two TF32 parts as it is read: slower than halves, but with no pass beforehand."""
     a, b = _operand(lowering, a), _operand(lowering, b)
 
+    def split(x: Value) -> tuple[Value, Value]:
+        """What two parts cannot hold becomes NaN, which sends its tiles to the exact sum."""
+        high = op("bitcast", (op("bitcast", x) + 0x1000) & -0x2000)
+        return high, where((abs(x) < SMALLEST_IN_PARTS) & x.ne(0), math.nan, x - high)
+
     def product(at: Point) -> Value:
         (depth,) = lowering.axes.over(a.shape[-1:])
-        left, right = a[(*at[:-1], depth)], b[(*at[:-2], at[-1], depth)]
-        hi = [op("bitcast", (op("bitcast", x) + 0x1000) & -0x2000) for x in (left, right)]
-        term = (left - hi[0]) * hi[1] + hi[0] * (right - hi[1]) + hi[0] * hi[1]
+        left, right = split(a[(*at[:-1], depth)]), split(b[(*at[:-2], at[-1], depth)])
+        term = left[1] * right[0] + left[0] * right[1] + left[0] * right[0]
         (sums,) = Reduce(Contraction("add", FLOAT, is_tf32=True), depth.free, (term,)).parts
-        return Fallback(abs(sums) < float("inf"), sums, _contracted(lowering, a, b, Contraction("add", FLOAT))(at))
+        return Fallback(sums, sums, _contracted(lowering, a, b, Contraction("add", FLOAT))(at))
 
     return product
 

@@ -6,7 +6,11 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
+from burnish.compiler.axes import step
+from burnish.compiler.ir.index import Axis
 from burnish.compiler.ir.nest import Matmul, Nest, volume
+from burnish.compiler.ir.node import find
+from burnish.compiler.ir.values import Load, Value
 from burnish.compiler.schedule.boxes import box_of
 from burnish.compiler.schedule.model import Model, scaled
 from burnish.compiler.schedule.tiling import LANES_IN_A_WARP, Bands, Schedule, elements, programs
@@ -15,7 +19,7 @@ MOST_SUMS = 128  # in one thread's registers
 LINE_OVERHEAD = 64  # loading a line of a tile takes as long as this many of its sums
 DEEP = 4096  # from this depth on, a program's start and its epilogue take little of its time
 SHORTEST_SHARE = 1024  # of a depth that is split
-MOST_EPILOGUE_BYTES = 64 << 10  # of shared memory, through which sums pass on their way out
+MANY_TURNS = 16  # of a resident program, for its one start to be worth a fixed order of tiles
 
 
 class GpuMatmuls(Model):
@@ -34,16 +38,22 @@ class GpuMatmuls(Model):
         tilings, bands = self.tilings(nest, schedule), Bands.of(nest)
         rows, columns, depth = (elements(tilings, band) for band in (bands.rows, bands.columns, bands.depth))
         staged = schedule.stages * (rows + columns) * depth * _operand_bytes(nest.matmuls[0])
-        return staged + min(4 * rows * columns, MOST_EPILOGUE_BYTES) * schedule.is_flattened
+        return staged + 4 * rows * columns * schedule.is_flattened  # the sums pass through on their way out
 
     def _for_matmul(self, nest: Nest) -> Schedule:
         matmul, schedule = nest.matmuls[0], self._split_in_depth(nest, self._best_matmul(nest, LINE_OVERHEAD))
         tilings, is_deep = self.tilings(nest, schedule), matmul.depth.extent.typical >= DEEP
         if tilings[matmul.depth].is_whole and self.fits(nest, small := self._for_writing(nest, schedule)):
             schedule = small
+        if matmul.is_tf32:
+            # Only the matrix unit's first operand may come from registers, where transposing it costs nothing.
+            first, second = (_runs_along(operand, matmul.depth) for operand in matmul.products[0])
+            return replace(schedule, swap=first and not second)
         overlap = len(matmul.products) > 1 and tilings[matmul.depth].is_looped
         # The copy engine is slow to start, and gains only where several products keep the threads busy.
-        return replace(schedule, overlap=overlap, tma=overlap and is_deep and self._has_boxes(nest, schedule))
+        tma = overlap and is_deep and self._has_boxes(nest, schedule)
+        is_resident = tma and schedule.warps == 8 and programs(tilings) >= MANY_TURNS * self.device.cores
+        return replace(schedule, overlap=overlap, tma=tma, resident=self.device.cores * is_resident)
 
     def _split_in_depth(self, nest: Nest, whole: Schedule) -> Schedule:
         """A long depth lets several multiprocessors share a tile, so tiles are chosen as for that many times fewer."""
@@ -72,9 +82,10 @@ class GpuMatmuls(Model):
         on_tensor_cores = matmul.operands.itemsize == 2 or matmul.is_tf32
         sides = (256, 128, 64, 32, 16) if on_tensor_cores else (64, 32, 16)
         split = int(bool(nest.splittable - {matmul.depth}))
+        depth = 64 if on_tensor_cores and _operand_bytes(matmul) <= 4 else 32
         for rows in sides[-4:]:
             for columns in sides:
-                option = Schedule(rows, columns, 64 if on_tensor_cores else 32, split, group=8, stages=4)
+                option = Schedule(rows, columns, depth, split, group=8, stages=4)
                 tilings = self.tilings(nest, option)
                 area = elements(tilings, bands.rows + bands.columns)
                 option = replace(option, warps=8 if area * len(matmul.products) > 128 * 128 else 4)
@@ -96,6 +107,10 @@ class GpuMatmuls(Model):
         yield replace(scaled(schedule, depth=0.5), stages=schedule.stages * 2)
         yield scaled(schedule, group=2)
         yield self._split_to_fill(nest, schedule, self.device.cores)
+
+
+def _runs_along(operand: Value, axis: Axis) -> bool:
+    return any(step(load.offset, axis) == 1 for load in find([operand], Load))
 
 
 def _operand_bytes(matmul: Matmul) -> int:
