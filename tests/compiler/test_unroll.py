@@ -67,6 +67,8 @@ def check_with(function, tensors, target, schedules):
     problem, kernel = window_of(function, tensors, target)
     for schedule in schedules(kernel):
         plan = compile_problem(problem, Settings("summed", schedules={kernel.name: schedule})).plan
+        stores = max(kernel.source.count("tl.store") for kernel in plan.kernels)
+        assert stores > 1 or schedule.rows == 1 or not schedule.unroll
         check(function, tensors, target, choose=lambda _, plan=plan: Candidate(plan, "test", {}))
 
 
@@ -146,3 +148,14 @@ def test_patches_serve_every_size_of_a_range(target):
     for size in [(3, 3), (13, 20), (17, 7)]:
         tensors = placed([randn(2, 2, *size)], target)
         assert_like_eager(run(plan, tensors, target), pool, tensors)
+
+
+@pytest.mark.parametrize("target", GPUS)
+@pytest.mark.parametrize(("shape", "size"), [((1, 67, 7, 7), 7), ((1, 3, 35, 90), 11)])
+def test_lanes_that_share_a_window_compute_the_same(shape, size, target):
+    def pool(x):
+        return F.avg_pool2d(x, size)
+
+    (large,) = kernels_at_size(pool, (4096, *shape[1:]))
+    assert large.program.schedule.depth == 16
+    check_with(pool, [randn(*shape)], target, lambda _: [large.program.schedule])

@@ -55,6 +55,8 @@ class GpuWindows(GpuLoops):
         if _has_windows(nest) and _run(nest) > 1 and len(nest.reduced) > 1:  # lanes share each row of a window
             depth = power_of_two_above(_run(nest))
             return Schedule(columns=1024 // depth, depth=depth, lanewise=True)
+        if _is_small_plane(nest) and volume(nest.parallel).typical >= LANES_TO_FILL * self.device.cores:
+            return Schedule(columns=64, depth=16, lanewise=True)
         return super()._for_loops(nest)
 
     def _for_windows(self, nest: Nest) -> Schedule:
@@ -64,9 +66,9 @@ class GpuWindows(GpuLoops):
         results = volume(nest.parallel).typical
         allowed = size * (1 + min(_source(nest).buffer.elements.typical / results, taps)) + taps / TERMS_FOR_A_LOAD
         most = min(max(results // (vector * LANES_TO_FILL * self.device.cores), 1), MOST_RESULTS // vector)
-        warps = 8 if vector == 1 and taps <= MOST_TAPS else 4
-        # Rows that are asked for ahead wait in the cache, which costs a small window of scalars more than it gains.
-        stages = 1 if vector == 1 and len(nest.reduced) > 1 and taps <= MOST_TAPS // 2 else 2
+        # Rows that are asked for ahead wait in the cache, which costs a small window of floats more than it gains.
+        stages = 1 if vector == 1 and size >= 4 and len(nest.reduced) > 1 and taps <= MOST_TAPS // 2 else 2
+        warps = 4 if vector > 1 or taps > MOST_TAPS or (stages == 1 and _lane_step(nest) == 1) else 8
         first = Schedule(1, warps * LANES_IN_A_WARP * vector, warps=warps, stages=stages, unroll=MOST_TAPS)
         options = [replace(first, rows=rows) for rows in (1, 2, 4, 8, 16, 32) if rows <= most]
         options += [replace(first, rows=10, group=5)] * (most >= 10 and len(nest.reduced) == 1)
@@ -121,6 +123,13 @@ def _has_windows(nest: Nest) -> bool:
     if not all(axis.extent.constant for axis in nest.reduced) or not nest.loads:
         return False
     return any(map(_overlaps, nest.reduces)) or (_is_near(nest) and volume(nest.reduced).typical <= WIDEST_STEP**2)
+
+
+def _is_small_plane(nest: Nest) -> bool:
+    """Whether it reduces rows that fill two warps badly, as a global pool of 7 by 7 does. Fewer lanes trade less."""
+    if len(nest.reduced) != 1 or nest.shared or nest.scanned or not nest.loads:
+        return False
+    return LANES_IN_A_WARP < _run(nest) < 2 * LANES_IN_A_WARP
 
 
 def _is_near(nest: Nest) -> bool:
