@@ -205,7 +205,7 @@ CASES = {
         images_with_holes,
     ),
     "shuffles": (
-        lambda x: [F.pixel_shuffle(x, 2), F.pixel_unshuffle(x, 3), F.channel_shuffle(x.contiguous(), 4)],
+        lambda x: [F.pixel_shuffle(x, 2), F.pixel_unshuffle(x.contiguous(), 3), F.channel_shuffle(x.contiguous(), 4)],
         lambda: [floats(2, 12, 3, 9).to(memory_format=torch.channels_last)],
     ),
     "patches_and_diagonals": (

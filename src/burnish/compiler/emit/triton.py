@@ -117,7 +117,7 @@ class Triton(Scans, Dots):
         loops = [loop]
         while len(loops[-1].body) == 1 and isinstance(inner := loops[-1].body[0], Loop):
             loops.append(inner)
-        loops = loops if isinstance(loops[-1].body[0], Dot) else [loop]
+        loops = loops if all(isinstance(statement, Dot) for statement in loops[-1].body) else [loop]
         counts = [self._trips(each) for each in loops]
         trip, stages = f"{loop.axis}_trip", ", num_stages=1" * self._is_rare
         with self.block(f"for {trip} in tl.range({' * '.join(counts)}{stages}):"):

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from itertools import islice
 from typing import Any
 
 import torch
@@ -19,7 +20,7 @@ from burnish.compiler.ir.values import FLOAT, Fallback, Mask, Reduce, Value, mas
 from burnish.compiler.lower.matmul import permitted, prologue
 from burnish.compiler.lower.movement import read_padded
 from burnish.compiler.lower.narrowing import sampled_unscale, to_half, unscale_for
-from burnish.compiler.lower.site import ONE, ZERO, Lowering, Point, Rules, Site, Tensor, require
+from burnish.compiler.lower.site import ONE, Lowering, Point, Rules, Site, Tensor, require
 from burnish.compiler.lower.sliding import sliding
 from burnish.compiler.lower.sweeps import Convolution, Sweep, Transposed
 
@@ -215,19 +216,22 @@ def contracted(
 def checked(lowering: Lowering, whole: Convolution, at: Point, sums: Value, factor: Value | int = 1) -> Value:
     """A tile that is not all finite is computed again, from the operands as they came and with no tap that is zero."""
     reducer, rounded = permitted(lowering, whole.x.dtype, lowering.precision.tf32_convolution)
-    extents = [whole.x.shape[2], *(ONE * sweep.visits for sweep in whole.sweeps)]
+    extents = [whole.x.shape[2], *(ONE * extent for sweep in whole.sweeps for extent in sweep.visits)]
     if whole.phases == 1:  # one sum, in the order of the filter's memory
-        step, depth = ZERO, *lowering.axes.over([product(extents)])
+        depth, *steps = lowering.axes.over([product(extents)])
         channel, *numbers = unflatten(depth, extents)
-    else:
-        step, depth = lowering.axes.over([product(extents[1:]), extents[0]])
-        channel, *numbers = depth, *unflatten(step, extents[1:])
-    visits = (sweep.visit(*rest) for sweep, *rest in zip(whole.sweeps, at[3::2], numbers, strict=True))
+    else:  # a loop for each dimension: with one counter that was divided among them, Triton 3.6 gave wrong sums
+        channel, *numbers = depth, *steps = lowering.axes.over(extents)
+    counters = iter(numbers)
+    visits = [
+        sweep.visit(place, *islice(counters, len(sweep.visits)))
+        for sweep, place in zip(whole.sweeps, at[3::2], strict=True)
+    ]
     sources, weights, phases = zip(*visits, strict=True)
     element = read_padded(whole.x, (*at[:2], channel, *sources), 0)
     exact = _total(reducer, [depth], rounded(element) * rounded(whole.filters[(*at[1:3], channel, *weights)]))
     is_own = Mask.of(margin for a, b in zip(phases, at[4::2], strict=True) for margin in (a - b, b - a))
-    exact = _total(SUM, [step], where(is_own, exact, 0))
+    exact = _total(SUM, steps, where(is_own, exact, 0))
     return Fallback(sums, sums * factor, exact)
 
 

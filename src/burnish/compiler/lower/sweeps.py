@@ -48,13 +48,14 @@ class Sweep:
         return tap, EVERYWHERE
 
     @property
-    def visits(self) -> int:
-        """The products that all phases of one place need between them."""
-        return self.size
+    def visits(self) -> tuple[int, ...]:
+        """The shape of the products that all phases of one place need between them."""
+        return (self.size,)
 
-    def visit(self, place: Index, number: Index) -> tuple[Index, Index, Index]:
+    def visit(self, place: Index, *at: Index) -> tuple[Index, Index, Index]:
         """The source and the weight of one of those, and the phase that it belongs to."""
-        return self.source(place, ZERO, number), number, ZERO
+        (weight,) = at
+        return self.source(place, ZERO, weight), weight, ZERO
 
     @cached_property
     def reach(self) -> tuple[int, Index]:
@@ -93,11 +94,11 @@ class Blocked(Sweep):
         return self._weight_at(tap - phase * self.stride)
 
     @property
-    def visits(self) -> int:
-        return self.block * self.size
+    def visits(self) -> tuple[int, ...]:
+        return self.block, self.size
 
-    def visit(self, place: Index, number: Index) -> tuple[Index, Index, Index]:
-        phase, weight = divmod(number, self.size)
+    def visit(self, place: Index, *at: Index) -> tuple[Index, Index, Index]:
+        phase, weight = at
         return self.source(place, phase, phase * self.stride + weight * self.dilation), weight, phase
 
 
@@ -122,9 +123,10 @@ class Transposed(Sweep):
         count = is_met * ((-first + self.size - 1 + self._period) // self._period)
         return first + tap * self._period, Mask.of([count - 1 - tap])
 
-    def visit(self, place: Index, number: Index) -> tuple[Index, Index, Index]:
-        ahead, phase = divmod(number * self.dilation - self.padding, self.stride)
-        return place - ahead, number, phase
+    def visit(self, place: Index, *at: Index) -> tuple[Index, Index, Index]:
+        (weight,) = at
+        ahead, phase = divmod(weight * self.dilation - self.padding, self.stride)
+        return place - ahead, weight, phase
 
     @property
     def _common(self) -> int:

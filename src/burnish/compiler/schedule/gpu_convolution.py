@@ -20,6 +20,7 @@ from burnish.compiler.schedule.tiling import Bands, Schedule, elements, programs
 
 FULL_WIDTH = 128
 AREA = FULL_WIDTH**2
+SHALLOW = 64  # terms; the epilogue is then nearly all of the work
 WARPGROUP_ROWS = 64  # the fewest that the fastest instruction takes
 NEGLIGIBLY_RAGGED = 4096  # an axis so long wastes little of its last tile
 
@@ -70,7 +71,10 @@ class GpuConvolutions(GpuMatmuls):
         """Whether registers run short: a loop of the epilogue holds a second tile, or phases are interleaved."""
         tilings, matmul = self.tilings(nest, schedule), nest.matmuls[0]
         is_stored = any(store.free >= matmul.reduce.free for store in nest.stores)
-        interleaves = is_stored and nest.matmuls[-1].columns != matmul.columns and schedule.columns >= FULL_WIDTH
+        is_shallow = volume(matmul.reduce.axes).typical <= SHALLOW
+        interleaves = (
+            (is_stored or is_shallow) and nest.matmuls[-1].columns != matmul.columns and schedule.columns >= FULL_WIDTH
+        )
         return interleaves or any(tilings[axis].is_looped for axis in matmul.reduce.free)
 
     def _matmul_moves(self, nest: Nest, schedule: Schedule) -> Iterator[Schedule]:
