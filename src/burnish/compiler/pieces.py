@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 
+from burnish.compiler.attention import in_matmuls
 from burnish.compiler.keyed import Keyed, keyed
 from burnish.compiler.recipes import LIBRARY, recipes_for
 from burnish.compiler.regions import in_place_of, partition
@@ -60,7 +61,7 @@ def pieces_of(problem: Problem, rules: Sequence[str]) -> Pieces:
 @lru_cache(128)
 def _pieces(question: Keyed[Problem], rules: tuple[str, ...]) -> Pieces:
     problem = question.value
-    plan = rewritten(problem, rules).plan
+    plan = in_matmuls(problem) or rewritten(problem, rules).plan
     if not rules and sum(name in PRODUCTS for name in op_names(plan)) <= 1:
         return Pieces(plan, (problem,))
     early = _on_frozen_weights(plan) if problem.frozen and rules else ()
