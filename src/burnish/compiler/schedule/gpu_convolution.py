@@ -72,9 +72,8 @@ class GpuConvolutions(GpuMatmuls):
         tilings, matmul = self.tilings(nest, schedule), nest.matmuls[0]
         is_stored = any(store.free >= matmul.reduce.free for store in nest.stores)
         is_shallow = volume(matmul.reduce.axes).typical <= SHALLOW
-        interleaves = (
-            (is_stored or is_shallow) and nest.matmuls[-1].columns != matmul.columns and schedule.columns >= FULL_WIDTH
-        )
+        has_phases = nest.matmuls[-1].columns != matmul.columns and schedule.columns >= FULL_WIDTH
+        interleaves = has_phases and (is_stored or is_shallow)
         return interleaves or any(tilings[axis].is_looped for axis in matmul.reduce.free)
 
     def _matmul_moves(self, nest: Nest, schedule: Schedule) -> Iterator[Schedule]:
