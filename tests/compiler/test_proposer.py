@@ -11,6 +11,7 @@ import burnish
 from burnish import runtime
 from burnish.compiler import Compiler, amend, assemble, partition, proposer
 from burnish.compiler.compile import Settings, compile_problem
+from burnish.compiler.lower.convolution import WAYS
 from burnish.compiler.rewrite import RULES, Rule
 from burnish.core.errors import BurnishError
 from burnish.core.plan import op_names
@@ -88,6 +89,13 @@ def test_a_fault_in_a_rule_costs_only_the_rewrites(monkeypatch):
     problem = Model(lambda x, w: (x @ w).sum(1), (7, 61)).problem(torch.randn(33, 7))
     with pytest.warns(RuntimeWarning, match="failed to rewrite"):
         assert set(rules_of(Compiler().propose(problem))) == {False}
+
+
+def test_a_fault_under_one_recipe_costs_only_that_candidate(monkeypatch):
+    monkeypatch.setitem(WAYS, "sliding", lambda *_: 1 / 0)
+    problem = Model(lambda x, w: F.conv2d(x, w).relu(), (7, 3, 3, 2)).problem(torch.randn(2, 3, 11, 5))
+    with pytest.warns(RuntimeWarning, match="failed to compile"):
+        assert [one.settings["recipe"] for one in Compiler().propose(problem)] == ["library"]
 
 
 @pytest.mark.parametrize(("example", "parts"), [(chain, 2), (siblings, 3)])

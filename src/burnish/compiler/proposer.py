@@ -71,10 +71,8 @@ class Compiler:
         for settings in options:
             try:
                 plan = compile_problem(problem, settings).plan
-            except Exception as error:
-                if not settings.rewrites:
-                    raise
-                warnings.warn(f"Burnish failed to compile a rewritten region: {error!r}", RuntimeWarning, 1)
+            except Exception as error:  # a fault under one recipe or schedule costs that candidate, and no other
+                warnings.warn(f"Burnish failed to compile one candidate for a region: {error!r}", RuntimeWarning, 1)
                 continue
             if plan.key not in seen and (plan.kernels or settings.rewrites):  # else it is the reference
                 seen.add(plan.key)
