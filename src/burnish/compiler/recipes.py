@@ -11,6 +11,7 @@ from burnish.compiler.lower import Lowering, lower
 from burnish.compiler.lower.convolution import is_matrix
 from burnish.compiler.lower.site import Tensor
 from burnish.compiler.lower.sweeps import Convolution
+from burnish.compiler.schedule.tiling import FULL_WIDTH
 from burnish.core.problem import Problem
 
 LIBRARY = "library"  # the recipe that leaves a matmul or a convolution to PyTorch, and compiles what lies around it
@@ -21,7 +22,6 @@ WORTH_SPLITTING = 1 << 27
 HOPELESS = 16
 FEWEST_FILTERS = 4  # in a group, for a matrix unit to be of use
 MOST_SUMMED = 32  # terms, for plain multiply-adds to have a chance against one
-FULL_WIDTH = 128
 NARROW = 32  # filters, so few that loading the pixels takes longer than multiplying them
 FEW_USES = 128  # multiply-adds for each element, up to which copying a matmul's operands first does not pay
 SHORTEST_SHARE = 512  # of a matmul's depth

@@ -20,6 +20,7 @@ from burnish.compiler.ir.values import FLOAT, Fallback, Mask, Reduce, Value, mas
 from burnish.compiler.lower.matmul import permitted, prologue
 from burnish.compiler.lower.movement import read_padded
 from burnish.compiler.lower.narrowing import sampled_unscale, to_half, unscale_for
+from burnish.compiler.lower.operands import SHORTEST_DEPTH
 from burnish.compiler.lower.site import ONE, Lowering, Point, Rules, Site, Tensor, require
 from burnish.compiler.lower.sliding import sliding
 from burnish.compiler.lower.sweeps import Convolution, Sweep, Transposed
@@ -27,7 +28,6 @@ from burnish.compiler.lower.sweeps import Convolution, Sweep, Transposed
 RULES = Rules()
 
 VECTOR = 8  # of 16-bit channels, in one load
-SHORTEST_DEPTH = 16
 
 # The value of a result, before the bias.
 Way = Callable[[Lowering, Convolution, Point], Value]

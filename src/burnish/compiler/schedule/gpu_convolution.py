@@ -11,17 +11,19 @@ from itertools import pairwise
 
 from burnish.compiler.axes import merging, normalized, role
 from burnish.compiler.ir.index import Axis, Index
-from burnish.compiler.ir.nest import Nest, volume
+from burnish.compiler.ir.nest import Matmul, Nest, volume
 from burnish.compiler.ir.node import find
 from burnish.compiler.ir.values import Load
 from burnish.compiler.schedule.gpu_matmul import GpuMatmuls
 from burnish.compiler.schedule.model import scaled
-from burnish.compiler.schedule.tiling import Bands, Schedule, elements, programs, windows
+from burnish.compiler.schedule.tiling import FULL_WIDTH, SMALLEST_DOT, Bands, Schedule, elements, programs, windows
 
-FULL_WIDTH = 128
 AREA = FULL_WIDTH**2
-SHALLOW = 64  # terms; the epilogue is then nearly all of the work
 WARPGROUP_ROWS = 64  # the fewest that the fastest instruction takes
+MOST_ROWS = 256  # and the most along its other side
+LINE_BYTES = 128  # of a tile's depth: one line of the cache
+SHALLOW = 64  # terms; the epilogue is then nearly all of the work
+LONGEST_UNSPLIT = 64  # points of a reduction in the epilogue
 NEGLIGIBLY_RAGGED = 4096  # an axis so long wastes little of its last tile
 
 
@@ -36,31 +38,35 @@ class GpuConvolutions(GpuMatmuls):
     def _for_matmul(self, nest: Nest) -> Schedule:
         if not _is_windowed(nest):
             return super()._for_matmul(nest)
-        matmul, bands = nest.matmuls[0], Bands.of(nest)
-        length = matmul.depth.extent.typical
-        area = AREA if matmul.operands.itemsize == 2 or matmul.is_tf32 else AREA // 4
-        depth = 128 // matmul.operands.itemsize
-        if -length % depth > length // 8:
-            depth //= 2
-        is_split = volume(nest.splittable - matmul.reduce.axes).typical > 64
-        # Where the channels must all be in the tile, a pair of phases still has to fit beside them.
-        width = FULL_WIDTH * (2 if nest.held & matmul.columns and area == AREA else 1)
-        schedule = Schedule(64, width, depth, split=int(is_split), stages=3)
-        columns = elements(self.tilings(nest, schedule), bands.columns)
-        schedule = replace(schedule, rows=max(min(area // columns, 256), 16), columns=columns)
-        if self._is_crowded(nest, schedule) and schedule.rows * columns >= area and schedule.rows > WARPGROUP_ROWS:
-            schedule = scaled(schedule, rows=0.5)
-        while schedule.rows > 64 and programs(self.tilings(nest, schedule)) < self.device.cores:
-            schedule = scaled(schedule, rows=0.5)
-        tilings = self.tilings(nest, schedule)
-        rows = elements(tilings, bands.rows)
+        schedule = self._filled(nest)
+        matmul, bands, tilings = nest.matmuls[0], Bands.of(nest), self.tilings(nest, schedule)
+        rows, columns = elements(tilings, bands.rows), schedule.columns
         # A thread holds a run of the unit's columns, so those are the side to reduce along, or else the longer.
         folded = [elements(tilings, nest.reduced.intersection(band)) for band in (bands.rows, bands.columns)]
         swap = columns >= WARPGROUP_ROWS and (folded[0], rows) > (folded[1], columns)
-        schedule = replace(schedule, warps=8 if rows * columns > area else 4, swap=swap)
-        if 2 * schedule.stages * (rows + columns) * depth * matmul.operands.itemsize > self.device.local_bytes:
-            schedule = replace(schedule, depth=depth // 2, stages=4)
+        schedule = replace(schedule, warps=8 if rows * columns > _area(matmul) else 4, swap=swap)
+        staged = schedule.stages * (rows + columns) * schedule.depth * matmul.operands.itemsize
+        if 2 * staged > self.device.local_bytes:
+            schedule = replace(scaled(schedule, depth=0.5), stages=4)
         return schedule if self.fits(nest, schedule) else super()._for_matmul(nest)
+
+    def _filled(self, nest: Nest) -> Schedule:
+        """All the columns that a tile can take, and then rows, as far as registers and the count of programs allow."""
+        matmul = nest.matmuls[0]
+        length, depth, area = matmul.depth.extent.typical, LINE_BYTES // matmul.operands.itemsize, _area(matmul)
+        if -length % depth > length // 8:
+            depth //= 2
+        is_split = volume(nest.splittable - matmul.reduce.axes).typical > LONGEST_UNSPLIT
+        # Where the channels must all be in the tile, a pair of phases still has to fit beside them.
+        width = FULL_WIDTH * (2 if nest.held & matmul.columns and area == AREA else 1)
+        schedule = Schedule(WARPGROUP_ROWS, width, depth, split=int(is_split), stages=3)
+        columns = elements(self.tilings(nest, schedule), matmul.columns)
+        schedule = replace(schedule, rows=max(min(area // columns, MOST_ROWS), SMALLEST_DOT), columns=columns)
+        if self._is_crowded(nest, schedule) and schedule.rows * columns >= area and schedule.rows > WARPGROUP_ROWS:
+            schedule = scaled(schedule, rows=0.5)
+        while schedule.rows > WARPGROUP_ROWS and programs(self.tilings(nest, schedule)) < self.device.cores:
+            schedule = scaled(schedule, rows=0.5)
+        return schedule
 
     def repeats(self, producer: Nest, readers: int) -> bool:
         """With few columns, a tile's time goes into loading its rows, and is no less than a full tile's."""
@@ -85,6 +91,10 @@ class GpuConvolutions(GpuMatmuls):
         yield from super()._matmul_moves(nest, schedule)
 
 
+def _area(matmul: Matmul) -> int:
+    return AREA if matmul.operands.itemsize == 2 or matmul.is_tf32 else AREA // 4
+
+
 def _is_windowed(nest: Nest) -> bool:
     """Whether its rows run over several axes, or read elements that other rows read too."""
     matmul = nest.matmuls[0]
@@ -97,7 +107,7 @@ def _end_to_end(nest: Nest) -> dict[Axis, Index]:
     rows = nest.matmuls[0].rows
     for outer, inner in reversed(list(pairwise(sorted(rows.difference(windows(nest, rows)))))):
         extent = inner.extent.constant
-        is_ragged = extent and extent < NEGLIGIBLY_RAGGED and extent % 256 and extent.bit_count() > 1
+        is_ragged = extent and extent < NEGLIGIBLY_RAGGED and extent % MOST_ROWS and extent.bit_count() > 1
         if is_ragged and role(nest, outer) == role(nest, inner):
             return merging(outer, inner)
     return {}

@@ -15,6 +15,7 @@ from burnish.core.device import Device
 
 LANES_IN_A_WARP = 32
 SMALLEST_DOT = 16  # on each side of a GPU's matmul tile
+FULL_WIDTH = 128  # and the side at which its matrix unit is kept busy
 LONGEST_WINDOW = 9
 FEWEST_WINDOWS = 8  # along one side of a tile; with fewer, threads would have to trade the members of each
 
