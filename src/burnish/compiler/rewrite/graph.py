@@ -15,6 +15,7 @@ from burnish.core.plan import Call, Plan, Ref, Spec, map_refs
 from burnish.core.problem import Problem
 
 _RESHAPES = {"view", "_unsafe_view", "squeeze", "unsqueeze", "alias", "detach", "expand"}
+_MIND_LAYOUT = ("native_group_norm",)  # PyTorch copies the input before it calls these
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
@@ -72,6 +73,8 @@ class Value:
             return change.get(self.unshaped, self.unshaped).reshaped(self.shape)
         values = self.graph.values
         args, kwargs = map_refs((self.call.args, self.call.kwargs), lambda r: change.get(v := values[r.name], v))
+        if kind_of(self.call) in _MIND_LAYOUT and args[0].spec.strides != self.operands[0].spec.strides:
+            args = (args[0].contiguous(), *args[1:])
         return self.graph.make(self.call.op, *args, **kwargs)[self.call.writes.index(self.name)]
 
     def reshaped(self, shape: Sequence[int]) -> Value:
