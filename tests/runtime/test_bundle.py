@@ -6,7 +6,9 @@ import pytest
 import torch
 from handmade import CPU, Target
 
+from burnish.core.codec import decode, encode
 from burnish.core.plan import Kernel, Launch
+from burnish.core.precision import Precision
 from burnish.runtime import Executable, bundle
 from burnish.runtime.recipe import Graph
 
@@ -37,5 +39,10 @@ def test_a_cuda_kernel_and_its_launch_are_kept_exactly(old, tmp_path):
     recipe, report = bundle.read(old)
     recipe = replace(recipe, frozen=True, graphs={"key": Graph(Target("cpp", "cpu").plan("xw", [launch], "y", "w"))})
     bundle.write(folder := tmp_path / "new", recipe, report)
-    assert bundle.read(folder) == (recipe, report) and version(folder) == 2
+    assert bundle.read(folder) == (recipe, report) and version(folder) == 3
     assert (folder / "kernels/0_k.cu").read_bytes() == kernel.source.encode()
+
+
+def test_a_precision_is_stored_as_before_unless_it_permits_bfloat16():
+    assert encode(Precision(True)) == {"tf32_matmul": True, "tf32_convolution": False}
+    assert decode(encode(Precision(bf16=True)), Precision) == Precision(bf16=True)

@@ -1,7 +1,8 @@
 """The shared dataclasses to and from JSON, exactly.
 
 Lists, dicts with string keys and finite scalars stand for themselves. A dataclass is a dict of its fields. Whatever
-else JSON lacks is a dict with one key, such as {"$torch": "float32"}.
+else JSON lacks is a dict with one key, such as {"$torch": "float32"}. A field marked "sparse" is left out at its
+default, so that a Burnish from before that field can read the data.
 """
 
 from __future__ import annotations
@@ -62,7 +63,8 @@ def _encode(value: Any, kind: Any) -> Any:
             return {"$dict": [[_encode(key, Any), _encode(item, _element(kind))] for key, item in value.items()]}
     if is_dataclass(value):
         hints = _hints(type(value))
-        return {field.name: _encode(getattr(value, field.name), hints[field.name]) for field in fields(value)}
+        kept = [f.name for f in fields(value) if not f.metadata.get("sparse") or getattr(value, f.name) != f.default]
+        return {name: _encode(getattr(value, name), hints[name]) for name in kept}
     raise BurnishError(f"A {type(value).__name__} cannot be stored. Use numbers, strings, tuples and dicts.")
 
 

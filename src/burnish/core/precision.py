@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 
@@ -15,7 +15,7 @@ class Precision:
 
     tf32_matmul: bool = False
     tf32_convolution: bool = False
-    bf16: bool = False  # the operands of both may be rounded to bfloat16
+    bf16: bool = field(default=False, metadata={"sparse": True})  # the operands of both may be rounded to bfloat16
 
     def __repr__(self) -> str:
         """Keys in the store are made of this, and those from before `bf16` must stay as they are."""

@@ -89,6 +89,6 @@ def _summary(problem: Problem) -> dict[str, Any]:
         "ops": list(op_names(plan)),
         "device": encode(problem.device),
         "frozen": problem.frozen,
-        "precision": {flag: on for flag, on in encode(problem.precision).items() if on or flag != "bf16"},
+        "precision": encode(problem.precision),
         "inputs": inputs,
     }
