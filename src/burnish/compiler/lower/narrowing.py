@@ -2,7 +2,7 @@
 
 Float16 has the 11 bits of TF32, in half the bytes and at twice the speed, but it has little range. So values are scaled
 by a power of two, and any that float16 still cannot hold to 11 bits is replaced by NaN. That spoils exactly the sums
-which needed it, and their tiles are computed again in TF32. A poor scale can therefore cost time, but is never less exact than TF32.
+which needed it, and their tiles are computed again in TF32. A poor scale can cost time, but no accuracy.
 """
 
 from __future__ import annotations
