@@ -100,7 +100,7 @@ def test_scales_for_each_channel_around_any_convolution():
     def make(dice):
         convolution, weights, x = random_convolution(dice)
         ones = [1] * (x.dim() - 2)
-        model = Model(lambda x, a, b, *weights: b * convolution(x / a, *weights), (4, *ones), (6, *ones), *weights)
+        model = Model(lambda x, a, b, *weights: b * convolution(x * a, *weights), (4, *ones), (6, *ones), *weights)
         return model, x
 
     assert {count_exact_offers(*example)["fold"] for example in examples(make, 25)} == {2}

@@ -179,6 +179,11 @@ def test_large_live_weights_are_not_folded():
     assert rewritten(model.problem(x)).rules == ("fold",) and not rewritten(model.problem(x, frozen=False)).rules
 
 
+def test_a_divisor_that_may_become_zero_is_not_folded():
+    model = Model(lambda x, w, s: (F.linear(x, w) / s).tanh(), (48, 48), (48,))
+    assert not rewritten(model.problem(torch.randn(32, 48))).rules
+
+
 def test_a_product_that_is_needed_anyway_is_not_done_twice():
     model = Model(lambda x, w: ((y := x @ w) * 2, y.relu()), (48, 48))
     assert not rewritten(model.problem(torch.randn(32, 48))).rules

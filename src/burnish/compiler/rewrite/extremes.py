@@ -50,7 +50,7 @@ def _moved(pooling: Pooling, x: Value, sign: Term, has_zeros: bool, reach: int) 
         is_whole = inner.shape == x.shape and inner.spec.dtype == x.spec.dtype
         if is_whole and inner is x.arguments["self"] and all(map(pooling.is_even, bounds)):
             yield from (x.again({inner: result}) for result in ways(inner, sign, has_zeros))
-    for affine in () if x.kind == "div" and len(x.operands) > 1 else affine_readings(x):  # 0 / 0 is no extreme
+    for affine in affine_readings(x):
         if affine.scale != 0 and all(is_constant(t) and pooling.is_even(t) for t in (affine.scale, affine.shift)):
             turned, zeros = _turned(sign, affine.scale), has_zeros or isinstance(affine.scale, Value)
             if isinstance(turned, Value) and not has_zeros and affine.x.kind in _FLOORED:

@@ -145,8 +145,8 @@ def affine_readings(value: Value) -> Iterator[Affine]:
         elif value.kind != "div":
             factors = {"add": (1, alpha), "sub": (1, -alpha), "rsub": (-alpha, 1)}[value.kind]
             yield Affine(x, factors[not is_first], other * factors[is_first])
-        elif is_first and not given.get("rounding_mode") and other != 0:
-            yield Affine(x, other.then("reciprocal.default") if isinstance(other, Value) else 1 / other)
+        elif is_first and not given.get("rounding_mode") and not isinstance(other, Value) and other != 0:
+            yield Affine(x, 1 / other)  # a weight may become zero, and its reciprocal would make NaN of a sum
 
 
 @dataclass(frozen=True)
