@@ -127,6 +127,22 @@ def test_a_rejected_winner_gives_way_to_the_next_best(run):
     assert (number(outcome), outcome.rejections, judge.checked) == (3, ("wrong",), [4, 3])
 
 
+def test_with_no_budget_a_rejected_default_gives_way_to_the_next_offer(run):
+    outcome = run(judge := Script(valley, {4: WRONG, 3: WRONG}), Line(starts=(4, 3, 9, 5)), budget=0)
+    assert (number(outcome), judge.checked) == (9, [4, 3, 9])
+
+
+def test_a_fault_of_the_default_and_all_its_neighbours_does_not_cost_a_slower_start(run):
+    def interrupted(plan):
+        raise KeyboardInterrupt
+
+    first, proposer = Script(valley), Line(starts=(1, 12))
+    first.check = interrupted
+    with pytest.raises(KeyboardInterrupt):
+        run(first, proposer)
+    assert number(run(Script(valley, dict.fromkeys(range(9), WRONG)), proposer, budget=0)) == 12
+
+
 def test_past_the_budget_a_common_fault_is_not_checked_in_every_candidate(run, store):
     def interrupted(plan):
         raise KeyboardInterrupt

@@ -112,19 +112,30 @@ class _Search:
         self._deadline = time.monotonic() - meter.waited + self.budget
 
     def run(self) -> None:
-        with released(self.device):
-            builds = self._start(wave := self._opening())
-        self._try(wave, builds, is_optional=False)
-        while self._explore() or any(contest.final() for contest in self.pending) or self._verify():
+        self._open(self.pending)
+        while self._explore() or any(contest.final() for contest in self.pending) or self._verify() or self._reopen():
             pass
+
+    def _reopen(self) -> bool:
+        """Where nothing has passed, the offer that has taken a rejected default's place."""
+        unanswered = [one for one in self.pending if one.history.verdicts("rejected") and not one.outcome().winner]
+        before = sum(len(contest.history.attempts) for contest in unanswered)
+        if unanswered:
+            self._open(unanswered)
+        return sum(len(contest.history.attempts) for contest in unanswered) > before
+
+    def _open(self, contests: list[Contest]) -> None:
+        with released(self.device):
+            builds = self._start(wave := self._opening(contests))
+        self._try(wave, builds, is_optional=False)
 
     @property
     def _seconds_left(self) -> float:
         return max(0.0, self._deadline + meter.waited - time.monotonic())
 
-    def _opening(self) -> Wave:
+    def _opening(self, contests: list[Contest]) -> Wave:
         """The defaults. Other starting points come along on the cores that those leave idle."""
-        wave = {contest: list(contest.policy.defaults()) for contest in self.pending if not contest.is_abandoned}
+        wave = {contest: list(contest.policy.defaults()) for contest in contests if not contest.is_abandoned}
         wave = {contest: [one for one in wave[contest] if one not in contest.history] for contest in wave}
         wave = {contest: candidates for contest, candidates in wave.items() if candidates}
         if wave and self._seconds_left:

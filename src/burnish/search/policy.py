@@ -37,7 +37,8 @@ class HillClimb:
         self._neighbours: dict[str, Sequence[Candidate]] = {}
 
     def defaults(self) -> Sequence[Candidate]:
-        firsts = [offers[0] for offers in self._offers if offers]
+        """Each proposer's first offer that has not been rejected."""
+        firsts = [first for offers in self._offers for first in islice(filter(self._stands, offers), 1)]
         if self._history.force and all(map(self._history.calls_pytorch, firsts)):
             firsts += [start for start in self._starts if not self._history.calls_pytorch(start)][:1]
         return firsts
@@ -82,6 +83,10 @@ class HillClimb:
             elif key not in starts:
                 count += 1
         return count
+
+    def _stands(self, candidate: Candidate) -> bool:
+        verdict = self._history.verdict(candidate)
+        return verdict is None or verdict.status != "rejected"
 
     def _untried(self, candidates: Sequence[Candidate]) -> list[Candidate]:
         return [candidate for candidate in candidates if candidate not in self._history]
