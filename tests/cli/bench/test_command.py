@@ -120,8 +120,9 @@ def test_samples_come_last_and_are_the_same_for_every_shard():
     assert len({job.group for job in jobs}) == 6
 
 
-def test_the_published_results_still_open():
-    for path in (Path(__file__).parents[3] / "benchmarks/results").glob("h100-level*.json"):
+def test_the_published_results_and_a_released_versions_still_open():
+    here = Path(__file__).parent
+    for path in (here / "released.json", here.parents[2] / "benchmarks/results/h100-level2.json"):
         stored = json.loads(path.read_text())["scores"]
         assert results.document(results.read(path))["scores"]["mean"] == pytest.approx(stored["mean"])
 
