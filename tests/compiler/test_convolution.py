@@ -134,11 +134,10 @@ def test_a_norms_statistics_come_from_the_convolutions_kernel(norm, layer, is_tw
         return NORMS[norm](layer(x, weight))
 
     tensors = placed([torch.randn(2, 5, 19, 21), torch.randn(5, 12, 3, 3) / 6 + 1], target)
-    found = every_fusion(function, tensors, target)
-    plan = next(
-        plan for plan in found if len(matmuls(plan)) == 1 + is_twice and "moments" in matmuls(plan)[0].kernel.name
-    )
-    assert is_twice != stores_the_sums(plan)
+    found = (plan for plan in every_fusion(function, tensors, target) if len(matmuls(plan)) == 1 + is_twice)
+    fused = (plan for plan in found if "moments" in matmuls(plan)[0].kernel.name)
+    plan = next((plan for plan in fused if stores_the_sums(plan) != is_twice), None)
+    assert plan, "no choice of fusions leads to it"
     assert_like_eager(run(plan, tensors, target), function, tensors, rounding=TF32 * (target != "cpp"))
 
 

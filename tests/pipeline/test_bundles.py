@@ -99,7 +99,7 @@ def edit_manifest(folder, **changes):
         (lambda folder: (folder / "manifest.json").unlink(), "not a Burnish bundle"),
         (lambda folder: (folder / "manifest.json").write_text("[]"), "not a Burnish bundle"),
         (lambda folder: (folder / "manifest.json").write_bytes(b'{"for\xff'), "damaged"),
-        (lambda folder: edit_manifest(folder, version=3), "Upgrade Burnish"),
+        (lambda folder: edit_manifest(folder, version=99), "Upgrade Burnish"),
         (lambda folder: edit_manifest(folder, recipe={}), "manifest.json has changed"),
         (lambda folder: next(folder.glob("kernels/*")).write_text(""), r"\.cpp has changed"),
         (lambda folder: (folder / "report.json").unlink(), "report.json is missing"),
