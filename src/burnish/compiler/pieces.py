@@ -8,6 +8,7 @@ from functools import cached_property, lru_cache
 
 from burnish.compiler.attention import in_matmuls
 from burnish.compiler.keyed import Keyed, keyed
+from burnish.compiler.lower.recipe import Recipe
 from burnish.compiler.recipes import LIBRARY, recipes_for
 from burnish.compiler.regions import in_place_of, partition
 from burnish.compiler.rewrite import rewritten
@@ -41,14 +42,14 @@ class Pieces:
         defaults = [first if first in each and (each == largest or first == LIBRARY) else each[0] for each in rest]
         return (first, *others, *defaults[len(others) :])
 
-    def to_lower(self, recipes: Sequence[str]) -> Iterator[tuple[Call | Plan, str]]:
+    def to_lower(self, recipes: Sequence[str]) -> Iterator[tuple[Call | Plan, Recipe]]:
         """Each call that stays with PyTorch, and each plan that does not, with its recipe."""
         chosen = dict(zip(self._products, recipes, strict=False))
         for place, part in enumerate(self.parts):
-            recipe = chosen.get(place, "direct")
+            recipe = Recipe.parse(chosen.get(place, "direct"))
             if isinstance(part, Call):
                 yield part, recipe
-            elif recipe != LIBRARY:
+            elif recipe.way != LIBRARY:
                 yield part.reference, recipe
             else:
                 yield from ((inner, recipe) for inner in _cut(part.reference, part, lower_matmuls=False))

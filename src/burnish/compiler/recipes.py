@@ -9,6 +9,7 @@ from burnish.compiler.ir.node import find
 from burnish.compiler.ir.values import FLOAT, Load
 from burnish.compiler.lower import Lowering, lower
 from burnish.compiler.lower.convolution import is_matrix
+from burnish.compiler.lower.recipe import Recipe
 from burnish.compiler.lower.site import Tensor
 from burnish.compiler.lower.sweeps import Convolution
 from burnish.compiler.schedule.tiling import FULL_WIDTH
@@ -28,32 +29,38 @@ SHORTEST_SHARE = 512  # of a matmul's depth
 
 
 def recipes_for(problem: Problem) -> list[str]:
+    """As settings name them."""
     lower(problem.reference, lowering := Lowering(problem.device))
     if lowering.convolutions:
-        return _for_convolution(problem, *lowering.convolutions)
-    return _for_matmul(problem, *lowering.matmuls[0]) if lowering.matmuls else ["direct"]
+        own = _for_convolution(problem, *lowering.convolutions)
+    elif lowering.matmuls:
+        own = _for_matmul(problem, *lowering.matmuls[0])
+    else:
+        return ["direct"]
+    return [*map(str, dict.fromkeys(own)), LIBRARY]
 
 
-def _for_convolution(problem: Problem, whole: Convolution) -> list[str]:
+def _for_convolution(problem: Problem, whole: Convolution) -> list[Recipe]:
     if problem.device.kind == "cpu":
-        return ["sliding", LIBRARY]
+        return [Recipe("sliding")]
     filters = whole.shape[2].typical
     if not is_matrix(whole) or filters * whole.phases < FEWEST_FILTERS:
-        return ["summed", LIBRARY]
+        return [Recipe("summed")]
     ways = ["direct"]
     if whole.x.dtype != FLOAT or problem.precision.tf32_convolution or problem.precision.bf16:
         is_reread = whole.terms > whole.channels or whole.phases > 1
         ways.insert(0 if is_reread and whole.work > WORTH_SPLITTING else 1, "channels_last")
-    few = ["summed"] * (whole.terms <= MOST_SUMMED)
+    few = [Recipe("summed")] * (whole.terms <= MOST_SUMMED)
     if whole.phases == 1:
-        blocks = [f"{ways[0]}*{block}" for block in _blocks(whole)] if ways[0] == "channels_last" else []
-        return [*blocks, *ways, *few, LIBRARY] if filters <= NARROW else [*ways, *blocks, *few, LIBRARY]
+        plain = [Recipe(way) for way in ways]
+        blocks = [Recipe(ways[0], block=block) for block in _blocks(whole)] if ways[0] == "channels_last" else []
+        return [*blocks, *plain, *few] if filters <= NARROW else [*plain, *blocks, *few]
     # Phases side by side fill a tile that few filters would not, and let a program write whole rows.
     counts = range(len(whole.sweeps) + 1)
     widths = {count: filters * math.prod(sweep.phases for sweep in whole.sweeps[::-1][:count]) for count in counts}
     best = next((count for count in counts[1:] if widths[count] >= FULL_WIDTH), counts[-1])
     order = sorted(counts, key=lambda count: (not count, abs(count - best)))
-    return [*(f"{ways[0]}:{count}" for count in order), *(f"{way}:{best}" for way in ways[1:]), *few, LIBRARY]
+    return [*(Recipe(ways[0], count) for count in order), *(Recipe(way, best) for way in ways[1:]), *few]
 
 
 def _blocks(whole: Convolution) -> list[int]:
@@ -65,32 +72,30 @@ def _blocks(whole: Convolution) -> list[int]:
     return sorted(blocks, key=lambda block: abs(block * filters - FULL_WIDTH // 2))
 
 
-def _for_matmul(problem: Problem, a: Tensor, b: Tensor) -> list[str]:
+def _for_matmul(problem: Problem, a: Tensor, b: Tensor) -> list[Recipe]:
     def packing_cost(x: Tensor) -> int:
         sources = {load.buffer.name for load in find([x[x.anywhere]], Load)}
         return 0 if problem.frozen and sources <= set(problem.reference.weights) else product(x.shape).typical
 
     if problem.device.kind == "cpu":
         # Packing the first side transposes the result, so it must be clearly the cheaper.
-        recipes = ["packed", "packed_first"]
-        return [*(recipes if packing_cost(b) <= 2 * packing_cost(a) else reversed(recipes)), LIBRARY]
-    work = (product(a.shape) * b.shape[-2]).typical
+        recipes = [Recipe("packed"), Recipe("packed_first")]
+        return recipes if packing_cost(b) <= 2 * packing_cost(a) else recipes[::-1]
+    work, direct = (product(a.shape) * b.shape[-2]).typical, Recipe("direct")
     if a.dtype != FLOAT:
-        return ["direct", LIBRARY]
+        return [direct]
     precision, shares = problem.precision, _shares(problem, a, b)
-    shared = f":{shares}" * (shares > 1)
-    ways = ["bfloat16"] if precision.bf16 else list(dict.fromkeys([f"halves{shared}", "halves"]))
+    recipes = [Recipe("bfloat16")] if precision.bf16 else [Recipe("halves", shares), Recipe("halves")]
     if work <= WORTH_SPLITTING:
-        return ["direct", *ways, LIBRARY]
+        return [direct, *recipes]
     may_round = precision.bf16 or precision.tf32_matmul
     if work <= FEW_USES * (packing_cost(a) + packing_cost(b)):
-        ways.insert(0, "direct" if may_round else f"parts{shared}")
-    has_a_chance = "direct" not in ways and (may_round or work <= HOPELESS * WORTH_SPLITTING)
-    return [*ways, *["direct"] * has_a_chance, LIBRARY]
+        recipes.insert(0, direct if may_round else Recipe("parts", shares))
+    return [*recipes, direct] if may_round or work <= HOPELESS * WORTH_SPLITTING else recipes
 
 
-def _shares(problem: Problem, a: Tensor, b: Tensor) -> int:
-    """Of the depth, so that full tiles give every multiprocessor one."""
+def _shares(problem: Problem, a: Tensor, b: Tensor) -> int | None:
+    """Of the depth, so that full tiles give every multiprocessor one. None if it stays whole."""
     tiles = product([*a.shape[:-2], *(x.shape[-2].ceil_over(FULL_WIDTH) for x in (a, b))]).typical
     most = min(problem.device.cores // tiles, a.shape[-1].typical // SHORTEST_SHARE)
-    return 1 << max(most.bit_length() - 1, 0)
+    return 1 << (most.bit_length() - 1) if most > 1 else None

@@ -20,7 +20,7 @@ from burnish.compiler.ir.index import Axis, Coordinate, Index, product, unflatte
 from burnish.compiler.ir.nest import Matmul, Nest, Store, volume
 from burnish.compiler.ir.node import N, Node, find, replace_nodes, walk
 from burnish.compiler.ir.reducers import Reducer, State
-from burnish.compiler.ir.values import FLOAT, Const, Fallback, Load, Mask, Reduce, Scan, Value, const, position, where
+from burnish.compiler.ir.values import FLOAT, Const, Fallback, Load, Mask, Op, Reduce, Scan, Value, position, where
 from burnish.compiler.schedule.tiling import Schedule, Tilings
 
 LARGE_OPERAND = 1 << 21  # elements; it would leave the cache before it is read again
@@ -258,11 +258,12 @@ class _Builder:
         var = self._var("checked", FLOAT, node.free)
         again = _Job(node.free, (node.exact,), lambda known: [Assign((var,), (_resolved(node.exact, known),))])
         body.append(Assign((var,), (_resolved(node.fast, known),)))
-        safe = _resolved(node.safe, known)
-        if safe.dtype == FLOAT:  # one addition for each element is the cheapest test of them all
-            total = self._var("total", FLOAT, frozenset())
-            body.append(Fold(total, "add", safe, safe.free, frozenset()))
-            safe = abs(total) < math.inf
+        match safe := _resolved(node.safe, known):
+            # Terms are finite if their sum is. That costs one addition for each, and ptxas has miscompiled their tests.
+            case Op("lt", (Op("abs", (terms,)), Const(math.inf))):
+                total = self._var("total", FLOAT, frozenset())
+                body.append(Fold(total, "add", terms, terms.free, frozenset()))
+                safe = abs(total) < math.inf
         body.append(When(~safe, tuple(self.block([again], inside, dict(known)))))
         return (var,)
 
@@ -281,7 +282,7 @@ class _Builder:
         is_last = Mask.of([Index.of(axis) - tiling.start - (tiling.tile - 1)])
         ends = tuple(self._var("last", var.dtype, var.free) for var in carry) if tiling.tile > 1 else vars
         for end, var in zip(ends, vars, strict=True) if tiling.tile > 1 else ():
-            body.append(Fold(end, "add", where(is_last, var, const(0, var.dtype)), node.axes, frozenset()))
+            body.append(Fold(end, "add", where(is_last, var, 0), node.axes, frozenset()))
         body.append(Assign(carry, ends))
         return vars
 

@@ -274,7 +274,7 @@ class Part(Value):
 
 @dataclass(frozen=True, eq=False)
 class Fallback(Value):
-    """`fast` where `safe` is true, or is a finite float. Only other tiles compute `exact`, which is always right."""
+    """`fast` in a tile where `safe` is true throughout. Only other tiles compute `exact`, which is always right."""
 
     safe: Value
     fast: Value

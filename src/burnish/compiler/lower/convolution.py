@@ -7,6 +7,7 @@ only every so many elements of a row. "channels_last*4" joins four neighbours of
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import islice
@@ -21,6 +22,7 @@ from burnish.compiler.lower.matmul import permitted, prologue
 from burnish.compiler.lower.movement import read_padded
 from burnish.compiler.lower.narrowing import sampled_unscale, to_half, unscale_for
 from burnish.compiler.lower.operands import SHORTEST_DEPTH
+from burnish.compiler.lower.recipe import Recipe
 from burnish.compiler.lower.site import ONE, Lowering, Point, Rules, Site, Tensor, require
 from burnish.compiler.lower.sliding import sliding
 from burnish.compiler.lower.sweeps import Convolution, Sweep, Transposed
@@ -89,15 +91,13 @@ def _turned(filters: Tensor, sweeps: Sequence[Sweep]) -> tuple[Tensor, tuple[Swe
     return filters.reindexed((groups, count, channels, *sizes), source), tuple(map(turned, sweeps))
 
 
-def _arranged(whole: Convolution, recipe: str) -> tuple[str, Convolution]:
+def _arranged(whole: Convolution, recipe: Recipe) -> tuple[str, Convolution]:
     """The way that a recipe names, and the convolution as that is to see it."""
-    recipe, _, block = recipe.partition("*")
-    way, _, joined = recipe.partition(":")
-    if way == "summed" or not (is_matrix(whole) or way == "sliding"):
+    if recipe.way == "summed" or not (is_matrix(whole) or recipe.way == "sliding"):
         return "summed", whole
-    if block:
-        whole = whole.blocked(int(block), multiple=max(1, VECTOR // _aligned(whole.channels)))
-    return way, whole.joined(int(joined or 0))
+    if recipe.block:
+        whole = whole.blocked(recipe.block, multiple=max(1, VECTOR // _aligned(whole.channels)))
+    return recipe.way, whole.joined(recipe.count or 0)
 
 
 def _aligned(channels: int) -> int:
@@ -232,7 +232,7 @@ def checked(lowering: Lowering, whole: Convolution, at: Point, sums: Value, fact
     exact = _total(reducer, [depth], rounded(element) * rounded(whole.filters[(*at[1:3], channel, *weights)]))
     is_own = Mask.of(margin for a, b in zip(phases, at[4::2], strict=True) for margin in (a - b, b - a))
     exact = _total(SUM, steps, where(is_own, exact, 0))
-    return Fallback(sums, sums * factor, exact)
+    return Fallback(abs(sums) < math.inf, sums * factor, exact)
 
 
 def _unscales(lowering: Lowering, filters: Tensor) -> Tensor:

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
 
 from burnish.compiler.ir.index import Index
 from burnish.compiler.ir.node import find
-from burnish.compiler.ir.reducers import SUM, Contraction
+from burnish.compiler.ir.reducers import SUM, Contraction, Reducer
 from burnish.compiler.ir.values import FLOAT, Fallback, Load, Lookup, Reduce, Value, narrow, op, where
 from burnish.compiler.lower.halves import product_of_halves
 from burnish.compiler.lower.movement import read_padded
@@ -26,7 +25,7 @@ SMALLEST_IN_PARTS = 2.0**-100  # the low part of anything much smaller would be 
 
 # Both operands are indexed [*batch, line, depth]: `b` is held transposed, so that the two sides are alike.
 Product = Callable[[Point], Value]
-Recipe = Callable[[Lowering, Tensor, Tensor], Product]
+Way = Callable[[Lowering, Tensor, Tensor], Product]
 
 
 def panel_width(device: Device) -> int:
@@ -50,7 +49,7 @@ def addmm(site: Site, bias: Tensor | None, a: Tensor, b: Tensor, beta: Any = 1, 
     require(site.dtype.is_floating_point and a.dtype == b.dtype == site.dtype and alpha != 0)
     lowering, b = site.lowering, b.transposed()
     lowering.matmuls.append((a, b))
-    product = _recipe(lowering, a, b)(lowering, a, b)
+    product = _product(lowering, a, b)
     at = lowering.axes.over(site.shape)
     value = product(at) * alpha
     if bias is not None and beta != 0:
@@ -58,13 +57,13 @@ def addmm(site: Site, bias: Tensor | None, a: Tensor, b: Tensor, beta: Any = 1, 
     return lowering.add((lowering.temporary("product", site.shape, site.dtype), at, value))[0]
 
 
-def _recipe(lowering: Lowering, a: Tensor, b: Tensor) -> Recipe:
-    if lowering.recipe == "packed" and a.shape[-2] is ONE and _is_matrix(b):
-        return _packed  # the microkernel streams packed weights faster than a reduction reads plain ones
+def _product(lowering: Lowering, a: Tensor, b: Tensor) -> Product:
+    way, shares = lowering.recipe.way, lowering.recipe.count
+    if way == "packed" and a.shape[-2] is ONE and _is_matrix(b):
+        return _packed(lowering, a, b)  # the microkernel streams packed weights faster than a reduction reads them
     if not (_is_matrix(a) and _is_matrix(b)):
-        return _summed
-    way, _, shares = lowering.recipe.partition(":")
-    return partial(_in_shares, RECIPES[way], int(shares)) if shares else RECIPES[way]
+        return _contracted(lowering, a, b, SUM)
+    return _in_shares(lowering, a, b, WAYS[way], shares) if shares else WAYS[way](lowering, a, b)
 
 
 def _is_matrix(x: Tensor) -> bool:
@@ -72,17 +71,13 @@ def _is_matrix(x: Tensor) -> bool:
     return all(position.free & x[x.anywhere].free for position in x.anywhere[-2:])
 
 
-def _contracted(lowering: Lowering, a: Tensor, b: Tensor, reducer: Any) -> Product:
+def _contracted(lowering: Lowering, a: Tensor, b: Tensor, reducer: Reducer) -> Product:
     def product(at: Point) -> Value:
         (depth,) = lowering.axes.over(a.shape[-1:])
         term = a[(*at[:-1], depth)] * b[(*at[:-2], at[-1], depth)]
         return Reduce(reducer, depth.free, (term,)).parts[0] if depth.free else term
 
     return product
-
-
-def _summed(lowering: Lowering, a: Tensor, b: Tensor) -> Product:
-    return _contracted(lowering, a, b, SUM)
 
 
 def _direct(lowering: Lowering, a: Tensor, b: Tensor) -> Product:
@@ -135,22 +130,22 @@ def _parts(lowering: Lowering, a: Tensor, b: Tensor) -> Product:
         left, right = split(a[(*at[:-1], depth)]), split(b[(*at[:-2], at[-1], depth)])
         term = left[1] * right[0] + left[0] * right[1] + left[0] * right[0]
         (sums,) = Reduce(Contraction("add", FLOAT, is_tf32=True), depth.free, (term,)).parts
-        return Fallback(sums, sums, _contracted(lowering, a, b, Contraction("add", FLOAT))(at))
+        return Fallback(abs(sums) < math.inf, sums, _contracted(lowering, a, b, Contraction("add", FLOAT))(at))
 
     return product
 
 
-def _in_shares(recipe: Recipe, count: int, lowering: Lowering, a: Tensor, b: Tensor) -> Product:
+def _in_shares(lowering: Lowering, a: Tensor, b: Tensor, way: Way, count: int) -> Product:
     """A matmul for each share of the depth, with its own scales and its own check, and then their sum."""
     a, b = in_shares(_operand(lowering, a), count), in_shares(_operand(lowering, b), count)
     shape = (*a.shape[:-1], b.shape[-2])
-    shares = lowering.store(Tensor(shape, FLOAT, recipe(lowering, a, b)), lowering.temporary("shares", shape, FLOAT))
+    shares = lowering.store(Tensor(shape, FLOAT, way(lowering, a, b)), lowering.temporary("shares", shape, FLOAT))
     lowering.keep_last_apart()
     (sums,) = lowering.reduce("sums", SUM, shape, [len(shape) - 3], lambda at: (shares[at],))
     return lambda at: sums[(*at[:-2], ZERO, *at[-2:])]
 
 
-RECIPES: dict[str, Recipe] = {
+WAYS: dict[str, Way] = {
     "direct": _direct,
     "packed": _packed,
     "packed_first": _packed_first,

@@ -16,6 +16,7 @@ from burnish.compiler.ir.nest import Axes, Nest, Store
 from burnish.compiler.ir.node import find
 from burnish.compiler.ir.reducers import Reducer, State
 from burnish.compiler.ir.values import EVERYWHERE, Buffer, Load, Reduce, Value
+from burnish.compiler.lower.recipe import Recipe
 from burnish.core.device import Device
 from burnish.core.precision import Precision
 
@@ -95,7 +96,7 @@ class Lowering:
 
     device: Device
     precision: Precision = field(default_factory=Precision)
-    recipe: str = "direct"  # how matmuls and convolutions are done
+    recipe: Recipe = field(default_factory=Recipe)
     axes: Axes = field(default_factory=Axes)
     nests: list[Nest] = field(default_factory=list)
     apart: set[str] = field(default_factory=set)  # the nests whose purpose is to store, and that must not be fused
