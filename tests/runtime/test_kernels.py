@@ -13,6 +13,7 @@ from burnish.core.errors import BuildError, BurnishError
 from burnish.core.plan import Launch
 from burnish.runtime import gpu
 from burnish.runtime.cpp import build as build_library
+from burnish.runtime.triton_worker import built as built_kernel
 from burnish.runtime.triton_worker import compile_job
 
 CPP = Target("cpp", "cpu")
@@ -73,14 +74,17 @@ def test_compiled_code_has_wide_loads_and_only_the_assertions_asked_for_even_aft
     assert code["ttir"].count("tt.assert") == 1
 
 
-def test_what_a_worker_built_is_found_even_after_tritons_cache_was_moved(monkeypatch, tmp_path):
+def test_what_a_worker_built_is_what_runs_even_after_tritons_environment_has_changed(monkeypatch, tmp_path):
     plan = launching(triton("found", "a, b", "tl.store(b, tl.load(a))"))
-    runtime.build(plan, H100)
-    hits = []
-    monkeypatch.setattr("triton.knobs.compilation.listener", lambda cache_hit, **_: hits.append(cache_hit))
+    job = gpu.job_for(plan.steps[0], plan, H100)
+    cubin = Path(gpu.build(job, H100)["cubin"])
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
-    compile_job(gpu.job_for(plan.steps[0], plan, H100))
-    assert (hits, os.environ["TRITON_CACHE_DIR"]) == ([True], str(tmp_path))
+    monkeypatch.setenv("TRITON_DISABLE_LINE_INFO", "1")
+    assert built_kernel(job).kernel == cubin.read_bytes()
+    assert os.environ["TRITON_CACHE_DIR"] == str(tmp_path)
+    judged = cubin.read_bytes()
+    cubin.unlink()
+    assert built_kernel(job).kernel not in (judged, b""), "it is compiled again, and that environment matters"
 
 
 def test_a_library_is_built_once_and_again_when_it_is_damaged():

@@ -41,7 +41,7 @@ def bench_table(suite: Suite) -> RenderableType:
         parts += map(Text, ["Furthest above their floors:", *furthest])
     parts.append(text.table(("", ">"), _figures(scores)))
     search = text.duration(sum(each.search_seconds for each in suite.results))
-    walls = " + ".join(text.duration(run.seconds) for run in suite.runs)
+    walls = " + ".join(text.duration(run.seconds) for run in suite.runs) or "none"
     parts.append(Text(f"Wall time: {walls}. Search, summed over the problems: {search}."))
     if held := sum((Counter(each.card_seconds) for each in suite.results), Counter[str]()):
         parts.append(Text(f"The card was held for: {', '.join(f'{stage} {held[stage]:.0f} s' for stage in held)}."))

@@ -16,11 +16,11 @@ import torch
 from burnish.core.device import Device
 from burnish.core.errors import BuildError
 from burnish.core.plan import Launch, Plan, digest
-from burnish.runtime import limits
+from burnish.runtime import limits, triton_worker
 from burnish.runtime.cache import entry, read, replacing
 from burnish.runtime.environment import without_secrets
 from burnish.runtime.triton_pool import pool
-from burnish.runtime.triton_worker import Job, caching_in, compile_job, explain
+from burnish.runtime.triton_worker import Job, caching_in, explain
 
 _TYPES = {
     torch.bool: "u1",
@@ -102,7 +102,7 @@ def warm_up() -> None:
 def load(job: Job, device: Device) -> tuple[Callable[..., None], Any]:
     """The launcher of a kernel on the card, and Triton's `CompiledKernel`, which must be kept as long as it is."""
     try:
-        compiled = compile_job(job)
+        compiled = triton_worker.built(job)
     except Exception as error:
         raise BuildError(f"Kernel {job.name} did not compile: {explain(error)}") from None
     limits.check_shared(job.name, compiled.metadata.shared, device)

@@ -6,6 +6,7 @@ Run as a script, it serves one JSON job a line. It imports neither PyTorch nor B
 from __future__ import annotations
 
 import contextlib
+import hashlib
 import json
 import os
 import signal
@@ -17,6 +18,7 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 _SWITCHING = threading.RLock()
+_BUILT = "built"
 
 
 class Job(NamedTuple):
@@ -47,23 +49,52 @@ def caching_in(folder: str) -> Iterator[None]:
 
 
 def compile_job(job: Job) -> Any:
+    """Triton's `CompiledKernel`. What `built` gives for the job from now on, in any process."""
     import triton
     from triton.backends.compiler import GPUTarget
+
+    with caching_in(job.cache):
+        compiled = triton.compile(_source(job), target=GPUTarget("cuda", job.capability, 32), options=_options(job))
+        _index(job).put_group(_BUILT, compiled.metadata_group)
+    return compiled
+
+
+def built(job: Job) -> Any:
+    """The very machine code that was last compiled for the job, if there is any.
+
+    Triton's own key depends on the environment, which Inductor changes when it first runs. A process that looked
+    there might compile again, while it holds the card, and run other code than was judged.
+    """
+    from triton.compiler import CompiledKernel
+
+    with caching_in(job.cache):
+        index = _index(job)
+        files = index.get_group(_BUILT) or {}
+    if {".json", ".cubin"} <= {Path(name).suffix for name in files}:
+        return CompiledKernel(_source(job), files, index.key)
+    return compile_job(job)
+
+
+def _source(job: Job) -> Any:
     from triton.compiler import ASTSource
 
     function = getattr(load_module(job.path), job.name)
     if len(function.arg_names) != len(job.types):
         raise TypeError(f"it takes {len(function.arg_names)} arguments, and its launch gives {len(job.types)}")
     aligned = {(index,): [["tt.divisibility", 16]] for index, kind in enumerate(job.types) if kind.startswith("*")}
-    source = ASTSource(function, dict(zip(function.arg_names, job.types, strict=True)), attrs=aligned)
-    options = {
-        "num_warps": job.warps,
-        "num_stages": job.stages,
-        "debug": b"device_assert" in Path(job.path).read_bytes(),
-        "sanitize_overflow": False,
-    }
-    with caching_in(job.cache):
-        return triton.compile(source, target=GPUTarget("cuda", job.capability, 32), options=options)
+    return ASTSource(function, dict(zip(function.arg_names, job.types, strict=True)), attrs=aligned)
+
+
+def _options(job: Job) -> dict[str, Any]:
+    debug = b"device_assert" in Path(job.path).read_bytes()
+    return {"num_warps": job.warps, "num_stages": job.stages, "debug": debug, "sanitize_overflow": False}
+
+
+def _index(job: Job) -> Any:
+    from triton.runtime import cache
+
+    key = json.dumps([job, _options(job), cache.triton_key()])  # the path is named after the source
+    return cache.get_cache_manager(hashlib.sha256(key.encode()).hexdigest())
 
 
 def explain(error: BaseException) -> str:

@@ -18,12 +18,14 @@ def run(pool, folder, needs):
 
 
 def test_problems_overlap_as_far_as_memory_allows(tmp_path):
-    needs = {"meets": 4, "meets greedy": 4, "large": 7, "also large": 7, "too large": 50, "small": 1}
+    needs = {"too large": 50, "meets": 7, "meets greedy": 7, "large": 9, "also large": 9, "small": 1}
     with Pool(COMMAND, Limits(workers=2, memory=10, seconds=120)) as pool:
         results = run(pool, tmp_path, needs)
     assert results["meets"].notes == ("meets greedy",)
     assert results["meets greedy"].notes == (), "it ran out of memory in company, so it ran again alone"
     assert results["too large"].notes == ()
+    assert list(results)[-2:] == ["too large", "meets greedy"], "those that run alone hold nobody up"
+    assert results["too large"].kernels == results["meets greedy"].kernels, "and have one worker"
     assert "also large" not in results["large"].notes
     workers = {result.kernels for result in results.values()}
     assert len(workers) == 2

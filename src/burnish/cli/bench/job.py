@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
-from typing import Generic, TypeVar
+from typing import ClassVar, Generic, TypeVar
 
 from burnish import pipeline
 from burnish.checker.options import Options
@@ -22,6 +22,7 @@ class Task(Generic[Outcome]):
     _: KW_ONLY
     memory: float | None = None  # bytes; infinite to run alone. Without it, the worker answers with an estimate.
     is_last: bool = True  # of its problem, so the worker may let go of that
+    kept: ClassVar[float] = 1.0  # the share of its memory that it may keep while others have the device
 
     @property
     def group(self) -> object:
@@ -38,6 +39,7 @@ class Job(Task[Result]):
 
     options: pipeline.Options
     variant: str = ""
+    kept: ClassVar[float] = 0.4  # the example, the runner's copy or the baselines' CUDA graphs, but no draw or truth
 
     @property
     def group(self) -> object:

@@ -1,8 +1,9 @@
 """Long-lived worker processes that share one device.
 
 While one problem holds the device, the others trace and compile. A problem is admitted when its estimated memory
-fits beside those that are running, in the order of asking, so that a large one cannot starve. The jobs of one group
-go to one worker, one after another, so that what it compiled for the first serves the rest.
+fits beside those that are running, in the order of asking, so that a large one cannot starve. Those that need the
+whole device come last, with one worker left. The jobs of one group go to one worker, one after another, so that what
+it compiled for the first serves the rest.
 """
 
 from __future__ import annotations
@@ -101,6 +102,7 @@ class Pool:
         self._queue: deque[Job] = deque()  # the next job of each group
         self._later: dict[object, deque[Job]] = {}  # the rest, by group
         self._sized: dict[Worker, Job] = {}  # waiting for memory, oldest first
+        self._lonely: deque[Job] = deque()  # waiting for all the others to end
 
     def __enter__(self) -> Pool:
         return self
@@ -118,7 +120,10 @@ class Pool:
             self._later.setdefault(job.group, deque()).append(job)
         memory = None if self._limits.workers > 1 else math.inf
         self._queue.extend(self._next(group, memory) for group, later in self._later.items() if later)
-        while self._queue or self._sized or self._busy():
+        while self._queue or self._sized or self._lonely or self._busy():
+            if not (self._queue or self._sized or self._busy()):
+                self._keep_one_worker()
+                self._queue.append(self._lonely.popleft())
             self._hand_out()
             self._admit()
             connection.wait([worker.pipe for worker in self._busy()], _POLL_SECONDS)
@@ -132,6 +137,11 @@ class Pool:
 
     def _busy(self) -> list[Worker]:
         return [worker for worker in self._workers if worker.job]
+
+    def _keep_one_worker(self) -> None:
+        """Even an idle one has memory on the device."""
+        while len(self._workers) > 1:
+            self._workers.pop().stop()
 
     def _hand_out(self) -> None:
         while self._queue and (worker := self._free_worker()):
@@ -154,13 +164,13 @@ class Pool:
 
     def _admit(self) -> None:
         for worker, job in list(self._sized.items()):
-            running = self._running()
-            if running and sum(running.values()) + (job.memory or 0) > self._limits.memory:
+            running = [*self._running().values()]
+            if running and _peak([*running, job]) > self._limits.memory:
                 return
             self._start(worker, self._sized.pop(worker))
 
-    def _running(self) -> dict[Worker, float]:
-        return {each: each.job.memory for each in self._workers if each.job and each.job.memory is not None}
+    def _running(self) -> dict[Worker, Job]:
+        return {each: each.job for each in self._workers if each.job and each.job.memory is not None}
 
     def _start(self, worker: Worker, job: Job) -> None:
         running = self._running()
@@ -173,16 +183,27 @@ class Pool:
         assert worker.job
         job, worker.job = worker.job, None
         if not isinstance(answer, Answer):
-            self._sized[worker] = replace(job, memory=answer)
+            if answer > self._limits.memory:
+                self._lonely.append(replace(job, memory=math.inf))
+            else:
+                self._sized[worker] = replace(job, memory=answer)
             return None
         if answer.spent:
             self._workers.remove(worker)
             worker.stop()
         if answer.crowded and worker.had_company:
-            self._queue.append(replace(job, memory=math.inf))
+            self._lonely.append(replace(job, memory=math.inf))
             return None
         if not job.is_last and answer.spent:
             self._queue.appendleft(self._next(job.group, job.memory))
         elif not job.is_last:
             self._start(worker, self._next(job.group, job.memory))
         return answer.result
+
+
+def _peak(jobs: Sequence[Job]) -> float:
+    """Only the one that holds the device needs all of its memory."""
+    needs = [(job.memory or 0.0, job.kept) for job in jobs]
+    if any(math.isinf(memory) for memory, _ in needs):
+        return math.inf
+    return sum(memory * kept for memory, kept in needs) + max(memory * (1 - kept) for memory, kept in needs)
