@@ -216,6 +216,15 @@ def test_sixteen_bits_are_rounded_where_the_model_rounds():
     assert rewritten(Model(lambda x: x.tanh().amax(1)).problem(x)).rules == ("extremes",)
 
 
+def test_the_moments_of_a_sixteen_bit_group_norm_stay_in_float32():
+    _, shape, weights, function, _ = CASES["pooled norm"]
+    model, x = Model(function, *weights).half(), (torch.randn(shape) * 400).half()
+    problem, tensors = model.problem(x), [x, *model.weights]
+    assert rewritten(problem).rules == ("extremes",)
+    for results in (evaluated(rewritten(problem).plan, tensors), run(default(problem, ("extremes",)), tensors, "cpp")):
+        torch.testing.assert_close(list(results), [model(x)], rtol=2e-3, atol=2e-3)
+
+
 def test_sizes_that_vary_are_left_alone():
     batch = Symbol("batch", 2, 64, 32)
     tensors = torch.randn(32, 48), torch.randn(48, 64)

@@ -33,7 +33,7 @@ def _cost(value: Value, device: str) -> float:
     launch = _LAUNCH[device]
     if value.kind == "slice" and value.operands[0].kind in PRODUCTS:  # it must be stored, and read by another kernel
         return launch + 2 * value.elements
-    if value.is_view or value.kind == "clone":
+    if value.is_view or value.kind in ("clone", "_to_copy"):
         return 0.01
     if value.kind in PRODUCTS:
         stored = [operand for operand in value.operands if _is_computed(operand)]

@@ -87,6 +87,9 @@ class Value:
     def contiguous(self) -> Value:
         return self.then("clone.default", memory_format=torch.contiguous_format)
 
+    def cast(self, dtype: torch.dtype) -> Value:
+        return self if self.spec.dtype == dtype else self.then("_to_copy.default", dtype=dtype)
+
     def at_rank(self, rank: int) -> Value:
         return self.reshaped((1,) * (rank - len(self.shape)) + self.shape)
 

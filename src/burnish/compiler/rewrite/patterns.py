@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
 from burnish.compiler.rewrite.graph import Term, Value
 
 MATMULS = {
@@ -168,8 +170,8 @@ class GroupNorm:
 
     @property
     def moments(self) -> list[Value]:
-        """The variance and the mean of each channel."""
-        return _moments(self.x, range(2, len(self.x.shape)))
+        """The variance and the mean of each channel. They are float32, as in PyTorch: 16 bits would overflow."""
+        return _moments(self.x.cast(torch.float32), range(2, len(self.x.shape)))
 
     def applied(self, pooled: Value) -> Value:
         """To something else with the same samples and channels."""
@@ -178,7 +180,7 @@ class GroupNorm:
         between, mean = _moments(means, [2])
         factor = (within.then("mean.dim", (2,), True) + between + self.eps).then("rsqrt.default")
         normal = pooled.reshaped((*grouped, math.prod(pooled.shape[2:]))).then("sub.Tensor", mean) * factor
-        return normal.reshaped(pooled.shape) * self.weight + self.bias
+        return (normal.reshaped(pooled.shape) * self.weight + self.bias).cast(pooled.spec.dtype)
 
 
 def _moments(x: Value, dims: range | list[int]) -> list[Value]:
