@@ -4,6 +4,7 @@ import random
 import warnings
 from collections import Counter
 from dataclasses import replace
+from functools import reduce
 
 import torch
 import torch.nn.functional as F
@@ -142,6 +143,18 @@ def test_a_group_norm_keeps_the_copy_that_it_needs():
     rewriting = rewritten(model.problem(x))
     assert rewriting.rules == ("drop",)
     torch.testing.assert_close(evaluated(rewriting.plan, [x]), [model(x)])
+
+
+def test_a_long_recurrence_is_reordered_a_few_links_at_a_time():
+    model = Model(lambda x, w: reduce(torch.mm, [w] * 20, x), (16, 16))
+    parts = partition(model.problem(torch.randn(256, 16)).reference, CPU, frozen=True)
+    assert [len(part.reference.steps) for part in parts] == [8, 8, 4]
+
+
+def test_many_siblings_make_a_few_equal_regions():
+    model = Model(lambda x, *heads: [x @ head for head in heads], *[(256, 2)] * 17)
+    parts = partition(model.problem(torch.randn(256, 256)).reference, CPU, frozen=True)
+    assert sorted(Counter((len(part.writes), part.reference.key) for part in parts).values()) == [1, 2]
 
 
 def test_the_compiled_chains_are_right():
