@@ -62,6 +62,17 @@ def test_autocast_is_handed_over_where_it_is_within_the_permission(judges, faste
         assert not result.fallbacks and Precision.current() == before and not torch.is_autocast_enabled(device)
 
 
+@pytest.mark.parametrize("winner", ["eager autocast", "torch.compile autocast"])
+def test_a_replaced_weight_that_needs_gradients_gets_no_autocast(judges, fastest, winner):
+    fastest(winner)
+    model, x = nn.Linear(64, 32, bias=False).requires_grad_(False), torch.randn(16, 64)
+    fast = pipeline.run(model, (x,), None, Options(0, precision="bf16"), judge=judges("cpu"))
+    assert fast.report.winner == winner
+    model.weight = nn.Parameter(torch.randn(32, 64))
+    with torch.enable_grad(), pytest.warns(burnish.FallbackWarning, match="gradients"):
+        assert_close(fast(x), model(x))
+
+
 @pytest.mark.parametrize("is_benchmark", [False, True])
 def test_storing_bfloat16_counts_in_a_benchmark_and_is_never_handed_over(judges, fastest, is_benchmark):
     class Model(nn.Linear):

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from burnish.capture import Interceptor, Piece, Pieces, Scope, State, autocast, compiled
 from burnish.capture.split import Function
@@ -26,9 +26,7 @@ UNSEEN = (
 
 class UnderDynamo:
     _interceptor: Interceptor
-
-    def __init__(self, model: Callable[..., Any]) -> None:
-        self._weights = [weakref.ref(tensor) for tensor in State(model).tensors.values()]
+    needs_gradients: Callable[[], bool]
 
     def __call__(self, tensors: Sequence[Tensor], args: tuple[Any, ...], kwargs: dict[str, Any], miss: Miss) -> Any:
         return self._interceptor(args, kwargs, miss)
@@ -37,16 +35,12 @@ class UnderDynamo:
         """The calls that checked it must not use up the tracing that the user's calls are allowed."""
         self._interceptor.renew()
 
-    def needs_gradients(self) -> bool:
-        """A quick answer. Dynamo's own guards catch a weight that has been replaced since."""
-        return any(getattr(weight(), "requires_grad", False) for weight in self._weights)
-
 
 class DynamoEngine(UnderDynamo):
     """Each graph that Dynamo finds is looked up among the recipe's. `pieces` may hold those of an earlier capture."""
 
     def __init__(self, model: Callable[..., Any], recipe: Recipe, pieces: Pieces | None = None) -> None:
-        super().__init__(model)
+        self.needs_gradients = _gradient_test(model, asks_modules=False)  # `_bind` hears of a replaced weight
         self._recipe = recipe
         self._pieces = pieces or Pieces(model, recipe.frozen, self._bind, nullcontext)
         self._interceptor = self._pieces.interceptor
@@ -97,7 +91,7 @@ def _live(graph: Graph, device: Device) -> Function:
 
 class CompileEngine(UnderDynamo):
     def __init__(self, model: Callable[..., Any], baseline: Baseline, compiling: Scope = nullcontext) -> None:
-        super().__init__(model)
+        self.needs_gradients = _gradient_test(model)
         self._model, self._baseline = model, baseline
         self._interceptor = compiled(model, baseline.mode, baseline.freezing, compiling=compiling)
 
@@ -111,16 +105,28 @@ class EagerEngine:
 
     def __init__(self, model: Callable[..., Any]) -> None:
         self._model = model
-        self._weights = [weakref.ref(tensor) for tensor in State(model).tensors.values()]
+        self.needs_gradients = _gradient_test(model)
 
     def __call__(self, tensors: Sequence[Tensor], args: tuple[Any, ...], kwargs: dict[str, Any], miss: Miss) -> Any:
         return self._model(*args, **kwargs)
 
-    def needs_gradients(self) -> bool:
-        return any(getattr(weight(), "requires_grad", False) for weight in self._weights)
-
     def refresh(self) -> None:
         pass
+
+
+def _gradient_test(model: Callable[..., Any], asks_modules: bool = True) -> Callable[[], bool]:
+    """Whether any weight needs gradients. Asking the modules is slower, and finds a parameter that was replaced."""
+    state = State(model)
+    modules = [value for value in state.values if asks_modules and isinstance(value, nn.Module)]
+    inner = {id(child) for module in modules for child in module.children()}
+    outermost = [weakref.ref(module) for module in modules if id(module) not in inner]
+    known = [weakref.ref(tensor) for tensor in state.tensors.values()]
+
+    def weights() -> Iterator[Tensor | None]:
+        yield from (weight() for weight in known)
+        yield from (each for found in outermost if (module := found()) is not None for each in module.parameters())
+
+    return lambda: any(weight is not None and weight.requires_grad for weight in weights())
 
 
 def baseline_model(model: Callable[..., Any], recipe: Recipe) -> Callable[..., Any]:
