@@ -38,11 +38,12 @@ def test_optimize_saves_a_bundle_that_computes_the_same(burnish, problem, tmp_pa
 
 def test_profile(burnish, problem, tmp_path, device):
     (tmp_path / "profile.json").write_text('{"format": "burnish profile 1"}')
-    result = burnish("profile", problem(), "--live", "--device", device, "--out", tmp_path / "profile.json")
+    flags = "--live", "--precision", "bf16", "--device", device
+    result = burnish("profile", problem(), *flags, "--out", tmp_path / "profile.json")
     assert result.exit_code == 0, result.stderr
     assert "softmax" in result.stdout and "roofline" in result.stdout
     saved = json.loads((tmp_path / "profile.json").read_text())
-    assert not saved["frozen"]
+    assert not saved["frozen"] and saved["precision"] == "bf16" and "bf16" in result.stdout
     assert saved["entries"][0]["bytes"] == 4 * (50 + 2 * 30 * 50)
 
 

@@ -50,6 +50,7 @@ class Profile:
     launch_bound: bool  # whether starting operators takes longer than their work
     entries: tuple[Entry, ...]  # the largest share first
     notes: tuple[str, ...] = ()
+    precision: str = "match"
 
 
 @dataclass(frozen=True)
@@ -92,6 +93,7 @@ def profile(
         launch_bound=whole - working > working,
         entries=tuple(sorted(entries, key=lambda entry: -entry.share)),
         notes=tuple(captured.notes),
+        precision=precision,
     )
 
 

@@ -107,7 +107,7 @@ class Survey:
         """The pieces that are offered, the largest possible gain first, in the model as its solutions leave it."""
         solutions, limits = self.solutions(store), ceilings(self._device, store)
         offered = [piece for piece in self.pieces if piece.places[0][1].is_offered or piece in solutions]
-        tell(Progress("agent", f"timing {len(offered)} regions"))
+        tell(Progress("agent", f"timing {len(offered)} region{'s' * (len(offered) != 1)}"))
         times = {piece: found for piece in offered if (found := self._times(piece, judge))}
         unaided = {piece: seconds for piece, (_, seconds) in times.items()}
         solved = {piece: times[piece][0] / speedup(solutions[piece][0]) for piece in times if piece in solutions}

@@ -96,7 +96,7 @@ def _completed(
     scope = "" if options.rewrites else "without rewrites"
     tasks = tasks_of(known.cuts, device, options.frozen, options.precision)
     tasks = [replace(task, scope=scope) for task in tasks if task.problem.reference.key not in known.reports]
-    tell(Progress("search", f"{len(tasks)} distinct regions", 0.0))
+    tell(Progress("search", f"{len(tasks)} distinct region{'s' * (len(tasks) != 1)}", 0.0))
     if judge is None:
         found = {task.problem.key: Outcome(None, reason="No kernel can be built here.") for task in tasks}
     else:

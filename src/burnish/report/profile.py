@@ -26,7 +26,7 @@ def profile_table(profile: Profile) -> RenderableType:
         f"{text.duration(profile.floor_seconds)}. It is {bound or 'not launch-bound'}."
     )
     return Group(
-        Text(f"{profile.device}, {text.mode(profile.frozen)}", style="bold"),
+        Text(f"{profile.device}, {text.mode(profile.frozen, profile.precision)}", style="bold"),
         text.table(_HEADERS, map(_row, profile.entries)),
         Text(_LEGEND, style="dim"),
         Text(whole, style="bold"),
