@@ -69,6 +69,8 @@ class Values(Writer):
     def _value(self, root: Value) -> str:
         """Prints what has not been printed yet, and gives the name or text of the result."""
         if isinstance(root, Const):
+            if repr(root.value) == "-0.0":  # Triton drops the sign of that literal
+                return "tl.full([], 0x80000000, tl.uint32).to(tl.float32, bitcast=True)"
             return f"tl.full([], {literal(root)}, {type_of(root.dtype)})"
 
         def unknown(node: Node) -> Iterable[Node]:
