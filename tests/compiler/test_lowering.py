@@ -226,6 +226,7 @@ CASES = {
             F.interpolate(x, (14, 5), mode="nearest-exact"),
             F.interpolate(x[0], scale_factor=41),  # in float32, 41 * (1 / 41) < 1
             F.interpolate(x[None], scale_factor=1.7),
+            F.interpolate(x.abs().byte(), (7, 8)),
         ],
         lambda: [floats(2, 3, 5, 3).to(memory_format=torch.channels_last)],
     ),
@@ -243,7 +244,15 @@ CASES = {
         lambda: [floats(13, 7), floats(13, 7), ints(13, low=0, high=7)],
     ),
     "ends_of_the_range": (
-        lambda x: [x == torch.finfo().min, x >= torch.finfo().max, x == torch.finfo().tiny, 1 / (x + 0), x * 2**63 > 1],
+        lambda x: [
+            x == torch.finfo().min,
+            x >= torch.finfo().max,
+            x == torch.finfo().tiny,
+            1 / (x + 0),
+            x * 2**63 > 1,
+            F.softplus(x, 2),
+            1 / F.pad(x, (1, 1), value=-0.0),
+        ],
         lambda: [torch.tensor([torch.finfo().min, torch.finfo().max, torch.finfo().tiny, -0.0, 2.0])],
     ),
     "jumps_see_rounded_values": (

@@ -62,6 +62,22 @@ def test_any_settings_agree_with_eager(seed, kind, target):
     assert kind is resample or not left_to_pytorch(plan)
 
 
+@pytest.mark.parametrize(
+    "function",
+    [
+        # Where the size stays or doubles, some of PyTorch's kernels ignore the factor.
+        partial(F.interpolate, scale_factor=1.15),
+        partial(F.interpolate, scale_factor=2.15),
+        partial(F.interpolate, scale_factor=1.15, mode="bilinear"),
+        lambda x: torch.ops.aten.upsample_nearest2d(x, [9, 9], -1.0, 0.0),
+        lambda x: torch.ops.aten.upsample_bicubic2d(x, [15, 15], False, 1.3, 1.3),
+        lambda x: F.max_pool2d(x[:, :, :1], 2, 1, 1, dilation=2, return_indices=True),  # its windows hold only padding
+    ],
+)
+def test_settings_at_which_pytorch_departs_from_its_formula(function):
+    check(function, [torch.randn(1, 2, 6, 6)], "cpp")
+
+
 def kernels(function, *shapes):
     plan = traced(function, [torch.empty(shape) for shape in shapes], "interpreter")
     return fuse(lower(plan, Lowering(H100)), plan.outputs, (), model_of(H100)).kernels

@@ -156,7 +156,8 @@ def elu(x: Value, alpha: float = 1, scale: float = 1, input_scale: float = 1) ->
 def softplus(x: Value, beta: float = 1, threshold: float = 20) -> Value:
     small = _exp(-abs(x * beta))
     smooth = (op("max", x * beta, 0) + small * _polynomial(small, _LOG1P)) * (1 / beta if beta else math.inf)
-    return smooth if threshold >= 20 else where(x * beta > threshold, x, smooth)  # from there on they round alike
+    # From 20 on the two round alike, unless `x * beta` overflows.
+    return smooth if threshold >= 20 and abs(beta) <= 1 else where(x * beta > threshold, x, smooth)
 
 
 def _tanh_of_softplus(x: Value) -> Value:

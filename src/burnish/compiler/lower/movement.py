@@ -183,7 +183,8 @@ def select_scatter(site: Site, x: Tensor, patch: Tensor, dim: int, index: Any) -
 
 @RULES.lowers("constant_pad_nd")
 def pad(site: Site, x: Tensor, widths: Sequence[int], fill: float = 0) -> Tensor:
-    filler = 0 if fill == 0 else narrow(fill, site.dtype)
+    value = narrow(fill, site.dtype)
+    filler = 0 if value is narrow(0, site.dtype) else value  # a masked load gives zero, but not -0.0
     return site.result(lambda at: read_padded(x, _unpadded(at, widths), filler))
 
 

@@ -32,7 +32,8 @@ def lower_operator(site: Site, operator: Any, args: Any, kwargs: Any, within: tu
     """The leading results of a call. `within` holds the operators whose decompositions led here."""
     require(not operator._schema.is_mutable and torch.Tag.nondeterministic_seeded not in operator.tags)
     require(not any(isinstance(leaf, complex) for leaf in tree_leaves((args, kwargs))))
-    if rule := RULES.get(str(operator.overloadpacket)):
+    name = str(operator.overloadpacket)
+    if rule := RULES.get(name):
         with suppress(Unsupported):
             results = rule(site, *args, **kwargs)
             results = [results] if isinstance(results, Tensor) else list(results)
@@ -40,6 +41,7 @@ def lower_operator(site: Site, operator: Any, args: Any, kwargs: Any, within: tu
             for result in results:
                 result[result.anywhere]
             return results
+    require(name not in resampling.RULES)  # their decompositions do not always read the elements that eager reads
     require(operator in decomposition_table and operator not in within and not operator.is_view)
     return _Decomposition(site, (*within, operator)).of(operator, args, kwargs)
 

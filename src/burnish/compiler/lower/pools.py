@@ -64,6 +64,8 @@ def _pooled(
 def _greatest(site: Site, x: Tensor, windows: Sequence[Window]) -> list[Tensor]:
     """The values and their places are two reductions, so that the one that goes unused costs nothing."""
     lowest, batch = identity("max", FLOAT), x.rank - len(windows)
+    # A longer gap could step over all of the input, and PyTorch then gives a place outside it.
+    require(all(window.gap <= extent.low for window, extent in zip(windows, x.shape[batch:], strict=True)))
     counter = INT if product(x.shape[batch:]).high < 2**31 - 1 else LONG
 
     def claim(at: Point, inside: Mask) -> State:

@@ -56,7 +56,7 @@ class Line:
 
 def _scale(n: int, m: int, factor: float | None) -> tuple[Fraction, np.float32]:
     """The source's elements to one of the result's: exactly, and as PyTorch has it."""
-    if not factor:
+    if factor is None:
         return Fraction(n, m), np.float32(n) / np.float32(m)
     return Fraction(1 / factor).limit_denominator(1 << 20), np.float32(1 / factor)
 
@@ -129,12 +129,13 @@ def _along(x: Tensor, dim: int, extent: Index, taps: Callable[[Index], Taps]) ->
 
 
 def _resampled(kind: Callable[..., Any], setting: bool, site: Site, x: Tensor, _: Any, *factors: Any) -> Tensor:
-    require(x.dtype.is_floating_point and all(extent.constant for extent in (*x.shape[2:], *site.shape[2:])))
-    require(all(isinstance(factor, float | None) for factor in factors))
+    require(x.dtype.is_floating_point or kind is _nearest)
+    require(all(extent.constant for extent in (*x.shape[2:], *site.shape[2:])))
     given, result = dict(enumerate(factors, 2)), x
     for dim in reversed(range(2, x.rank)):
-        taps = kind(setting, site, x.shape[dim].typical, site.shape[dim].typical, given.get(dim))
-        result = _along(result, dim, site.shape[dim], taps)
+        n, m, factor = x.shape[dim].typical, site.shape[dim].typical, given.get(dim)
+        require(factor is None or (isinstance(factor, float) and int(n * factor) == m))
+        result = _along(result, dim, site.shape[dim], kind(setting, site, n, m, factor))
     return x if x.shape == site.shape and site.lowering.device.kind == "cuda" else result
 
 
