@@ -40,9 +40,7 @@ def lower(plan: Plan, lowering: Lowering) -> list[Nest]:
                 if not any(gap.terms for gap in _gaps(buffer)):  # fusion finds an element by dividing its offset
                     values[name], nesting[name] = stored, 0
             elif is_large:
-                values[name] = lowering.store(tensor, lowering.temporary("large", tensor.shape, tensor.dtype))
-                nesting[name] = 0
-                lowering.keep_last_apart()
+                values[name], nesting[name] = lowering.copy("large", tensor), 0
     require(all(name in values for name in plan.outputs))
     return lowering.nests[earlier:]
 

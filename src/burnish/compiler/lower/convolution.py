@@ -16,14 +16,14 @@ from typing import Any
 import torch
 
 from burnish.compiler.ir.index import Index, product, unflatten
-from burnish.compiler.ir.reducers import MAX, SUM, Contraction, Reducer
-from burnish.compiler.ir.values import FLOAT, Fallback, Mask, Reduce, Value, masked, padded, where
+from burnish.compiler.ir.reducers import MAX, SUM, Contraction
+from burnish.compiler.ir.values import FLOAT, Fallback, Mask, Value, masked, padded, where
 from burnish.compiler.lower.matmul import permitted, prologue
 from burnish.compiler.lower.movement import read_padded
 from burnish.compiler.lower.narrowing import sampled_unscale, to_half, unscale_for
 from burnish.compiler.lower.operands import SHORTEST_DEPTH
 from burnish.compiler.lower.recipe import Recipe
-from burnish.compiler.lower.site import ONE, Lowering, Point, Rules, Site, Tensor, require
+from burnish.compiler.lower.site import ONE, Lowering, Point, Rules, Site, Tensor, reduced, require
 from burnish.compiler.lower.sliding import sliding
 from burnish.compiler.lower.sweeps import Convolution, Sweep, Transposed
 
@@ -116,13 +116,11 @@ def is_matrix(whole: Convolution) -> bool:
 def _summed(lowering: Lowering, whole: Convolution, at: Point) -> Value:
     """By plain multiply-adds."""
     if whole.x.has_channels_last:  # so that neighbouring results find their weights side by side
-        turned = lowering.temporary("filters", whole.filters.shape, whole.filters.dtype, last=(0, 1))
-        whole = replace(whole, filters=lowering.store(whole.filters, turned))
-        lowering.keep_last_apart()
+        whole = replace(whole, filters=lowering.copy("filters", whole.filters, last=(0, 1)))
     channel, *taps = lowering.axes.over([whole.x.shape[2], *(ONE * sweep.taps for sweep in whole.sweeps)])
     element = read_padded(whole.x, (*at[:2], channel, *whole.sources(at, taps)), 0)
     term = padded(element, whole.has_tap(at[4::2], taps), 0) * whole.weight(at[1:3], channel, at[4::2], taps)
-    return _total(SUM, [channel, *taps], term)
+    return reduced(SUM, [channel, *taps], term)
 
 
 def _direct(lowering: Lowering, whole: Convolution, at: Point) -> Value:
@@ -158,9 +156,7 @@ def _channels_last(lowering: Lowering, whole: Convolution, at: Point) -> Value:
     def weight(value: Value, filter: Point) -> Value:
         return to_half(value, unscales[filter]) if is_scaled else value
 
-    shape = (*x.shape[:2], *extents, ONE * channels)
-    copy = lowering.store(Tensor(shape, dtype, copied), lowering.temporary("channels_last", shape, dtype))
-    lowering.keep_last_apart()
+    copy = lowering.copy("channels_last", Tensor((*x.shape[:2], *extents, ONE * channels), dtype, copied))
 
     def element(channel: Index, sources: Point) -> Value:
         return copy[(*at[:2], *(i - first for i, first in zip(sources, firsts, strict=True)), channel)]
@@ -186,9 +182,7 @@ def packed_filters(
     def element(at: Point) -> Value:
         return convert(whole.weight(at[:2], at[-1], at[2 : 2 + rank], at[2 + rank : -1]), at[:2])
 
-    packed = lowering.store(Tensor(shape, dtype, element), lowering.temporary("filters", shape, dtype))
-    lowering.keep_last_apart()
-    return packed
+    return lowering.copy("filters", Tensor(shape, dtype, element))
 
 
 def contracted(
@@ -210,7 +204,7 @@ def contracted(
     *taps, channel = *walked, *unflatten(depth, extents[steps:])
     own = replace(whole, sweeps=whole.sweeps[:apart]).has_tap(at[4::2], walked)
     weight = masked(filters[(*at[1:3], *at[4::2], *taps, channel)], own)
-    return _total(reducer, [*walked, depth], element(channel, whole.sources(at, taps)) * weight)
+    return reduced(reducer, [*walked, depth], element(channel, whole.sources(at, taps)) * weight)
 
 
 def checked(lowering: Lowering, whole: Convolution, at: Point, sums: Value, factor: Value | int = 1) -> Value:
@@ -229,20 +223,15 @@ def checked(lowering: Lowering, whole: Convolution, at: Point, sums: Value, fact
     ]
     sources, weights, phases = zip(*visits, strict=True)
     element = read_padded(whole.x, (*at[:2], channel, *sources), 0)
-    exact = _total(reducer, [depth], rounded(element) * rounded(whole.filters[(*at[1:3], channel, *weights)]))
+    exact = reduced(reducer, [depth], rounded(element) * rounded(whole.filters[(*at[1:3], channel, *weights)]))
     is_own = Mask.of(margin for a, b in zip(phases, at[4::2], strict=True) for margin in (a - b, b - a))
-    exact = _total(SUM, steps, where(is_own, exact, 0))
+    exact = reduced(SUM, steps, where(is_own, exact, 0))
     return Fallback(abs(sums) < math.inf, sums * factor, exact)
 
 
 def _unscales(lowering: Lowering, filters: Tensor) -> Tensor:
     at = lowering.axes.over(filters.shape)
-    peak = _total(MAX, at[2:], abs(filters[at]))
+    peak = reduced(MAX, at[2:], abs(filters[at]))
     (stored,) = lowering.add((lowering.temporary("unscales", filters.shape[:2], FLOAT), at[:2], unscale_for(peak)))
     lowering.keep_last_apart()
     return stored
-
-
-def _total(reducer: Reducer, over: Sequence[Index], term: Value) -> Value:
-    axes = frozenset().union(*(index.free for index in over))
-    return Reduce(reducer, axes, (term,)).parts[0] if axes else term

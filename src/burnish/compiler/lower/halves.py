@@ -18,10 +18,10 @@ from functools import reduce
 import torch
 
 from burnish.compiler.ir.reducers import MAX, SUM, Contraction, Plain
-from burnish.compiler.ir.values import FLOAT, Fallback, Mask, Reduce, Value, cast, narrow, op, where
+from burnish.compiler.ir.values import FLOAT, Fallback, Mask, Value, cast, narrow, op, where
 from burnish.compiler.lower.narrowing import WIDEST_SCALE, unscale_for
-from burnish.compiler.lower.operands import aligned, buffer_like
-from burnish.compiler.lower.site import Lowering, Point, Tensor
+from burnish.compiler.lower.operands import aligned, innermost
+from burnish.compiler.lower.site import Lowering, Point, Tensor, reduced
 
 HALF_BITS = 11
 PEAK = 2.0**15  # every scaled element is below this
@@ -52,7 +52,7 @@ def product_of_halves(
         (depth,) = lowering.axes.over(left.halves[0].shape[-1:])
         pairs = [(1, 0), (0, 1), (0, 0)] if count == 2 else [(0, 0)]  # the small terms first
         terms = [left.halves[i][(*row, depth)] * right.halves[j][(*column, depth)] for i, j in pairs]
-        (scaled,) = Reduce(Contraction("add", torch.float16), depth.free, (reduce(Value.__add__, terms),)).parts
+        scaled = reduced(Contraction("add", torch.float16), [depth], reduce(Value.__add__, terms))
         # The result itself is another such bound.
         safe = (left.bulk[row] >= -right.bulk[column]) | (abs(scaled) >= left.need[row] + right.need[column])
         return Fallback(safe, scaled * (left.unscale[row] * right.unscale[column]), exact(at))
@@ -66,7 +66,7 @@ def _split(lowering: Lowering, source: Tensor, count: int, bulk_of: Callable[[Va
     value = x[at]
 
     def over_line(reducer: Plain, term: Value) -> Value:
-        return Reduce(reducer, at[-1].free, (cast(term, FLOAT),)).parts[0]
+        return reduced(reducer, at[-1:], cast(term, FLOAT))
 
     peak = over_line(MAX, abs(value))
     unscale = unscale_for(peak)
@@ -78,9 +78,9 @@ def _split(lowering: Lowering, source: Tensor, count: int, bulk_of: Callable[[Va
     need = where(peak.eq(0), -math.inf, where(peak < 2 * WIDEST_SCALE, need, math.nan))  # zeros meet no error
     bulk = over_line(SUM, where(Mask.within(at[-1], source.shape[-1]), bulk_of(abs(scaled)), 0))
     facts = {"unscale": unscale, "need": need, "bulk": bulk - need}
-    halves = {"high": high, "low": scaled - high}
+    halves = [("high", high), ("low", scaled - high)][:count]
     stored = lowering.add(
-        *((buffer_like(lowering, name, x, torch.float16), at, halves[name]) for name in list(halves)[:count]),
+        *((lowering.temporary(name, x.shape, torch.float16, innermost(x)), at, half) for name, half in halves),
         *((lowering.temporary(name, x.shape[:-1], FLOAT), at[:-1], fact) for name, fact in facts.items()),
     )
     lowering.keep_last_apart()

@@ -11,12 +11,12 @@ import torch
 from burnish.compiler.ir.index import Index
 from burnish.compiler.ir.node import find
 from burnish.compiler.ir.reducers import SUM, Contraction, Reducer
-from burnish.compiler.ir.values import FLOAT, Fallback, Load, Lookup, Reduce, Value, narrow, op, where
+from burnish.compiler.ir.values import FLOAT, Fallback, Load, Lookup, Value, narrow, op, where
 from burnish.compiler.lower.halves import product_of_halves
 from burnish.compiler.lower.movement import read_padded
 from burnish.compiler.lower.narrowing import to_tf32
-from burnish.compiler.lower.operands import aligned, buffer_like, in_shares, is_transposed
-from burnish.compiler.lower.site import ONE, ZERO, Lowering, Point, Rules, Site, Tensor, require
+from burnish.compiler.lower.operands import aligned, in_shares, innermost, is_transposed
+from burnish.compiler.lower.site import ONE, ZERO, Lowering, Point, Rules, Site, Tensor, reduced, require
 from burnish.core.device import Device
 
 RULES = Rules()
@@ -74,8 +74,7 @@ def _is_matrix(x: Tensor) -> bool:
 def _contracted(lowering: Lowering, a: Tensor, b: Tensor, reducer: Reducer) -> Product:
     def product(at: Point) -> Value:
         (depth,) = lowering.axes.over(a.shape[-1:])
-        term = a[(*at[:-1], depth)] * b[(*at[:-2], at[-1], depth)]
-        return Reduce(reducer, depth.free, (term,)).parts[0] if depth.free else term
+        return reduced(reducer, [depth], a[(*at[:-1], depth)] * b[(*at[:-2], at[-1], depth)])
 
     return product
 
@@ -92,13 +91,8 @@ def _as_permitted(lowering: Lowering, a: Tensor, b: Tensor) -> Product:
 
 def _bfloat16(lowering: Lowering, a: Tensor, b: Tensor) -> Product:
     require(lowering.precision.bf16)
-
-    def copied(x: Tensor) -> Tensor:
-        copy = lowering.store(x, buffer_like(lowering, "bfloat16", x, torch.bfloat16))
-        lowering.keep_last_apart()
-        return copy
-
-    return _contracted(lowering, copied(aligned(a)), copied(aligned(b)), Contraction("add", torch.bfloat16))
+    a, b = (lowering.copy("bfloat16", x, torch.bfloat16, innermost(x)) for x in map(aligned, (a, b)))
+    return _contracted(lowering, a, b, Contraction("add", torch.bfloat16))
 
 
 def _packed(lowering: Lowering, a: Tensor, b: Tensor) -> Product:
@@ -129,7 +123,7 @@ def _parts(lowering: Lowering, a: Tensor, b: Tensor) -> Product:
         (depth,) = lowering.axes.over(a.shape[-1:])
         left, right = split(a[(*at[:-1], depth)]), split(b[(*at[:-2], at[-1], depth)])
         term = left[1] * right[0] + left[0] * right[1] + left[0] * right[0]
-        (sums,) = Reduce(Contraction("add", FLOAT, is_tf32=True), depth.free, (term,)).parts
+        sums = reduced(Contraction("add", FLOAT, is_tf32=True), [depth], term)
         return Fallback(abs(sums) < math.inf, sums, _contracted(lowering, a, b, Contraction("add", FLOAT))(at))
 
     return product
@@ -139,8 +133,7 @@ def _in_shares(lowering: Lowering, a: Tensor, b: Tensor, way: Way, count: int) -
     """A matmul for each share of the depth, with its own scales and its own check, and then their sum."""
     a, b = in_shares(_operand(lowering, a), count), in_shares(_operand(lowering, b), count)
     shape = (*a.shape[:-1], b.shape[-2])
-    shares = lowering.store(Tensor(shape, FLOAT, way(lowering, a, b)), lowering.temporary("shares", shape, FLOAT))
-    lowering.keep_last_apart()
+    shares = lowering.copy("shares", Tensor(shape, FLOAT, way(lowering, a, b)))
     (sums,) = lowering.reduce("sums", SUM, shape, [len(shape) - 3], lambda at: (shares[at],))
     return lambda at: sums[(*at[:-2], ZERO, *at[-2:])]
 
@@ -183,6 +176,5 @@ def _panels(lowering: Lowering, x: Tensor) -> Tensor:
     *batch, lines, depth = x.shape
     shape = (*batch, lines.ceil_over(width.typical), depth, width)
     source = Tensor(shape, FLOAT, lambda at: read_padded(x, (*at[:-3], at[-3] * width + at[-1], at[-2]), 0))
-    packed = lowering.store(source, lowering.temporary("packed", shape, torch.float32))
-    lowering.keep_last_apart()
+    packed = lowering.copy("packed", source)
     return packed.reindexed(x.shape, lambda at: (*at[:-2], at[-2] // width, at[-1], at[-2] % width))

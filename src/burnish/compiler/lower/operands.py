@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import torch
-
 from burnish.compiler.axes import step
 from burnish.compiler.ir.index import Index
 from burnish.compiler.ir.nest import volume
 from burnish.compiler.ir.node import find
-from burnish.compiler.ir.values import Buffer, Load
+from burnish.compiler.ir.values import Load
 from burnish.compiler.lower.movement import read_padded
-from burnish.compiler.lower.site import Lowering, Shape, Tensor
+from burnish.compiler.lower.site import Shape, Tensor
 
 DEPTH_ALIGNMENT = 64  # lines are padded with zeros, so that the main loop needs no mask
 SHORTEST_DEPTH = 16
@@ -32,13 +30,9 @@ def aligned(x: Tensor) -> Tensor:
     return Tensor((*batch, lines, depth.ceil_over(unit) * unit), x.dtype, lambda at: read_padded(x, at, 0))
 
 
-def buffer_like(lowering: Lowering, label: str, x: Tensor, dtype: torch.dtype) -> Buffer:
-    """Laid out as `x` is. A matrix unit reads 16-bit operands either way, so no copy need transpose."""
-    if not is_transposed(x):
-        return lowering.temporary(label, x.shape, dtype)
-    buffer = lowering.temporary(label, x.transposed().shape, dtype)
-    *batch, depth, line = buffer.strides
-    return Buffer(buffer.name, x.shape, (*batch, line, depth), dtype)
+def innermost(x: Tensor) -> list[int]:
+    """For a copy that is laid out as `x` is. A matrix unit reads 16-bit operands either way, so none need transpose."""
+    return [x.rank - 2 if is_transposed(x) else x.rank - 1]
 
 
 def in_shares(x: Tensor, count: int) -> Tensor:

@@ -26,7 +26,7 @@ from burnish.compiler.ir.values import (
     position,
     where,
 )
-from burnish.compiler.lower.site import ONE, Lowering, Point, Rules, Shape, Site, Tensor, replaced, require
+from burnish.compiler.lower.site import ONE, Lowering, Point, Rules, Shape, Site, Tensor, members, replaced, require
 
 RULES = Rules()
 SHARE = 4096  # of a long row, for one program
@@ -57,8 +57,7 @@ class RunningProduct(Reducer):
 def _running(lowering: Lowering, reducer: Reducer, shape: Shape, dim: int, state: States) -> list[Tensor]:
     """Each member of the state that has been reached at each point."""
     if not shape or shape[dim] is ONE:
-        like = state(lowering.axes.over(shape))
-        return [Tensor(shape, part.dtype, lambda at, n=n: state(at)[n]) for n, part in enumerate(like)]  # type: ignore[misc]
+        return members(shape, state(lowering.axes.over(shape)), state)
     programs = product(shape[:dim]).typical * product(shape[dim + 1 :]).ceil_over(LANES_ACROSS).typical
     is_idle = lowering.device.kind == "cuda" and programs < lowering.device.cores
     # A share's product would be folded out of order, and could overflow where no run of its terms does.
@@ -96,7 +95,7 @@ def _in_shares(lowering: Lowering, reducer: Reducer, shape: Shape, dim: int, sta
     before = _in_one_pass(lowering, reducer, totals[0].shape, dim, of_previous)
     lowering.keep_last_apart()
     within = _in_one_pass(lowering, reducer, cut, dim + 1, in_share)
-    return [Tensor(shape, part.dtype, lambda at, n=n: joined(at)[n]) for n, part in enumerate(within)]  # type: ignore[misc]
+    return members(shape, within, joined)
 
 
 def _accumulated(reducer: Plain, site: Site, x: Tensor, dim: int, dtype: Any = None) -> Tensor:

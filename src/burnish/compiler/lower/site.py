@@ -124,6 +124,12 @@ class Lowering:
         at = self.axes.over(buffer.shape)
         return self.add((buffer, at, tensor[at]))[0]
 
+    def copy(self, label: str, tensor: Tensor, dtype: torch.dtype | None = None, last: Collection[int] = ()) -> Tensor:
+        """In a `temporary`, by a kernel of its own."""
+        stored = self.store(tensor, self.temporary(label, tensor.shape, dtype or tensor.dtype, last))
+        self.keep_last_apart()
+        return stored
+
     def keep_last_apart(self) -> None:
         self.apart.add(self.nests[-1].name)
 
@@ -141,7 +147,7 @@ class Lowering:
         at = self.axes.over(shape)
         axes = frozenset().union(*(at[dim].free for dim in dims))
         if not axes:
-            return [Tensor(kept, part.dtype, lambda at, n=n: state(at)[n]) for n, part in enumerate(state(at))]  # type: ignore[misc]
+            return members(kept, state(at), state)
         outer = [ZERO if dim in dims else position for dim, position in enumerate(at)]
         parts = Reduce(reducer, axes, state(at)).parts
         return self.add(*((self.temporary(label, kept, part.dtype, last), outer, part) for part in parts))
@@ -181,6 +187,17 @@ class Rules(dict[str, Rule]):
             return rule
 
         return register
+
+
+def members(shape: Shape, like: Sequence[Value | Tensor], state: Callable[[Point], State]) -> list[Tensor]:
+    """A tensor for each member of a state, of the types that those `like` it have."""
+    return [Tensor(shape, part.dtype, lambda at, n=n: state(at)[n]) for n, part in enumerate(like)]  # type: ignore[misc]
+
+
+def reduced(reducer: Reducer, over: Sequence[Index], term: Value) -> Value:
+    """Over all axes of these indices. A dimension of one has none."""
+    axes = frozenset().union(*(index.free for index in over))
+    return Reduce(reducer, axes, (term,)).parts[0] if axes else term
 
 
 def address(buffer: Buffer, at: Sequence[Index]) -> Index:

@@ -12,9 +12,9 @@ from dataclasses import dataclass
 from burnish.compiler.ir.index import Index
 from burnish.compiler.ir.node import find
 from burnish.compiler.ir.reducers import Contraction
-from burnish.compiler.ir.values import FLOAT, Load, Lookup, Mask, Reduce, Value, masked
+from burnish.compiler.ir.values import FLOAT, Load, Lookup, Mask, Value, masked
 from burnish.compiler.lower.movement import read_padded
-from burnish.compiler.lower.site import ONE, ZERO, Lowering, Point, Tensor
+from burnish.compiler.lower.site import ONE, ZERO, Lowering, Point, Tensor, reduced
 from burnish.compiler.lower.sweeps import Convolution, Sweep
 
 CACHE_WAY = 512  # floats; rows that lie a multiple of this apart evict each other
@@ -37,8 +37,7 @@ def sliding(lowering: Lowering, whole: Convolution, at: Point) -> Value:
     own = whole.has_tap(at[4::2], taps)
     weight = masked(filters[(at[1], *at[4::2], at[2], channel, *taps)], own)
     term = weight * masked(pixel((*at[:2], channel, *whole.sources(at, taps))), own)
-    summed = channel.free.union(*(tap.free for tap in taps))
-    return Reduce(Sliding("add", FLOAT), summed, (term,)).parts[0] if summed else term
+    return reduced(Sliding("add", FLOAT), [channel, *taps], term)
 
 
 def _can_stay(lowering: Lowering, whole: Convolution) -> bool:
@@ -66,8 +65,7 @@ def _copied(lowering: Lowering, whole: Convolution) -> Callable[[Point], Value]:
         parts = zip(at[-rank:], steps, at[3:-rank], firsts, strict=True)
         return read_padded(whole.x, (*at[:3], *(i * step + plane + first for i, step, plane, first in parts)), 0)
 
-    copy = lowering.store(Tensor(shape, FLOAT, element), lowering.temporary("pixels", shape, FLOAT))
-    lowering.keep_last_apart()
+    copy = lowering.copy("pixels", Tensor(shape, FLOAT, element))
 
     def pixel(at: Point) -> Value:
         parts = [divmod(i - first, step) for i, first, step in zip(at[3:], firsts, steps, strict=True)]
@@ -86,9 +84,7 @@ def _packed(lowering: Lowering, whole: Convolution) -> Tensor:
     def element(at: Point) -> Value:
         return whole.weight((at[0], at[rank + 1]), at[rank + 2], at[1 : rank + 1], at[-rank:])
 
-    packed = lowering.store(Tensor(shape, FLOAT, element), lowering.temporary("filters", shape, FLOAT))
-    lowering.keep_last_apart()
-    return packed
+    return lowering.copy("filters", Tensor(shape, FLOAT, element))
 
 
 def _step(sweep: Sweep) -> int:

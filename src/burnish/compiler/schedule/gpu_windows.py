@@ -13,7 +13,7 @@ from dataclasses import replace
 from functools import lru_cache
 from itertools import pairwise
 
-from burnish.compiler import axes
+from burnish.compiler.axes import split_for, step
 from burnish.compiler.ir.index import Axis, Index
 from burnish.compiler.ir.nest import Nest, volume
 from burnish.compiler.ir.node import find, walk
@@ -32,8 +32,6 @@ LANES_TO_FILL = 256  # for each multiprocessor
 BYTES_IN_FLIGHT = 32  # for each lane, to keep memory busy
 TERMS_FOR_A_LOAD = 6  # whose arithmetic hides it; so does each byte to or from memory
 VECTOR_BYTES = 8
-
-step = lru_cache(maxsize=1024)(axes.step)
 
 
 class GpuWindows(GpuLoops):
@@ -167,7 +165,7 @@ def _in_rows(nest: Nest) -> Nest:
     for tap in sorted(nest.reduced):
         last, gap = _in_order(nest)[-1], step(_source(nest).offset, tap)
         if step(_source(nest).offset, last) == 1 and gap >= LANES_IN_A_WARP:
-            nest = nest.substituted(axes.split_for(walk([Index.of(last) // int(gap)])))
+            nest = nest.substituted(split_for(walk([Index.of(last) // int(gap)])))
     return nest
 
 
