@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 import torch.nn.functional as F
-from compiling import TARGETS, assert_like_eager, check, compiled, placed, problems, run, traced
+from compiling import TARGETS, assert_like_eager, check, compiled, left_to_pytorch, placed, problems, run, traced
 
 from burnish.compiler.compile import Settings, compile_problem
 from burnish.compiler.recipes import recipes_for
@@ -172,3 +172,13 @@ def test_a_flattened_loop_fits_only_with_room_for_its_epilogue():
     schedule = replace(kernel.program.schedule, rows=128, columns=256, stages=3)
     assert model_of(H100).fits(kernel.nest, schedule)
     assert not model_of(H100).fits(kernel.nest, replace(schedule, resident=132))
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+def test_a_product_that_names_its_type_stays_with_pytorch_in_silence(dtype):
+    def function(a, b):
+        return torch.addmm(torch.mm(a, b, out_dtype=torch.float32), a, b, out_dtype=torch.float32)
+
+    plan = compiled(function, [x.to(dtype) for x in large((32, 32), (32, 32))], "interpreter")
+    assert left_to_pytorch(plan) == ["aten.mm.dtype", "aten.addmm.dtype"]

@@ -34,8 +34,8 @@ def panel_width(device: Device) -> int:
 
 
 @RULES.lowers("mm", "bmm")
-def mm(site: Site, a: Tensor, b: Tensor) -> Tensor:
-    return addmm(site, None, a, b)
+def mm(site: Site, a: Tensor, b: Tensor, out_dtype: Any = None) -> Tensor:
+    return addmm(site, None, a, b, out_dtype)
 
 
 @RULES.lowers("mv")
@@ -45,8 +45,10 @@ def mv(site: Site, a: Tensor, vector: Tensor) -> Tensor:
 
 
 @RULES.lowers("addmm", "baddbmm")
-def addmm(site: Site, bias: Tensor | None, a: Tensor, b: Tensor, beta: Any = 1, alpha: Any = 1) -> Tensor:
-    require(site.dtype.is_floating_point and a.dtype == b.dtype == site.dtype and alpha != 0)
+def addmm(
+    site: Site, bias: Tensor | None, a: Tensor, b: Tensor, out_dtype: Any = None, beta: Any = 1, alpha: Any = 1
+) -> Tensor:
+    require(site.dtype.is_floating_point and a.dtype == b.dtype == site.dtype and out_dtype is None and alpha != 0)
     lowering, b = site.lowering, b.transposed()
     lowering.matmuls.append((a, b))
     product = _product(lowering, a, b)
