@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from compiling import TARGETS, assert_like_eager, compiled, placed, problems, run, traced
+from compiling import TARGETS, assert_like_eager, check, compiled, placed, problems, run, traced
 
 from burnish.compiler.compile import Settings, compile_problem
 from burnish.compiler.schedule import Schedule
@@ -56,3 +56,11 @@ def test_a_sum_that_needs_the_peak_is_no_meeting():
 
     x = torch.randn(2, 6, 20, generator=torch.Generator().manual_seed(0))
     assert_like_eager(run(compiled(function, [x], "interpreter", in_shares), [x], "interpreter"), function, [x])
+
+
+def test_shares_of_one_element_are_no_meeting():
+    def choose(problem):
+        (kernel,) = compile_problem(problem, Settings()).kernels
+        return compile_problem(problem, Settings(schedules={kernel.name: Schedule(meet=True)}))
+
+    check(lambda x: x.softmax(1), [torch.randn(2, 5)], "interpreter", choose=choose)

@@ -5,6 +5,7 @@ import json
 import pytest
 import torch
 import torch.nn.functional as F
+from compiling import problems, traced
 from rewriting import CPU, Model
 
 import burnish
@@ -162,6 +163,25 @@ def test_another_may_turn_rules_off_and_on_and_choose_each_recipe():
     ]:
         with pytest.raises(BurnishError, match=words):
             amend.amended(problem, plain.settings, change)
+
+
+def test_the_knobs_of_a_gpu_change_nothing_on_a_cpu():
+    problem, settings = summed(), Settings("packed").to_json()
+    knobs = {"resident": 1000, "tma": True, "swap": True, "meet": True, "unroll": 4}
+    change = {"schedules": dict.fromkeys(amend.spelled_out(problem, settings)["schedules"], knobs)}
+    assert amend.amended(problem, settings, change).plan.key == amend.amended(problem, settings, {}).plan.key
+
+
+def test_another_may_make_a_choice_of_fusion_that_an_earlier_one_opened():
+    def function(x, w):
+        return F.max_pool2d(F.instance_norm(F.conv2d(x, w)), 2).softmax(1)
+
+    tensors = [torch.empty(shape, device="meta") for shape in [(8, 8, 34, 34), (16, 8, 3, 3)]]
+    _, (problem,) = problems(traced(function, tensors, "interpreter"), "interpreter")
+    first = compile_problem(problem, Settings()).choices
+    settings = Settings(against=tuple(choice for choice in first if choice.startswith("pool"))).to_json()
+    (opened,) = set(amend.spelled_out(problem, settings)["choices"]["against"]).difference(first)
+    assert opened in amend.amended(problem, settings, {"against": [*settings["against"], opened]}).settings["against"]
 
 
 def test_an_optimised_model_follows_new_weights_of_any_sign():

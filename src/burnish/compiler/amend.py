@@ -38,7 +38,7 @@ def amended(problem: Problem, settings: Mapping[str, Any], change: Mapping[str, 
         old = Settings(old.recipe if old.recipe in pieces.options[0] else pieces.options[0][0], rewrites=rules)
     (recipe,) = _among([change.get("recipe", old.recipe)], pieces.options[0], "recipe")
     others = _other_recipes(change.get("other_recipes", old.other_recipes), pieces.options[1:])
-    new = Settings(recipe, rewrites=rules, other_recipes=others)
+    new = Settings(recipe, old.against, rewrites=rules, other_recipes=others)
     fusions = compile_problem(problem, new).choices + old.against
     new = replace(new, against=tuple(sorted(_among(change.get("against", old.against), fusions, "choice of fusion"))))
     if (pieces.recipes(recipe, others), new.against) == (pieces.recipes(old.recipe, old.other_recipes), old.against):

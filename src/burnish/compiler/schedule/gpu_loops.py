@@ -22,7 +22,7 @@ MEETINGS = [Schedule(depth=depth, warps=warps, meet=True) for depth, warps in [(
 
 class GpuLoops(Model):
     def has_meeting(self, nest: Nest, schedule: Schedule) -> bool:
-        return schedule.meet and _has_plain_rows(nest) and self._shares(nest, schedule) > 1
+        return schedule.meet and schedule.depth > 1 and _has_plain_rows(nest) and self._shares(nest, schedule) > 1
 
     def _shares(self, nest: Nest, schedule: Schedule) -> int:
         tilings = self.tilings(nest, schedule)
