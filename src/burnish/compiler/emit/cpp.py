@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from burnish.compiler.emit.arrays import with_arrays
 from burnish.compiler.emit.cpp_dot import Dots
-from burnish.compiler.emit.cpp_scan import print_running
+from burnish.compiler.emit.cpp_scan import Scans
 from burnish.compiler.emit.cpp_values import CALLS, INFIX, TYPES, Place, literal
 from burnish.compiler.emit.writer import first_position, trip_limits
 from burnish.compiler.ir.index import Axis, Index
@@ -28,7 +28,7 @@ def emit(program: Program, name: str, device: Device) -> str:
     return _Cpp(with_arrays(program), device).source(name)
 
 
-class _Cpp(Dots):
+class _Cpp(Scans, Dots):
     def source(self, name: str) -> str:
         nest, number = self.program.nest, self.program.number
         if nest.matmuls and not slides(nest):
@@ -65,7 +65,7 @@ class _Cpp(Dots):
                 case Store():
                     self._store([store for store in run if isinstance(store, Store)])
                 case Running() as running:
-                    print_running(self, running, self._over, self._lanes_in_vector)
+                    self._running(running)
                 case Dot() as dot:
                     self._dot(dot)
                 case Loop() as loop:
