@@ -63,6 +63,16 @@ def test_resources_are_known_and_checked_with_no_gpu():
         runtime.build(plan, replace(H100, local_bytes=1024))
 
 
+def test_a_limit_on_registers_binds_and_leaves_the_keys_of_other_kernels_as_they_were():
+    free = triton("held", "a, b", "i = tl.arange(0, 8192)", "x = tl.load(a + i)", "tl.store(b + i, x - x.sum(0))")
+    limited = replace(free, registers=48)
+    plans = [launching(kernel, x=spec(8192), y=spec(8192)) for kernel in (free, limited)]
+    assert runtime.resources(plans[1], H100)[limited].registers <= 48
+    assert runtime.resources(plans[0], H100)[free].registers > 64
+    assert plans[0].key != plans[1].key
+    assert repr(free).endswith("warps=4, stages=1, block=(), shared_bytes=0)")
+
+
 def test_compiled_code_has_wide_loads_and_only_the_assertions_asked_for_even_after_interpreting():
     lines = ["i = tl.program_id(0) * 1024 + tl.arange(0, 1024)", "x = tl.load(a + i)", "tl.store(b + i, x - x.sum(0))"]
     plan = launching(

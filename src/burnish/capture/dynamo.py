@@ -7,7 +7,7 @@ import threading
 import weakref
 from collections import Counter
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from types import CodeType, FunctionType
 from typing import Any
 
@@ -18,7 +18,7 @@ from burnish.core.errors import first_line
 
 Backend = Callable[[fx.GraphModule, Sequence[Any]], Callable[..., Any]]
 Miss = Callable[[str], None]
-Scope = Callable[[], AbstractContextManager[Any]]  # is entered around each stretch of tracing or compiling
+Scope = internals.Scope  # is entered around each stretch of tracing or compiling
 
 TRACING_CALLS = 8  # calls that may stop to trace; Dynamo's own default, for the same reason
 _TRACES_OF_A_FUNCTION = 64  # after a graph break, each layer of a model may need its own trace of shared code

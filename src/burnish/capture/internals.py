@@ -31,6 +31,8 @@ from torch.utils._pytree import tree_map_only as tree_map_only
 
 from burnish.core.plan import Symbol
 
+Scope = Callable[[], AbstractContextManager[Any]]
+
 
 def symbolic_size(shapes: ShapeEnv, symbol: Symbol) -> torch.SymInt:
     variable = shapes.create_symbol(symbol.typical, ConstantSource(symbol.name), DimDynamic.DYNAMIC)
@@ -171,19 +173,24 @@ def inductor_settings(mode: str, settings: Mapping[str, Any]) -> AbstractContext
 
 
 @contextmanager
-def measuring_inside(scope: Callable[[], AbstractContextManager[Any]]) -> Iterator[None]:
-    """Whenever Inductor times kernels to choose among them, it does so inside the scope."""
+def measuring_inside(measuring: Scope, compiling: Scope) -> Iterator[None]:
+    """Inductor times kernels inside the one scope. Some it compiles only then, and does that inside the other too."""
+    import triton
     from torch._inductor.runtime.benchmarking import benchmarker
     from torch._inductor.select_algorithm import AlgorithmSelectorCache
 
-    def inside(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def inside(scope: Scope, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         with scope():
             return function(*args, **kwargs)
 
     def scoped(owner: Any, name: str) -> AbstractContextManager[Any]:
-        return patch.object(owner, name, staticmethod(partial(inside, getattr(owner, name))))
+        return patch.object(owner, name, staticmethod(partial(inside, measuring, getattr(owner, name))))
 
-    with scoped(benchmarker, "benchmark_gpu"), scoped(AlgorithmSelectorCache, "benchmark_in_current_process"):
+    with (
+        scoped(benchmarker, "benchmark_gpu"),
+        scoped(AlgorithmSelectorCache, "benchmark_in_current_process"),
+        patch.object(triton, "compile", partial(inside, compiling, triton.compile)),
+    ):
         yield
 
 

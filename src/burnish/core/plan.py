@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property, reduce
 from typing import Any, Literal
 
@@ -112,7 +112,7 @@ class Call:
         return replace(self, args=args, kwargs=kwargs, writes=tuple(map(name, self.writes)))
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Kernel:
     """Source that compiles on its own. Its parameters are a launch's tensors, and then its sizes as int64.
 
@@ -130,6 +130,12 @@ class Kernel:
     stages: int = 1
     block: tuple[int, ...] = ()  # CUDA's threads, in up to three dimensions
     shared_bytes: int = 0  # and its dynamic shared memory
+    registers: int = field(default=0, metadata={"sparse": True})  # the most that a thread of Triton's may have, if set
+
+    def __repr__(self) -> str:
+        """Keys in the store are made of this, and those from before `registers` must stay as they are."""
+        shown = [each.name for each in fields(self) if each.name != "registers" or self.registers]
+        return f"Kernel({', '.join(f'{name}={getattr(self, name)!r}' for name in shown)})"
 
 
 @dataclass(frozen=True)

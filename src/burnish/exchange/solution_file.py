@@ -40,7 +40,8 @@ class _WithLaunches(Listing):
         arguments = ", ".join([*map(self.name, launch.tensors), *map(str, numbers(launch.sizes))])
         match kernel.language:
             case "triton":
-                yield f"{function}[{grid}]({arguments}, num_warps={kernel.warps}, num_stages={kernel.stages})"
+                limit = f", maxnreg={kernel.registers}" * bool(kernel.registers)
+                yield f"{function}[{grid}]({arguments}, num_warps={kernel.warps}, num_stages={kernel.stages}{limit})"
             case "cuda":
                 yield f"{function}[{grid}, {sizes(kernel.block)}, {kernel.shared_bytes}]({arguments})"
             case "cpp":

@@ -195,7 +195,8 @@ class Race:
     @contextmanager
     def _autotuning(self) -> Iterator[None]:
         """Most of it is compiling, for which the other problems of a benchmark should not wait."""
-        with released(self._example.device), measuring_inside(partial(hold, self._example.device)):
+        device = self._example.device
+        with released(device), measuring_inside(partial(hold, device), partial(released, device)):
             yield
 
     def _warm_up(self, name: str, entrant: Entrant, calls: int, first: Scope = nullcontext) -> None:

@@ -62,7 +62,8 @@ def job_for(launch: Launch, plan: Plan, device: Device) -> Job:
         raise BuildError(f"Kernel {kernel.name} takes {unknown[0]}, which Triton has no type for.")
     types = tuple(f"*{_TYPES[dtype]}" for dtype in dtypes) + ("i64",) * len(launch.sizes)
     capability = int(limits.card(device).arch.removeprefix("sm_"))
-    return Job(str(path), kernel.name, types, capability, kernel.warps, kernel.stages, str(entry("triton")))
+    cache = str(entry("triton"))
+    return Job(str(path), kernel.name, types, capability, kernel.warps, kernel.stages, kernel.registers, cache)
 
 
 def build(job: Job, device: Device) -> dict[str, Any]:

@@ -28,6 +28,7 @@ class Job(NamedTuple):
     capability: int
     warps: int
     stages: int
+    registers: int  # 0 for no limit
     cache: str  # the folder for Triton's cache
 
 
@@ -86,8 +87,13 @@ def _source(job: Job) -> Any:
 
 
 def _options(job: Job) -> dict[str, Any]:
-    debug = b"device_assert" in Path(job.path).read_bytes()
-    return {"num_warps": job.warps, "num_stages": job.stages, "debug": debug, "sanitize_overflow": False}
+    return {
+        "num_warps": job.warps,
+        "num_stages": job.stages,
+        "maxnreg": job.registers or None,
+        "debug": b"device_assert" in Path(job.path).read_bytes(),
+        "sanitize_overflow": False,
+    }
 
 
 def _index(job: Job) -> Any:

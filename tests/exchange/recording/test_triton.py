@@ -68,14 +68,14 @@ def test_a_long_loop_is_one_kernel_that_knows_its_alignment(task, gpu):
         """
         out = torch.empty_like(x)
         for t in range(20):
-            scale[(2,)](x[t], out[t], 32, 2.0, num_stages=2)
+            scale[(2,)](x[t], out[t], 32, 2.0, num_stages=2, maxnreg=40)
         return out
         """,
         SCALE,
     )
     (kernel,) = plan.kernels
     assert [step.sizes for step in plan.steps] == [(2 * t, 2 * t) for t in range(20)]
-    assert kernel.stages == 2
+    assert (kernel.stages, kernel.registers) == (2, 40)
 
 
 def test_a_view_of_another_dtype(task, gpu):

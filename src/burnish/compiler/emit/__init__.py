@@ -24,7 +24,7 @@ def launch_of(program: Program, device: Device) -> Launch:
     if device.kind == "cuda":
         program = without_discarded_tiles(program)
         source = triton_meeting.emit(program, name) if isinstance(program, Meeting) else triton.emit(program, name)
-        kernel = Kernel(name, "triton", source, schedule.warps, schedule.stages)
+        kernel = Kernel(name, "triton", source, schedule.warps, schedule.stages, registers=schedule.registers)
         grid = schedule.resident or grid
     else:
         kernel = Kernel(name, "cpp", cpp.emit(program, name, device))

@@ -17,7 +17,13 @@ from burnish.compiler.schedule.tiling import LANES_IN_A_WARP, Bands, Schedule, e
 MOST_ELEMENTS = 64  # of a tile, in one thread's registers
 LONGEST_HELD_ROW = 16384  # a row that is used twice stays in registers up to this length
 RESIDENT_WARPS = 16  # on a multiprocessor, even at 128 registers a thread
-MEETINGS = [Schedule(depth=depth, warps=warps, meet=True) for depth, warps in [(4096, 4), (8192, 8), (16384, 8)]]
+SPARE_REGISTERS = 16  # beside a held tile
+MEETINGS = [
+    Schedule(depth=4096, warps=4, meet=True),
+    Schedule(depth=8192, warps=8, meet=True),
+    # Left alone it takes twice the registers, and with two on a multiprocessor, memory idles while they wait.
+    Schedule(depth=16384, warps=8, meet=True, registers=MOST_ELEMENTS + SPARE_REGISTERS),
+]
 
 
 class GpuLoops(Model):
@@ -86,12 +92,11 @@ class GpuLoops(Model):
 
     def _loop_moves(self, nest: Nest, schedule: Schedule) -> Iterator[Schedule]:
         if self.has_meeting(nest, schedule):
+            tight = max(schedule.depth // (schedule.warps * LANES_IN_A_WARP), SPARE_REGISTERS) + SPARE_REGISTERS
+            yield replace(schedule, registers=0 if schedule.registers else tight)
             for by in (2, 0.5):
-                yield from (
-                    scaled(schedule, depth=by, warps=by),
-                    scaled(schedule, depth=by),
-                    scaled(schedule, warps=by),
-                )
+                yield scaled(schedule, depth=by, warps=by)
+                yield from (scaled(schedule, registers=0, **{knob: by}) for knob in ("depth", "warps"))
             yield self._for_tiles(nest)
             return
         yield from (way for way in MEETINGS[:2] if self.has_meeting(nest, way))

@@ -38,6 +38,7 @@ class Schedule:
     resident: int = 0  # the programs that are started, each to do the work of many in turn; 0 starts all
     unroll: int = 0  # the most taps of a window that are written out, for a patch of `rows` results in each lane
     meet: bool = False  # programs share a row that is used twice, and each holds its tile until all are reduced
+    registers: int = 0  # the most for a thread, so that more programs fit a multiprocessor; 0 sets no limit
 
     @property
     def is_flattened(self) -> bool:

@@ -25,7 +25,7 @@ from burnish.native.arguments import Given, Pointer, dimensions, map_leaves, pla
 from burnish.native.entries import Operand
 
 _WARPS, _STAGES = 4, 3  # Triton's defaults on NVIDIA's cards
-_IDLE_OPTIONS = (("num_ctas", 1), ("maxnreg", None))  # which every `triton.Config` gives
+_IDLE_OPTIONS = (("num_ctas", 1),)  # which every `triton.Config` gives
 _RENAMED_TYPES = {torch.bool: "int1", torch.float8_e4m3fn: "float8e4nv", torch.float8_e5m2: "float8e5"}
 
 
@@ -67,8 +67,10 @@ def _note(launches: Launches, function: JITFunction, grid: Any, args: Sequence[A
     name = function.__name__
     options = {key: kwargs.pop(key) for key in list(kwargs) if key not in function.arg_names}
     warps, stages = int(options.pop("num_warps", _WARPS)), int(options.pop("num_stages", _STAGES))
+    registers = int(options.pop("maxnreg", None) or 0)
     if others := [option[0] for option in options.items() if option not in _IDLE_OPTIONS]:
-        raise Unrecordable(f"{name} has no parameter {others[0]}. A launch's options are num_warps and num_stages.")
+        known = "num_warps, num_stages and maxnreg"
+        raise Unrecordable(f"{name} has no parameter {others[0]}. A launch's options are {known}.")
     bound = function.signature.bind(*args, **kwargs)
     bound.apply_defaults()
     given = {key: plain(value) for key, value in bound.arguments.items()}
@@ -82,7 +84,7 @@ def _note(launches: Launches, function: JITFunction, grid: Any, args: Sequence[A
             raise Unrecordable(f"{key} of {name} is a {type(value).__name__}. Pass a tensor, a number or a tuple.")
     changed = written(function, constants)
     launches.note(
-        _Specialised(function, constants, warps, stages),
+        _Specialised(function, constants, warps, stages, registers),
         dimensions(grid(given) if callable(grid) else grid, "grid"),
         tuple(passed.values()),
         {at: f"Store to a new tensor in the place of {key}." for at, key in enumerate(passed) if key in changed},
@@ -99,6 +101,7 @@ class _Specialised:
     constants: dict[str, Any]
     warps: int
     stages: int
+    registers: int
 
     def __hash__(self) -> int:
         return id(self.function)
@@ -107,9 +110,9 @@ class _Specialised:
         return isinstance(other, _Specialised) and self._identity == other._identity
 
     @property
-    def _identity(self) -> tuple[int, str, int, int]:
+    def _identity(self) -> tuple[int, str, int, int, int]:
         constants = map_leaves(tuple(self.constants.items()), JITFunction, id)
-        return id(self.function), repr(constants), self.warps, self.stages
+        return id(self.function), repr(constants), self.warps, self.stages, self.registers
 
     @property
     def name(self) -> str:
@@ -126,7 +129,8 @@ class _Specialised:
                 declared = parameter.annotation_type and tl.str_to_ty(parameter.annotation_type, None).codegen_name()
                 text = _argument(next(rest), tensors, module, declared)
             lines.append(f"        {parameter.name}={text},")
-        return Kernel(entry, "triton", module.text("\n".join([*lines, "    )"])), self.warps, self.stages)
+        source = module.text("\n".join([*lines, "    )"]))
+        return Kernel(entry, "triton", source, self.warps, self.stages, registers=self.registers)
 
 
 def _argument(value: Any, tensors: Sequence[Operand], module: Module, declared: str = "") -> str:
