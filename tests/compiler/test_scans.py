@@ -101,6 +101,14 @@ def test_a_gpu_cuts_a_few_long_rows_into_shares(name, target, monkeypatch):
     assert launches(check(FORMS[name][0], [x], target)) == (1 if target == "cpp" else 3)
 
 
+def test_the_place_of_a_nan_is_carried_through_tiles_and_shares(target, monkeypatch):
+    monkeypatch.setattr(scans, "SHARE", 32)
+    monkeypatch.setattr(scans, "FEWEST_SHARES", 2)
+    x = torch.randn(70)
+    x[3] = torch.nan
+    check(lambda x: x.cummax(0).indices, [x], target, choose=in_small_tiles)
+
+
 @pytest.mark.parametrize("scan", [torch.cumsum, torch.cumprod, torch.logcumsumexp])
 def test_the_judge_accepts_it(scan, target):
     def function(x):

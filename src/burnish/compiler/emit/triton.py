@@ -10,7 +10,7 @@ from burnish.compiler.emit.triton_values import COMBINERS, is_wide, literal, typ
 from burnish.compiler.emit.writer import first_position, grouped, trip_limits
 from burnish.compiler.ir.index import Index
 from burnish.compiler.ir.nest import Store
-from burnish.compiler.ir.node import find
+from burnish.compiler.ir.node import Node, find, walk
 from burnish.compiler.ir.reducers import identity
 from burnish.compiler.ir.values import Const, Load, Lookup
 from burnish.compiler.tiles import Assign, Dot, Fold, Loop, Program, Running, Statement, When, operands, statements
@@ -148,7 +148,16 @@ class Triton(Scans, Dots):
                 else:
                     text = self._spread(value, var.free)
                     texts.append(f"tl.where({inside}, {text}, {var.name})" if inside else text)
+            self._forget(assign)
         self.line(f"{', '.join(var.name for var in assign.vars)} = {', '.join(texts)}")
+
+    def _forget(self, assign: Assign) -> None:
+        """What it computed from the old values of its own variables. The same expression will mean the new ones."""
+        stale: set[Node] = set(assign.vars)
+        for node in walk(assign.values):
+            if not stale.isdisjoint(node.children):
+                stale.add(node)
+                self.names.pop((self._frame, node), None)
 
     def _fold(self, fold: Fold) -> None:
         text = self._spread(fold.value, fold.var.free | fold.axes)
