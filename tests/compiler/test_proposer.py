@@ -167,9 +167,12 @@ def test_another_may_turn_rules_off_and_on_and_choose_each_recipe():
 
 def test_the_knobs_of_a_gpu_change_nothing_on_a_cpu():
     problem, settings = summed(), Settings("packed").to_json()
-    knobs = {"resident": 1000, "tma": True, "swap": True, "meet": True, "unroll": 4}
-    change = {"schedules": dict.fromkeys(amend.spelled_out(problem, settings)["schedules"], knobs)}
-    assert amend.amended(problem, settings, change).plan.key == amend.amended(problem, settings, {}).plan.key
+    kernels = amend.spelled_out(problem, settings)["schedules"]
+
+    def key(**knobs):
+        return amend.amended(problem, settings, {"schedules": dict.fromkeys(kernels, {"columns": 16} | knobs)}).plan.key
+
+    assert key(resident=1000, lanewise=True, tma=True, swap=True, meet=True, unroll=4) == key()
 
 
 def test_another_may_make_a_choice_of_fusion_that_an_earlier_one_opened():

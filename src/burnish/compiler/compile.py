@@ -109,6 +109,8 @@ def _emitted(name: str, nest: Nest, device: Device, schedule: Schedule | None) -
     """The first stage, and what is left for a second."""
     model = model_of(device)
     schedule = schedule or model.default(nest)
+    if device.kind == "cpu":  # another may have turned a GPU's knobs, and C++ has no place for these two
+        schedule = replace(schedule, resident=0, lanewise=False)
     unrolled = model.unrolled(nest, schedule)
     tilings = model.tilings(unrolled, schedule)
     if model.has_meeting(nest, schedule):

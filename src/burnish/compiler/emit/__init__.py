@@ -20,12 +20,10 @@ def launch_of(program: Program, device: Device) -> Launch:
     labels = ("scan" if isinstance(r, Scan) else _LABELS.get(type(r.reducer), "matmul") for r in nest.reduces)
     name = "_".join(dict.fromkeys(labels)) or "elementwise"
     name += "_kernel"
-    grid = program.number.extent.size
     if device.kind == "cuda":
         program = without_discarded_tiles(program)
         source = triton_meeting.emit(program, name) if isinstance(program, Meeting) else triton.emit(program, name)
         kernel = Kernel(name, "triton", source, schedule.warps, schedule.stages, registers=schedule.registers)
-        grid = schedule.resident or grid
     else:
         kernel = Kernel(name, "cpp", cpp.emit(program, name, device))
     return Launch(
@@ -33,6 +31,6 @@ def launch_of(program: Program, device: Device) -> Launch:
         reads=tuple(buffer.name for buffer in nest.reads),
         writes=tuple(buffer.name for buffer in nest.writes),
         sizes=tuple(variable.symbol.name for variable in variables(program)),
-        grid=grid,
+        grid=schedule.resident or program.number.extent.size,
         zeroed=tuple(store.buffer.name for store in nest.stores if store.accumulate),
     )
