@@ -18,7 +18,7 @@ NARROWEST_HEAD = 256
 MOST_KEYS = 4  # times the head's width
 
 
-def is_wide_attention(call: Call, plan: Plan, used: Collection[str]) -> bool:
+def has_spelling(call: Call, plan: Plan, used: Collection[str]) -> bool:
     if kind_of(call) != "_scaled_dot_product_efficient_attention" or plan.symbols or call.draws:
         return False
     _, _, _, bias, _, _, is_causal = (*call.args, None, None)[:7]
@@ -30,10 +30,10 @@ def is_wide_attention(call: Call, plan: Plan, used: Collection[str]) -> bool:
     return is_plain and head >= NARROWEST_HEAD and keys <= MOST_KEYS * head
 
 
-def in_matmuls(problem: Problem) -> Plan | None:
+def spelled(problem: Problem) -> Plan | None:
     """For a region that is such attention and nothing else."""
     plan = problem.reference
-    if not any(isinstance(call, Call) and is_wide_attention(call, plan, plan.outputs) for call in plan.steps):
+    if not any(isinstance(call, Call) and has_spelling(call, plan, plan.outputs) for call in plan.steps):
         return None
     graph = Graph(problem)
     (result,) = graph.outputs

@@ -6,13 +6,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 
-from burnish.compiler.attention import in_matmuls
 from burnish.compiler.keyed import Keyed, keyed
 from burnish.compiler.lower.recipe import Recipe
 from burnish.compiler.recipes import LIBRARY, recipes_for
 from burnish.compiler.regions import in_place_of, partition
 from burnish.compiler.rewrite import rewritten
 from burnish.compiler.rewrite.patterns import PRODUCTS
+from burnish.compiler.spellings import spelled
 from burnish.core.plan import Call, Plan, needed_steps, op_names
 from burnish.core.problem import Problem
 from burnish.core.roofline import work
@@ -62,7 +62,7 @@ def pieces_of(problem: Problem, rules: Sequence[str]) -> Pieces:
 @lru_cache(128)
 def _pieces(question: Keyed[Problem], rules: tuple[str, ...]) -> Pieces:
     problem = question.value
-    plan = in_matmuls(problem) or rewritten(problem, rules).plan
+    plan = spelled(problem) or rewritten(problem, rules).plan
     if not rules and sum(name in PRODUCTS for name in op_names(plan)) <= 1:
         return Pieces(plan, (problem,))
     early = _on_frozen_weights(plan) if problem.frozen and rules else ()

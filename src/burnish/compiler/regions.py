@@ -11,10 +11,10 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 
-from burnish.compiler.attention import is_wide_attention
 from burnish.compiler.lower import lower_alone
 from burnish.compiler.rewrite import CLEARLY_LESS, Rewritten, partners, rewritten
 from burnish.compiler.scalars import with_scalars_on
+from burnish.compiler.spellings import has_spelling
 from burnish.core.device import Device
 from burnish.core.plan import Call, Plan, Step
 from burnish.core.problem import Problem, Region
@@ -102,7 +102,7 @@ def _grown_forwards(plan: Plan, device: Device, lower_matmuls: bool) -> tuple[li
             continue
         matmuls = alone.products if alone else 0
         lowered = alone is not None and matmuls <= int(lower_matmuls)
-        if lower_matmuls and is_wide_attention(call, plan, used) and not pinned.intersection(call.writes):
+        if lower_matmuls and has_spelling(call, plan, used) and not pinned.intersection(call.writes):
             matmuls, lowered = 2, True
         epoch += call.operator._schema.is_mutable
         new = _Group([call], lowered, matmuls, epoch, {_source(name, views) for name in call.reads})
