@@ -1,0 +1,16 @@
+"""ResNet-50."""
+
+from _from_config import Model as Model
+from _from_config import images
+from transformers import ResNetConfig, ResNetForImageClassification
+
+CONFIG = ResNetConfig(num_labels=1000)
+BATCH = 64
+
+
+def get_init_inputs():
+    return [ResNetForImageClassification, CONFIG, ["pixel_values"]]
+
+
+def get_inputs():
+    return [images(BATCH)]
