@@ -14,6 +14,6 @@ def has_spelling(call: Call, plan: Plan, used: Collection[str]) -> bool:
     return attention.has_spelling(call, plan, used)
 
 
-def spelled(problem: Problem) -> Plan | None:
+def spelled(problem: Problem, rules: Collection[str] = ()) -> Plan | None:
     """The region's plan with its one such call spelled out, or None if it has none."""
     return attention.spelled(problem)
