@@ -1,0 +1,38 @@
+"""Everything that the backend needs from PyTorch's private modules."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+import torch._dynamo
+from torch import Tensor, fx
+
+
+def register(name: str, backend: Any) -> None:
+    """Unless an entry point has the name already, and Dynamo will register it itself."""
+    if name not in torch.compiler.list_backends(exclude_tags=()):
+        torch._dynamo.register_backend(backend, name)
+
+
+def is_held(placeholder: fx.Node) -> bool:
+    """Whether Dynamo found the tensor on a module."""
+    return bool((placeholder.meta.get("tensor_dict") or {}).get("_dynamo_static_input_type"))
+
+
+def is_wrapped_float(placeholder: fx.Node) -> bool:
+    """Dynamo passes a float that may vary as a tensor."""
+    return getattr(placeholder.meta.get("grapharg"), "pass_arg_as_tensor", False)
+
+
+def sets_grad_mode(node: fx.Node) -> bool:
+    return node.target is torch._C._set_grad_enabled
+
+
+def writes_to(tensor: Tensor) -> int:
+    """How many PyTorch has counted."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def is_view(tensor: Tensor) -> bool:
+    return tensor._is_view()

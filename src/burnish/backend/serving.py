@@ -1,0 +1,163 @@
+"""Runs one graph of Dynamo's, and optimises it when a call needs that.
+
+Dynamo gives one graph to all modules of a kind, and to all sizes once they have varied. So a graph has a *variant* for
+each set of sizes and numbers, which is optimised once, and that is *joined* to each set of weights as a bundle is.
+"""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from collections import Counter
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+import burnish
+from burnish.backend import internals
+from burnish.backend.graph import Graph, is_raised_by_a_graph
+from burnish.backend.settings import Settings
+from burnish.core.errors import BurnishError
+from burnish.core.report import Report
+from burnish.runtime.guards import GRADIENTS
+from burnish.runtime.misses import Misses
+from burnish.runtime.optimized import Optimized
+
+MOST_VARIANTS = 8  # as many as Dynamo itself compiles
+MOST_JOINS = 1024  # far more than any model has layers
+TOO_MANY_VARIANTS = (
+    f"its graph has met more than {MOST_VARIANTS} sets of sizes and numbers, and is optimised for no more"
+)
+TOO_MANY_JOINS = "the parameters of its graph keep being replaced"
+
+_OPTIMISING = threading.RLock()  # it borrows the generators and the device, which belong to the process
+
+
+@dataclass
+class Ledger:
+    reports: list[Report] = field(default_factory=list)
+    counts: list[Counter[str]] = field(default_factory=list)
+
+
+class Joined:
+    """An optimised model, and the memory of the weights that it reads."""
+
+    def __init__(self, fast: Optimized, weights: Sequence[Tensor], forget: Callable[[Any], Any]) -> None:
+        self.addresses = _addresses(weights)
+        self._fast = fast
+        self._writes = _writes(weights) if fast.report.frozen else None
+        self._mourners = [weakref.ref(weight, forget) for weight in weights if isinstance(weight, nn.Parameter)]
+
+    def __call__(self, arguments: Sequence[Any], weights: Sequence[Tensor]) -> Any:
+        """A backend never sees the modules, so it hears of `load_state_dict` by the writes that PyTorch counts."""
+        if self._writes is None:
+            return self._fast(*arguments)
+        if _writes(weights) != self._writes:
+            self._fast.refresh()
+        results = self._fast(*arguments)
+        self._writes = _writes(weights)  # with the graph's own, which need no refreshing
+        return results
+
+
+@dataclass
+class Variant:
+    weights: list[int]  # positions among the graph's inputs
+    arguments: list[int]
+    bundle: TemporaryDirectory[str] = field(default_factory=TemporaryDirectory)
+    joined: dict[Hashable, Joined] = field(default_factory=dict)  # by the identity of the parameters
+
+    def find(self, inputs: Sequence[Any]) -> Callable[[], Any] | None:
+        weights = [inputs[position] for position in self.weights]
+        joined = self.joined.get(_identity(weights))
+        if joined is None or joined.addresses != _addresses(weights):
+            return None
+        return partial(joined, [inputs[position] for position in self.arguments], weights)
+
+    def moved(self, inputs: Sequence[Any]) -> set[int]:
+        """The weights that lie elsewhere than when these same parameters last came."""
+        weights = [inputs[position] for position in self.weights]
+        joined = self.joined.get(_identity(weights))
+        places = zip(self.weights, joined.addresses, _addresses(weights), strict=True) if joined else ()
+        return {position for position, before, now in places if before != now}
+
+    def join(self, fast: Optimized, inputs: Sequence[Any]) -> None:
+        weights = [inputs[position] for position in self.weights]
+        key, table = _identity(weights), self.joined
+        table[key] = Joined(fast, weights, lambda _: table.pop(key, None))
+
+
+class Server:
+    def __init__(self, graph: Graph, settings: Settings, ledger: Ledger) -> None:
+        self._graph, self._settings, self._ledger = graph, settings, ledger
+        self._misses = Misses(settings.on_miss)
+        self._variants: dict[Hashable, Variant | str] = {}  # a text says why there is none
+        self._restless: set[int] = set()  # held by the model and yet replaced, as a cache is: they are arguments
+        self._joins = 0
+        ledger.counts.append(self._misses.counts)
+
+    def __call__(self, *inputs: Any) -> Any:
+        found = GRADIENTS if self._graph.records_gradients else self._find(inputs) or self._prepare(inputs)
+        if isinstance(found, str):
+            self._misses.record(found)
+            return self._graph.eager(*inputs)
+        with torch.no_grad():
+            results = found()
+        torch.set_grad_enabled(self._graph.closing_grad_mode)
+        return results
+
+    def _find(self, inputs: Sequence[Any]) -> Callable[[], Any] | str | None:
+        key = self._graph.signature(inputs)
+        variant = self._variants.get(key, None if len(self._variants) < MOST_VARIANTS else TOO_MANY_VARIANTS)
+        return variant.find(inputs) if isinstance(variant, Variant) else variant
+
+    def _prepare(self, inputs: Sequence[Any]) -> Callable[[], Any] | str:
+        key = self._graph.signature(inputs)
+        with _OPTIMISING:
+            while not (found := self._find(inputs)):  # another thread may have done the work meanwhile
+                variant = self._variants.get(key)
+                if self._joins == MOST_JOINS:
+                    return TOO_MANY_JOINS
+                try:
+                    if isinstance(variant, Variant) and not (moved := variant.moved(inputs)):
+                        model = self._graph.model(inputs, variant.weights)
+                        self._join(variant, burnish.load(variant.bundle.name, model), inputs)
+                    else:
+                        self._restless |= moved if variant else set()
+                        self._variants[key] = self._optimised(inputs)
+                except BurnishError as error:
+                    if (cause := error.__cause__) and is_raised_by_a_graph(cause):
+                        raise cause from None  # as a bad index is in eager, and the next call may be a good one
+                    self._variants[key] = f"its graph cannot be optimised ({error})"
+        return found
+
+    def _optimised(self, inputs: Sequence[Any]) -> Variant:
+        weights = [position for position in self._graph.weights(inputs) if position not in self._restless]
+        variant = Variant(weights, self._graph.arguments(weights))
+        example = [inputs[position] for position in variant.arguments]
+        fast = burnish.optimize(self._graph.model(inputs, weights), example, **vars(self._settings))
+        fast.save(variant.bundle.name)
+        self._ledger.reports.append(fast.report)
+        self._join(variant, fast, inputs)
+        return variant
+
+    def _join(self, variant: Variant, fast: Optimized, inputs: Sequence[Any]) -> None:
+        variant.join(fast, inputs)
+        self._joins += 1
+        self._ledger.counts.append(fast.fallbacks)
+
+
+def _identity(weights: Sequence[Tensor]) -> Hashable:
+    return tuple([id(weight) for weight in weights if type(weight) is nn.Parameter])
+
+
+def _addresses(weights: Sequence[Tensor]) -> list[int]:
+    return list(map(Tensor.data_ptr, weights))
+
+
+def _writes(weights: Sequence[Tensor]) -> list[int]:
+    return list(map(internals.writes_to, weights))
