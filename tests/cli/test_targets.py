@@ -3,7 +3,7 @@ import sys
 import pytest
 import torch
 
-from burnish import pipeline
+from burnish import engines, pipeline, runtime
 from burnish.cli import targets
 from burnish.cli.targets.memory import footprint
 from burnish.core.device import Device
@@ -97,3 +97,75 @@ def test_a_model_that_exits_is_bad_input_and_no_success(problem):
     assert footprint(path) is None
     with pytest.raises(BurnishError, match="SystemExit"):
         pipeline.profile(*load(path), frozen=True)
+
+
+class Scaled(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear = torch.nn.Linear(4, 3)
+
+    def forward(self, x, *, scale):
+        with torch.no_grad():
+            shift = torch.arange(3, device=x.device).cos()
+        return {"scores": self.linear(x).relu() * scale + shift}
+
+
+@pytest.fixture
+def exported(tmp_path):
+    model, args, kwargs = Scaled(), (torch.randn(5, 4),), {"scale": torch.randn(3)}
+    torch.export.save(torch.export.export(model, args, kwargs), tmp_path / "model.pt2")
+    return tmp_path / "model.pt2", targets.Example(model, args, kwargs)
+
+
+def test_an_export_keeps_its_weights_its_example_and_its_lines(exported, device):
+    path, original = exported
+    example = load(path, device)
+    assert run(example)["scores"].device.type == device
+    torch.testing.assert_close(run(example), run(original), check_device=False)
+    assert {entry.origin.partition(":")[0] for entry in pipeline.profile(*example, frozen=True).entries} == {
+        "test_targets.py"
+    }
+
+
+@pytest.mark.parametrize("mode", [[], ["--live"]])
+def test_the_bundle_of_an_export_loads(exported, burnish, tmp_path, monkeypatch, mode):
+    monkeypatch.setattr(runtime, "missing_toolchain", lambda device: "There is no compiler.")
+    path, original = exported
+    assert burnish("optimize", path, "--force", "--device", "cpu", "--out", tmp_path / "bundle", *mode).exit_code == 0
+    fast = engines.load(tmp_path / "bundle", torch.export.load(path).module())
+    torch.testing.assert_close(run(original._replace(model=fast)), run(original))
+    assert (fast.report.winner, fast.fallbacks) == ("burnish", {})
+
+
+def test_exports_that_cannot_be_used(exported, refused, tmp_path):
+    path, original = exported
+    assert "Leave out --dtype" in refused("profile", path, "--dtype", "bf16")
+    assert "No such file" in refused("profile", tmp_path / "absent.pt2")
+    path.write_bytes(path.read_bytes()[:1000])
+    assert "not a whole export" in refused("profile", path)
+    torch.save(original.model.state_dict(), path)
+    assert "that `torch.export.save` wrote" in refused("profile", path)
+    program = torch.export.export(*original)
+    program.example_inputs = None
+    torch.export.save(program, path)
+    assert "without its example" in refused("profile", path)
+
+
+def test_timm_models_keep_their_weights_and_take_other_sizes(tmp_path):
+    timm = pytest.importorskip("timm")
+    saved = timm.create_model("test_vit")
+    timm.models._hub.save_for_hf(saved, tmp_path, safe_serialization=True)
+    for sizes, shape in [({}, (1, 3, 160, 160)), ({"batch": 2, "image": 32}, (2, 3, 32, 32))]:
+        example = load(f"timm:local-dir:{tmp_path}", **sizes)
+        assert (example.args[0].shape, run(example).shape) == (shape, (shape[0], 1000))
+        assert torch.equal(example.model.head.weight, saved.head.weight)
+    with pytest.raises(BurnishError, match="Unknown model"):
+        load("timm:no_such_model")
+
+
+def test_a_timm_that_cannot_be_imported_names_the_remedy(tmp_path, monkeypatch, refused):
+    (tmp_path / "timm.py").write_text("raise RuntimeError('operator torchvision::nms does not exist')")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "timm", raising=False)
+    assert "the torchvision that was built for PyTorch" in refused("profile", "timm:resnet18")
+    assert "takes no sequence" in refused("profile", "timm:resnet18", "--sequence", "8")

@@ -9,7 +9,9 @@ from burnish.core.errors import BurnishError
 
 BUDGET = "60"
 
-Target = Annotated[str, typer.Argument(metavar="TARGET", help="A problem file, file.py:callable or hf:NAME.")]
+Target = Annotated[
+    str, typer.Argument(metavar="TARGET", help="A problem file, file.py:callable, hf:NAME, timm:NAME or a .pt2 export.")
+]
 Device = Annotated[str | None, typer.Option(help="cpu, cuda or cuda:N. Default: the GPU if there is one.")]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON in place of tables.")]
 Budget = Annotated[str, typer.Option(metavar="TIME", help="Time to search for one model, such as 90, 90s or 10m.")]
@@ -21,9 +23,11 @@ Precision = Annotated[
 ]
 NoRewrites = Annotated[bool, typer.Option("--no-rewrites", help="Compute as the model is written, with no algebra.")]
 Dtype = Annotated[str | None, typer.Option(help="Cast the model and its inputs to float32, bfloat16 or float16.")]
-Batch = Annotated[int | None, typer.Option(min=1, help="For hf: targets, the batch size. Default: 1.")]
+Batch = Annotated[int | None, typer.Option(min=1, help="For hf: and timm: targets, the batch size. Default: 1.")]
 Sequence = Annotated[int | None, typer.Option(min=1, help="For hf: targets, tokens in a row. Default: 128.")]
-Image = Annotated[int | None, typer.Option(min=1, help="For hf: targets, an image's side. Default: the model's own.")]
+Image = Annotated[
+    int | None, typer.Option(min=1, help="For hf: and timm: targets, an image's side. Default: the model's own.")
+]
 JsonOut = Annotated[Path | None, typer.Option(help="Save the result in this new JSON file.")]
 BundleOut = Annotated[Path | None, typer.Option(help="Save the result as a bundle in this new folder.")]
 

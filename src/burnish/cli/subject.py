@@ -16,9 +16,10 @@ if TYPE_CHECKING:
 class Subject:
     """Give the same to regions, task and assemble. Only `target` is needed.
 
-    `target` is a problem file, file.py:callable or hf:NAME.
+    `target` is a problem file, file.py:callable, hf:NAME, timm:NAME or a .pt2 export.
     `budget` is the compiler's time to search, such as "90s". With `live` the weights may change between calls.
-    `dtype` casts the model. `batch`, `sequence` and `image` size an hf: target. `device` is cpu, cuda or cuda:N.
+    `dtype` casts the model. `batch`, `sequence` and `image` size an hf: or timm: target.
+    `device` is cpu, cuda or cuda:N.
     `precision` is "match", or "tf32" or "bf16" to let matmuls and convolutions round their float32 operands.
     """
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 
 from burnish.checker import flashinfer
-from burnish.cli.targets import files, hub, memory
+from burnish.cli.targets import files, hub, memory, programs, timm_models
 from burnish.cli.targets.request import Example, Request, choose_device
 from burnish.core.errors import BurnishError
 from burnish.exchange.beside import text_of
@@ -20,8 +20,12 @@ def load(request: Request) -> Example:
         torch.cuda.set_device(device)
     if request.target.startswith("hf:"):
         return hub.load(request).placed(device, dtype)
+    if request.target.startswith("timm:"):
+        return timm_models.load(request).placed(device, dtype)
     if request.batch or request.sequence or request.image:
-        raise BurnishError("--batch, --sequence and --image are for hf: targets. A file sets its own sizes.")
+        raise BurnishError("--batch, --sequence and --image are for hf: and timm: targets. A file sets its own sizes.")
+    if programs.is_export(request.target):
+        return programs.load(request)
     path, function = files.locate(request.target)
     if function is None and device.type == "cpu":
         memory.check_fits_in_ram(path, dtype)
@@ -31,5 +35,7 @@ def load(request: Request) -> Example:
 def problem_text(request: Request) -> str:
     """Empty unless the target is a problem file."""
     path, function = files.locate(request.target)
-    is_problem = path.is_file() and function is None and not flashinfer.locate(str(path))
+    is_problem = (
+        path.is_file() and function is None and not (programs.is_export(str(path)) or flashinfer.locate(str(path)))
+    )
     return text_of(path) if is_problem else ""

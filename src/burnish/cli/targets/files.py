@@ -15,7 +15,7 @@ from burnish.cli.targets.request import SEED, Example
 from burnish.core import files
 from burnish.core.errors import BurnishError
 
-_FORMS = "A target is a problem file, file.py:callable or hf:NAME."
+_FORMS = "A target is a problem file, file.py:callable, hf:NAME, timm:NAME or a .pt2 export."
 
 
 def locate(target: str) -> tuple[Path, str | None]:
