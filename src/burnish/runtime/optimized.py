@@ -3,27 +3,31 @@
 from __future__ import annotations
 
 import os
+import threading
 import weakref
 from collections import Counter
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
-from typing import Any, NoReturn, Protocol, Self
+from collections.abc import Callable, Mapping, Sequence, Sized
+from contextlib import nullcontext, suppress
+from itertools import starmap
+from typing import Any, NoReturn, Protocol
 
 import torch
 from torch import Tensor, nn
 
 from burnish.core.errors import BurnishError
 from burnish.core.report import Report
+from burnish.core.tree import PLAIN_TENSORS, is_plain_tensor
 from burnish.runtime import bundle
 from burnish.runtime.guards import SPELLING, guard
 from burnish.runtime.misses import Misses
 from burnish.runtime.permission import permitting
 from burnish.runtime.recipe import Recipe
 from burnish.runtime.spelling import Spelling
+from burnish.runtime.stand_in import Container, StandIn
 
 Miss = Callable[[str], None]
 
-_SHARED = ("_parameters", "_buffers", "_modules", "_non_persistent_buffers_set", "_load_state_dict_post_hooks")
+_MISFIT = "the model's weights do not fit the plan, since they were loaded, cast or moved"
 
 
 class Engine(Protocol):
@@ -46,6 +50,10 @@ class Guarded:
         self.model, self.recipe, self.engine = model, recipe, engine
         self.misses = Misses(policy)
         self.is_stale = False
+        self.witness: _Witness | None = None
+        self._modes_met: set[bool] = set()
+        self._first_call = threading.RLock()
+        self._misfit: str | None = None
         self._guard = guard(recipe.contract, engine.needs_gradients)
         self._respell = Spelling(model, recipe.contract.arguments)
         self._permission = permitting(recipe.granted)
@@ -56,47 +64,49 @@ class Guarded:
         if found is SPELLING and (respelled := self._respell(args, kwargs)):
             call = respelled
             found = self._guard(*call)
-        if self.is_stale and not isinstance(found, str):
-            found = self._refreshed() or found
+        if not isinstance(found, str):
+            if self.is_stale or (self.witness and self.witness.has_moved()):
+                with suppress(BurnishError):
+                    self.refresh()
+            found = self._misfit or found
         if isinstance(found, str):
             self.misses.record(found)
             return self.model(*args, **kwargs)
-        with self._permission:
-            return self.engine(found, *call, self.misses.record)
+        if (mode := torch.is_inference_mode_enabled()) in self._modes_met:
+            with self._permission:
+                return self.engine(found, *call, self.misses.record)
+        # A first call may trace, which patches PyTorch for the whole process. A server's threads all start at once.
+        with self._first_call, self._permission:
+            results = self.engine(found, *call, self.misses.record)
+        self._modes_met.add(mode)
+        return results
 
     def refresh(self) -> None:
-        self.is_stale = True  # and so it stays, if the weights no longer fit
-        self.engine.refresh()
+        self.is_stale = True  # meanwhile, so that no other thread runs on the old weights
+        try:
+            self.engine.refresh()
+            self._misfit = None
+        except BurnishError:
+            self._misfit, self.is_stale = _MISFIT, False  # to look again at each call would cost more than the model
+            raise
+        finally:
+            self.witness = self.witness and _Witness(self.witness.table, self.witness.name)
         self.is_stale = False
 
-    def _refreshed(self) -> str | None:
-        try:
-            self.refresh()
-        except BurnishError:
-            return "the weights that were loaded do not fit the plan"
-        return None
 
-
-class Optimized(nn.Module):
+class Optimized(StandIn):
     """Called like the model. It shares the model's parameters, submodules and attributes, so it can take its place."""
 
     report: Report
 
+    def __new__(cls, model: Any = None, *_: Any, **__: Any) -> Any:
+        has_items = isinstance(model, nn.Module) and isinstance(model, Sized)
+        return super().__new__(OptimizedContainer if has_items and cls is Optimized else cls)
+
     def __init__(self, model: Callable[..., Any], recipe: Recipe, report: Report, guarded: Guarded | None) -> None:
         """With no guarded engine, eager PyTorch has won and every call goes straight to the model."""
-        super().__init__()
-        own = vars(self)
-        own.update(report=report, _original=model, _recipe=recipe, _guarded=guarded)
-        if isinstance(model, nn.Module):
-            own.update({name: vars(model)[name] for name in _SHARED})
-            own.update(state_dict=model.state_dict, _load_from_state_dict=model._load_from_state_dict)
-            own.update(load_state_dict=model.load_state_dict)
-            del own["training"]
-
-    def forward(self, /, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or self._guarded is None:
-            return self._original(*args, **kwargs)
-        return self._guarded(*args, **kwargs)
+        super().__init__(model, guarded or model)
+        vars(self).update(report=report, _recipe=recipe, _guarded=guarded)
 
     @property
     def fallbacks(self) -> Counter[str]:
@@ -112,23 +122,6 @@ class Optimized(nn.Module):
         """Writes a bundle for `burnish.load`. It holds no weights."""
         bundle.write(path, self._recipe, self.report)
 
-    def train(self, mode: bool = True) -> Self:
-        if isinstance(self._original, nn.Module):
-            self._original.train(mode)
-            return self
-        return super().train(mode)
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("__"):
-            raise AttributeError(name)
-        return getattr(vars(self)["_original"], name)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name in vars(self) or "_original" not in vars(self):
-            object.__setattr__(self, name, value)
-        else:
-            setattr(self._original, name, value)
-
     def __reduce_ex__(self, protocol: Any) -> NoReturn:
         raise BurnishError("An optimised model cannot be pickled or copied. Use its `save`, and `burnish.load`.")
 
@@ -136,15 +129,42 @@ class Optimized(nn.Module):
         return f"winner={self.report.winner!r}, kernels={len(self.report.kernels)}, frozen={self.report.frozen}"
 
 
+class OptimizedContainer(Container, Optimized):
+    pass
+
+
 def original(model: Any) -> Any:
     return model._original if isinstance(model, Optimized) else model
 
 
 def refresh_after_loading(guarded: Guarded, modules: Sequence[nn.Module]) -> None:
-    """Makes `load_state_dict` on any of these take effect at the next call, for as long as `guarded` lives."""
+    """Makes `load_state_dict` on any of these, or `to` on them all, take effect for as long as `guarded` lives."""
+    tables = (table for module in modules for table in (module._parameters, module._buffers))
+    places = ((table, name) for table in tables for name, value in table.items() if _is_castable(value))
+    guarded.witness = next(starmap(_Witness, places), None)
     hook = _AfterLoading(guarded)
     for module in modules:
         weakref.finalize(guarded, module.register_load_state_dict_post_hook(hook).remove)
+
+
+def _is_castable(value: Any) -> bool:
+    return is_plain_tensor(value) and value.is_floating_point() and value.numel() > 0
+
+
+class _Witness:
+    """One weight. `to` has no hook, and a look at every weight would be too slow for each call."""
+
+    def __init__(self, table: Mapping[str, Any], name: str) -> None:
+        self.table, self.name = table, name
+        self._address = self._present_address()
+        self._memory = self._address and table[name].detach()  # held, so that no other weight can take its address
+
+    def has_moved(self) -> bool:
+        return self._present_address() != self._address
+
+    def _present_address(self) -> int:
+        weight = self.table.get(self.name)
+        return weight.data_ptr() if type(weight) in PLAIN_TENSORS else 0  # type: ignore[union-attr]
 
 
 class _AfterLoading:
