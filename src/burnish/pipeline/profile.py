@@ -16,6 +16,7 @@ from burnish.judge import interleave
 from burnish.pipeline.capturing import capture
 from burnish.pipeline.example import Example
 from burnish.pipeline.measure import Stopwatch
+from burnish.pipeline.padding import Padding, find_padding
 from burnish.pipeline.parts import origin, visit
 from burnish.pipeline.tuning import Cut
 from burnish.search import Store, ceilings
@@ -51,6 +52,7 @@ class Profile:
     entries: tuple[Entry, ...]  # the largest share first
     notes: tuple[str, ...] = ()
     precision: str = "match"
+    padding: Padding | None = None
 
 
 @dataclass(frozen=True)
@@ -81,6 +83,8 @@ def profile(
                 if op_names(plan := region.reference):
                     timed.setdefault(plan.key, _Timed(plan, isinstance(part, Region), stopwatch(plan, operands)))
                     counts[plan.key] += site.count
+        example.restore()
+        padding = find_padding(example, captured)
     total = sum(timed[key].seconds * count for key, count in counts.items())
     permitted = Precision.permitted(precision, device.kind)
     entries = [_entry(timed[key], count, limits, permitted, total, max(whole, total)) for key, count in counts.items()]
@@ -94,6 +98,7 @@ def profile(
         entries=tuple(sorted(entries, key=lambda entry: -entry.share)),
         notes=tuple(captured.notes),
         precision=precision,
+        padding=padding,
     )
 
 

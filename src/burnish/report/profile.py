@@ -11,6 +11,7 @@ from burnish.report import text
 
 if TYPE_CHECKING:
     from burnish.pipeline import Entry, Profile
+    from burnish.pipeline.padding import Padding
 
 _HEADERS = ("region", ">count", ">time", ">share", ">bytes", ">FLOPs", ">roofline", "bound", ">at most")
 _LEGEND = (
@@ -30,8 +31,15 @@ def profile_table(profile: Profile) -> RenderableType:
         text.table(_HEADERS, map(_row, profile.entries)),
         Text(_LEGEND, style="dim"),
         Text(whole, style="bold"),
+        *([Text(_padding(profile.padding))] if profile.padding else []),
         *map(Text, profile.notes),
     )
+
+
+def _padding(padding: Padding) -> str:
+    count = f"{padding.padded:,} of {padding.positions:,} positions ({padding.padded / padding.positions:.0%})"
+    work = "" if padding.flops_share is None else f", and they take {padding.flops_share:.0%} of the FLOPs"
+    return f"By {padding.argument}, {count} are padding{work}. Batch inputs of like length to spare that work."
 
 
 def _row(entry: Entry) -> tuple[str, ...]:
