@@ -70,6 +70,7 @@ def optimize(
     interactive: bool = False,
     solutions: bool = True,
     precision: Literal["match", "tf32", "bf16"] = "match",
+    dynamic: str | Mapping[Any, str] | Sequence[Any] | None = None,
 ) -> Optimized:
     """The fastest right way that was found to compute `model(*args, **kwargs)`, for arguments like these.
 
@@ -87,6 +88,8 @@ def optimize(
         solutions: Use the solutions that agents have left in the store, where they win.
         precision: What the float32 operands of matmuls and convolutions may be rounded to, by Burnish and by the
             baselines. "match" is what PyTorch's flags permit.
+        dynamic: Which dimensions vary, as in "batch=1..64, length=8..512"; a dict from arguments to such texts; or a
+            list of real batches.
     """
     from burnish import pipeline
     from burnish.exchange.folder import read_solution
@@ -101,6 +104,7 @@ def optimize(
         approve=importlib.import_module("burnish.report.approval").ask if interactive else None,
         uses_solutions=solutions,
         precision=precision,
+        dynamic=dynamic,
     )
     if not _is_watched():
         fast = pipeline.run(model, args, kwargs, options)

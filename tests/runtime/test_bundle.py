@@ -39,7 +39,7 @@ def test_a_cuda_kernel_and_its_launch_are_kept_exactly(old, tmp_path):
     recipe, report = bundle.read(old)
     recipe = replace(recipe, frozen=True, graphs={"key": Graph(Target("cpp", "cpu").plan("xw", [launch], "y", "w"))})
     bundle.write(folder := tmp_path / "new", recipe, report)
-    assert bundle.read(folder) == (recipe, report) and version(folder) == 3
+    assert bundle.read(folder) == (recipe, report) and version(folder) == 4
     assert (folder / "kernels/0_k.cu").read_bytes() == kernel.source.encode()
 
 

@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 from burnish.runtime import Executable
-from burnish.runtime.memory import Arena, conform
+from burnish.runtime.arena import Arena
+from burnish.runtime.memory import conform
 
 CPP = Target("cpp", "cpu")
 

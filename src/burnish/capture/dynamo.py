@@ -7,7 +7,7 @@ import threading
 import weakref
 from collections import Counter
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from types import CodeType, FunctionType
 from typing import Any
 
@@ -15,6 +15,7 @@ from torch import fx
 
 from burnish.capture import internals
 from burnish.core.errors import first_line
+from burnish.core.tree import Flat
 
 Backend = Callable[[fx.GraphModule, Sequence[Any]], Callable[..., Any]]
 Miss = Callable[[str], None]
@@ -35,15 +36,24 @@ _SETTINGS = {
     "skip_nnmodule_hook_guards": False,
 }
 
+# What differs from those where sizes vary. Burnish's plans say for themselves which do, so Dynamo may fix none.
+ALL_SIZES_VARY = {"assume_static_by_default": False, "specialize_int": False}
+MARKED_SIZES_VARY = {"automatic_dynamic_shapes": True, "specialize_int": False}  # as in `torch.compile`
+
 
 class Interceptor:
     """When a guard of Dynamo's fails it traces again, since the graph often turns out to be one that is known."""
 
     def __init__(
-        self, model: Callable[..., Any], backend: Backend, tracing: Scope = nullcontext, **settings: Any
+        self,
+        model: Callable[..., Any],
+        backend: Backend,
+        tracing: Scope = nullcontext,
+        marks: Sequence[tuple[int, int]] = (),
+        **settings: Any,
     ) -> None:
-        """`settings` are Dynamo's."""
-        self._backend, self._tracing = backend, tracing
+        """`settings` are Dynamo's. Each of `marks` is a tensor among the arguments, and a dimension that varies."""
+        self._backend, self._tracing, self._marks = backend, tracing, marks
         self._settings = _SETTINGS | settings
         self._compiled: list[Callable[..., Any]] = []
         self._traces: Counter[CodeType] = Counter()
@@ -63,7 +73,13 @@ class Interceptor:
         """`miss` is told once if any part of the call runs as it would without Burnish."""
         call = self._call
         call.miss, call.has_traced = miss, False
-        return self._entry(*args, **kwargs)
+        if not self._marks:
+            return self._entry(*args, **kwargs)
+        call.arguments = args, kwargs
+        try:
+            return self._entry(*args, **kwargs)
+        finally:
+            del call.arguments
 
     def renew(self) -> None:
         """What has been traced so far no longer counts against the bounds."""
@@ -80,6 +96,10 @@ class Interceptor:
         self._compiled.append(self._backend(module, inputs))
         return lambda *values: myself._compiled[index](*values)
 
+    def _marking(self) -> AbstractContextManager[None]:
+        tensors = Flat(self._call.arguments).tensors if self._marks else []
+        return internals.marked_dynamic([(tensors[at], dim) for at, dim in self._marks])
+
     def _gate(self, frame: Any, convert: Callable[[], Any]) -> Any:
         """Stands before Dynamo's conversion of each frame for which it has no compiled code."""
         if not internals.has_tensor_in_frame(frame):
@@ -91,7 +111,7 @@ class Interceptor:
         self._allowance -= not self._call.has_traced
         self._call.has_traced = True
         try:
-            with self._tracing(), internals.config.patch(self._settings), internals.quiet():
+            with self._tracing(), internals.config.patch(self._settings), self._marking(), internals.quiet():
                 return convert()
         except Exception as error:  # if the fault is the model's own, it now raises in the usual way
             if frame.f_code is self._entry_code and isinstance(error.__context__, ImportError):

@@ -23,7 +23,9 @@ from burnish.capture.convert import Inexpressible, because
 from burnish.capture.snapshot import PythonSnapshot
 from burnish.capture.state import State
 from burnish.capture.tracer import trace
-from burnish.core.plan import Plan
+from burnish.capture.varying import trace_varying
+from burnish.core.plan import Plan, Spec, Symbol, digest
+from burnish.core.sizes import Variant, agree, dense_order, dense_strides
 from burnish.core.tree import Flat, Tree, builder, is_plain_tensor
 
 
@@ -32,10 +34,22 @@ class Exported:
     plan: Plan  # takes the tensors of the arguments, then those that the model holds
     held: tuple[tuple[str, ...], ...]  # for each of those, every path that leads to it
     classes: Mapping[str, type]  # of the results, under the names in eager's tree
+    results: Tree  # eager's
+    variant: Variant | None = None
 
 
-def export(model: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], eager: Tree) -> Exported:
-    """Raises Inexpressible unless the plan does all that the model does. `eager` is what the model returned."""
+def export(
+    model: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    eager: Tree,
+    specs: Sequence[Spec] = (),
+    symbols: Sequence[Symbol] = (),
+) -> Exported:
+    """Raises Inexpressible unless the plan does all that the model does. `eager` is what the model returned.
+
+    Where sizes vary, `specs` describe the arguments' tensors in `symbols`, and `eager` is for the typical sizes.
+    """
     arguments = Flat((args, kwargs))
     if arguments.tree.opaque:
         raise Inexpressible(f"it takes a {arguments.tree.opaque} that a plan cannot describe")
@@ -55,14 +69,19 @@ def export(model: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, A
         classes.update({known.cls: results.classes[traced.cls] for known, traced in twins if traced.cls})
         return _as_in_eager(swap.faked(results.tensors), results.tree, eager)
 
+    weights, variant = range(count, count + len(held)), None
     with because("tracing it whole failed"), torch.compiler.set_stance("force_eager"):
-        plan = trace(flat_model, *arguments.tensors, *held, weights=range(count, count + len(held)))
+        if symbols:
+            plan, variant = trace_varying(flat_model, [*specs, *map(Spec.of, held)], symbols, weights)
+        else:
+            plan = trace(flat_model, *arguments.tensors, *held, weights=weights)
     used = {name for step in plan.steps for name in step.reads}.union(plan.outputs)
     kept = {
         name: tuple(paths[id(tensor)]) for name, tensor in zip(plan.inputs[count:], held, strict=True) if name in used
     }
     plan = replace(plan, inputs=(*plan.inputs[:count], *kept)).canonical()
-    return Exported(plan, tuple(kept.values()), classes)
+    variant = variant and replace(variant, key=digest(plan.key, variant.condition))  # unused weights do not count
+    return Exported(plan, tuple(kept.values()), classes, eager, variant)
 
 
 def _call_purely(model: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], swap: _Swap) -> Flat:
@@ -88,24 +107,25 @@ def _as_in_eager(tensors: list[Tensor], traced: Tree, eager: Tree) -> list[Tenso
     if list(map(_without_layout, traced.walk())) != list(map(_without_layout, eager.walk())):
         raise Inexpressible("it returns something else when it is traced")
     specs: list[Any] = [node.spec for node in eager.walk() if node.spec]
-    return [
-        tensor
-        if tensor.numel() == 0 or _steps(tensor.shape, tensor.stride()) == _steps(spec.shape, spec.strides)
-        else tensor.new_empty_strided(spec.shape, spec.strides).copy_(tensor)
-        for tensor, spec in zip(tensors, specs, strict=True)
-    ]
+    return [_laid_out(tensor, spec.shape, spec.strides) for tensor, spec in zip(tensors, specs, strict=True)]
+
+
+def _laid_out(tensor: Tensor, shape: Sequence[int], strides: Sequence[int]) -> Tensor:
+    if 0 in shape or agree(shape, list(map(internals.hint, tensor.stride())), strides):
+        return tensor
+    if any(isinstance(size, torch.SymInt) for size in tensor.shape):
+        if (order := dense_order(shape, strides)) is None:
+            raise Inexpressible("it returns a result with gaps, and one of another layout when it is traced")
+        strides = dense_strides(tensor.shape, order)
+    return tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)
 
 
 def _without_layout(node: Tree) -> str:
     """Nor the module of its class: the script that saved a bundle was `__main__`, and may now be imported."""
-    spec = node.spec and replace(node.spec, strides=())
+    spec = node.spec and replace(node.spec, shape=tuple(map(internals.hint, node.spec.shape)), strides=())
     return repr(
         (node.kind, node.cls.partition(":")[2], node.value, spec, node.keys, len(node.items), list(node.attributes))
     )
-
-
-def _steps(shape: Sequence[int], strides: Sequence[int]) -> list[int]:
-    return [stride for size, stride in zip(shape, strides, strict=True) if size > 1]
 
 
 class _Swap(TorchFunctionMode):

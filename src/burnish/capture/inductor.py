@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -12,7 +12,9 @@ import torch
 from torch import Tensor, fx
 
 from burnish.capture import internals
-from burnish.capture.dynamo import Interceptor, Scope
+from burnish.capture.dynamo import MARKED_SIZES_VARY, Interceptor, Scope
+from burnish.core.plan import Size, Spec
+from burnish.core.sizes import evaluate
 
 
 def compiled(
@@ -21,8 +23,12 @@ def compiled(
     freezing: bool,
     bare: bool = False,
     compiling: Scope = nullcontext,
+    specs: Sequence[Spec] = (),
 ) -> Interceptor:
-    """Unless bare, it sees hooks that are added later, draws as eager does, and returns results that are its own."""
+    """Unless bare, it sees hooks that are added later, draws as eager does, and returns results that are its own.
+
+    The dimensions that vary in `specs`, those of the arguments' tensors, are marked as dynamic.
+    """
     settings = {"freezing": freezing, "freezing_discard_parameters": False} | (
         {} if bare else {"fallback_random": True}
     )
@@ -39,7 +45,9 @@ def compiled(
         with compiling(), internals.inductor_settings(mode, settings):  # Dynamo too must know of freezing
             yield
 
-    return Interceptor(model, backend, tracing, skip_nnmodule_hook_guards=bare)
+    marks = [(at, dim) for at, spec in enumerate(specs) for dim, size in enumerate(spec.shape) if isinstance(size, str)]
+    varying = MARKED_SIZES_VARY if marks else {}
+    return Interceptor(model, backend, tracing, marks, skip_nnmodule_hook_guards=bare, **varying)
 
 
 def autocast(model: Callable[..., Any], device_type: str) -> Callable[..., Any]:
@@ -61,7 +69,12 @@ class _Layout:
     """Of a result that is the only user of its memory in eager."""
 
     position: int
-    strides: tuple[int, ...]
+    strides: tuple[Size, ...]
+    symbols: Mapping[str, int]  # of those strides, each with its position among the graph's inputs
+
+    def strides_for(self, inputs: Sequence[Any]) -> tuple[int, ...]:
+        sizes = {name: inputs[position] for name, position in self.symbols.items()}
+        return tuple(evaluate(stride, sizes) for stride in self.strides)
 
 
 def _layouts(module: fx.GraphModule, is_replayed: bool) -> list[_Layout]:
@@ -69,15 +82,22 @@ def _layouts(module: fx.GraphModule, is_replayed: bool) -> list[_Layout]:
     nodes: Any = module.graph.output_node().args[0]
     results: list[Any] = [internals.example_of(node) if isinstance(node, fx.Node) else None for node in nodes]
     users = Counter(internals.memory_of(value) for value in (*inputs, *results) if _is_dense(value))
+    numbers = {f"n{at}": at for at, value in enumerate(inputs) if isinstance(value, torch.SymInt)}
+    names = {inputs[at].node.expr: name for name, at in numbers.items() if inputs[at].node.expr.is_Symbol}
     layouts = [
-        _Layout(position, result.stride())
+        _Layout(position, tuple(_spelled(stride, names) for stride in result.stride()), numbers)
         for position, result in enumerate(results)
-        if _is_dense(result) and users[internals.memory_of(result)] == 1 and 0 not in result.stride()
+        if _is_dense(result) and users[internals.memory_of(result)] == 1 and all(map(internals.hint, result.stride()))
     ]
     given = {internals.memory_of(value) for value in inputs if _is_dense(value)}
     if is_replayed and len(users.keys() - given) > len(layouts):
         raise NotImplementedError("results that share memory cannot be copied out of a CUDA graph")
     return layouts
+
+
+def _spelled(size: int | torch.SymInt, names: Mapping[Any, str]) -> Size:
+    """Beside a size that might be zero, PyTorch's strides have `max(1, size)`."""
+    return size if isinstance(size, int) else internals.as_python(size.node.expr, names).replace("max(1, ", "(")
 
 
 def _is_dense(value: Any) -> bool:
@@ -99,7 +119,9 @@ class _Owning:
             results = list(results)
             for layout in self._layouts:
                 result = results[layout.position]
-                results[layout.position] = result.new_empty_strided(result.shape, layout.strides).copy_(result)
+                results[layout.position] = result.new_empty_strided(result.shape, layout.strides_for(inputs)).copy_(
+                    result
+                )
         return results
 
     def _wanting(self, inputs: Sequence[Any], results: Sequence[Any]) -> list[_Layout]:
@@ -108,5 +130,5 @@ class _Owning:
             layout
             for layout in self._layouts
             if users[internals.memory_of(results[layout.position])] > 1
-            or results[layout.position].stride() != layout.strides
+            or results[layout.position].stride() != layout.strides_for(inputs)
         ]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import inspect
 import logging
 import warnings
@@ -11,6 +12,7 @@ from functools import partial
 from typing import Any
 from unittest.mock import patch
 
+import sympy
 import torch
 import torch._dynamo
 from torch import Tensor, fx
@@ -24,10 +26,12 @@ from torch._ops import OpOverload as OpOverload
 from torch._subclasses.fake_tensor import FakeTensorMode as FakeTensorMode
 from torch._subclasses.functional_tensor import FunctionalTensor as FunctionalTensor
 from torch._subclasses.functional_tensor import FunctionalTensorMode as FunctionalTensorMode
+from torch.fx.experimental import _config as shape_config
 from torch.fx.experimental.symbolic_shapes import DimDynamic
 from torch.fx.experimental.symbolic_shapes import ShapeEnv as ShapeEnv
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only as tree_map_only
+from torch.utils._sympy.printers import PythonPrinter
 
 from burnish.core.plan import Symbol
 
@@ -35,11 +39,47 @@ Scope = Callable[[], AbstractContextManager[Any]]
 
 
 def symbolic_size(shapes: ShapeEnv, symbol: Symbol) -> torch.SymInt:
-    variable = shapes.create_symbol(symbol.typical, ConstantSource(symbol.name), DimDynamic.DYNAMIC)
+    source = ConstantSource(symbol.name)
+    variable = shapes.create_symbol(symbol.typical, source, DimDynamic.DYNAMIC, do_not_specialize_zero_one=True)
     shapes.constrain_symbol_range(variable, symbol.low, symbol.high)
     size = shapes.create_symintnode(variable, hint=symbol.typical)
     assert isinstance(size, torch.SymInt)
     return size
+
+
+def variable_of(size: torch.SymInt) -> Any:
+    """Its SymPy expression as it was made, whatever has been learnt about it since."""
+    return size.node._expr
+
+
+def hint(size: Any) -> int:
+    """A size's value in the call that is being traced. Unlike `int`, this does not tie the trace to that value."""
+    return size.node.hint if isinstance(size, torch.SymInt) else size
+
+
+def as_python(expression: Any, names: Mapping[Any, str]) -> str:
+    renamed = expression.xreplace({variable: sympy.Symbol(name, integer=True) for variable, name in names.items()})
+    return PythonPrinter().doprint(renamed).replace("math.", "")
+
+
+def every_size_apart() -> AbstractContextManager[Any]:
+    """By default Dynamo takes sizes that happen to be equal for one."""
+    return shape_config.patch(use_duck_shape=False)  # type: ignore[attr-defined]
+
+
+@contextmanager
+def marked_dynamic(dims: Sequence[tuple[Tensor, int]]) -> Iterator[None]:
+    """Marks are attributes, which must not stay on the user's tensors."""
+    before = [(tensor, copy.copy(vars(tensor))) for tensor, _ in dims]
+    try:
+        for tensor, dim in dims:
+            vars(tensor).update({name: copy.copy(value) for name, value in vars(tensor).items() if "dynamo" in name})
+            torch._dynamo.maybe_mark_dynamic(tensor, dim)
+        yield
+    finally:
+        for tensor, attributes in before:
+            vars(tensor).clear()
+            vars(tensor).update(attributes)
 
 
 def was_written(tensor: FunctionalTensor) -> bool:

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -11,55 +14,107 @@ from torch import Tensor, fx
 
 from burnish.capture import internals
 from burnish.capture.convert import Inexpressible, because
-from burnish.capture.dynamo import Interceptor, Scope
+from burnish.capture.dynamo import ALL_SIZES_VARY, Interceptor, Scope
 from burnish.capture.origins import line_of
 from burnish.capture.split import Function, split
 from burnish.capture.state import State
 from burnish.capture.tracer import trace
-from burnish.core.plan import Plan
+from burnish.capture.varying import trace_varying
+from burnish.core.plan import Plan, Size, Spec, Symbol, digest
+from burnish.core.sizes import Variant
 from burnish.core.tree import is_plain_tensor
 
 
 class Piece:
-    """One graph. It is traced when it is first called, under the caller's own autocast and grad mode."""
+    """One graph. It is traced when it is first called, under the caller's own autocast and grad mode.
 
-    def __init__(self, module: fx.GraphModule) -> None:
+    Where sizes vary it has no `plan`, but one for each variant that is asked for.
+    """
+
+    def __init__(self, module: fx.GraphModule, tracing: Scope = nullcontext) -> None:
         self.eager: Function = module.forward
         self.plan: Plan | None = None
         self.obstacle = ""  # why there is no plan
-        self.needs_gradients = False
+        self.needs_gradients = self.is_examined = False
         self.run: Function | None = None
-        self._module = module
+        self.traces: dict[tuple[Any, ...], tuple[Plan, Variant]] = {}
+        self._module, self._tracing = module, tracing
+        self._weights: list[int] = []  # positions among the tensors
 
-    def examine(self, inputs: Sequence[Any], weight_ids: set[int]) -> None:
+    @property
+    def examples(self) -> list[Any]:
+        """Dynamo's stand-ins for the inputs."""
+        return [internals.example_of(node) for node in self._module.graph.find_nodes(op="placeholder")]
+
+    @cached_property
+    def outline(self) -> str:
+        """Enough to know it again in another process, where a mistake costs only speed."""
+        calls = [node.target for node in self._module.graph.nodes if node.op.startswith("call_")]
+        return digest([getattr(target, "__name__", target) for target in calls])
+
+    @property
+    def numbers(self) -> list[int]:
+        """The positions of the results that are sizes. A plan returns each as the width of an empty tensor."""
+        results: Any = self._module.graph.output_node().args[0]
+        return [at for at, node in enumerate(results) if isinstance(internals.example_of(node), torch.SymInt | int)]
+
+    def examine(self, inputs: Sequence[Any], weight_ids: set[int], sizes_vary: bool = False) -> None:
         tensors = [value for value in inputs if isinstance(value, Tensor)]
         self.needs_gradients = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+        self._weights = [position for position, tensor in enumerate(tensors) if id(tensor) in weight_ids]
         try:
-            self.plan = self._trace(inputs, weight_ids)
+            self._require_plain([value for value in inputs if not (sizes_vary and type(value) is int)])
+            if not sizes_vary:
+                interpreter = _Interpreter(self._module)
+                with self._tracing(), because("tracing it failed"):
+                    self.plan = trace(interpreter.run, *inputs, weights=self._weights, origin=lambda: interpreter.line)
         except Inexpressible as obstacle:
             self.obstacle = str(obstacle)
+        self.is_examined = True
 
-    def _trace(self, inputs: Sequence[Any], weight_ids: set[int]) -> Plan:
+    def traced(self, inputs: tuple[Spec | Size, ...], symbols: tuple[Symbol, ...]) -> tuple[Plan, Variant]:
+        """May raise Inexpressible."""
+        interpreter, numbers = _Interpreter(self._module), self.numbers
+
+        def run(*values: Any) -> list[Tensor]:
+            results = interpreter.run(*values)
+            return [torch.empty(0, result) if at in numbers else result for at, result in enumerate(results)]
+
+        if (inputs, symbols) not in self.traces:
+            with self._tracing(), because("tracing it failed"):
+                plan, variant = trace_varying(run, inputs, symbols, self._weights, lambda: interpreter.line)
+            self.traces[inputs, symbols] = plan, replace(variant, inputs=inputs)
+        return self.traces[inputs, symbols]
+
+    def _require_plain(self, inputs: Sequence[Any]) -> None:
         results = [internals.example_of(node) for node in self._module.graph.output_node().all_input_nodes]
         if self.needs_gradients or any(getattr(result, "requires_grad", False) for result in results):
             raise Inexpressible("it records gradients")
         if odd := [value for value in inputs if not is_plain_tensor(value)]:
             raise Inexpressible(f"it reads a {type(odd[0]).__name__} that a plan cannot describe")
-        weights = [position for position, tensor in enumerate(inputs) if id(tensor) in weight_ids]
-        interpreter = _Interpreter(self._module)
-        with because("tracing it failed"):
-            return trace(interpreter.run, *inputs, weights=weights, origin=lambda: interpreter.line)
 
 
 class Pieces:
     """Calls a model with each piece replaced by what `bind` makes of it."""
 
     def __init__(
-        self, model: Callable[..., Any], frozen: bool, bind: Callable[[Piece], Function], tracing: Scope
+        self,
+        model: Callable[..., Any],
+        frozen: bool,
+        bind: Callable[[Piece], Function],
+        tracing: Scope,
+        sizes_vary: bool = False,
     ) -> None:
+        @contextmanager
+        def converting() -> Iterator[None]:
+            with tracing(), internals.every_size_apart():
+                yield
+
         self.breaks: list[str] = []  # where and why the model's graph breaks
-        self.interceptor = Interceptor(model, self._backend, tracing, allow_rnn=True)
+        settings: dict[str, Any] = ALL_SIZES_VARY if sizes_vary else {}
+        self.interceptor = Interceptor(model, self._backend, converting, allow_rnn=True, **settings)
         self._model, self._frozen, self._bind, self._tracing = model, frozen, bind, tracing
+        self._sizes_vary = sizes_vary
         self._pieces: list[Piece] = []
 
     def rebind(self, bind: Callable[[Piece], Function]) -> None:
@@ -79,14 +134,13 @@ class Pieces:
         return split(module, self._function)
 
     def _function(self, module: fx.GraphModule) -> Function:
-        piece = Piece(module)
+        piece = Piece(module, self._tracing)
         self._pieces.append(piece)
 
         def run(*inputs: Any) -> Sequence[Any]:
             if piece.run is None:
-                if not (piece.plan or piece.obstacle):
-                    with self._tracing():
-                        piece.examine(inputs, self._weight_ids())
+                if not piece.is_examined:
+                    piece.examine(inputs, self._weight_ids(), self._sizes_vary)
                 piece.run = self._bind(piece)
             return piece.run(*inputs)
 

@@ -48,6 +48,8 @@ def _part(module: fx.GraphModule, run: list[fx.Node]) -> tuple[fx.GraphModule, l
     writes = [node for node in run if node not in attributes and not inside.issuperset(node.users)]
     graph = fx.Graph()
     values = {node: graph.placeholder(f"read_{index}") for index, node in enumerate(reads)}
+    for node, placeholder in values.items():
+        placeholder.meta.update(node.meta)
     for node in run:
         values[node] = graph.node_copy(node, values.__getitem__)
     graph.output(tuple(values[node] for node in writes))

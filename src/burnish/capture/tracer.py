@@ -8,7 +8,7 @@ from itertools import takewhile
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 from torch.fx.experimental.proxy_tensor import get_proxy_mode, make_fx
 from torch.overrides import TorchFunctionMode
 
@@ -36,17 +36,31 @@ def trace(
         raise Inexpressible("a size that varies must be at least 2, since PyTorch treats 0 and 1 apart")
     shapes = internals.ShapeEnv() if symbols else None
     sizes = {symbol: internals.symbolic_size(shapes, symbol) for _, _, symbol in symbols if shapes}
-    fake_mode = internals.FakeTensorMode(shape_env=shapes, allow_non_fake_inputs=True)
-    with fake_mode, torch.inference_mode(False), torch.no_grad():
-        fakes = [
+
+    def fakes() -> list[Tensor]:
+        return [
             _fake(example, {dimension: sizes[symbol] for at, dimension, symbol in symbols if at == position})
             for position, example in enumerate(examples)
         ]
-        with internals.enable_python_dispatcher() if symbols else nullcontext():
-            graph = make_fx(_functional(function, origin))(*fakes)
+
+    graph = graph_of(function, fakes, shapes, origin)
     if shapes and shapes.guards:
         raise Inexpressible(f"it does something else for some sizes in the range, unless {shapes.guards[0].expr}")
     return to_plan(graph, weights, sizes)
+
+
+def graph_of(
+    function: Callable[..., Any],
+    fakes: Callable[[], Sequence[Tensor]],
+    shapes: internals.ShapeEnv | None,
+    origin: Callable[[], str],
+) -> fx.GraphModule:
+    """`fakes` makes the arguments, in a mode in which tensors have no memory."""
+    fake_mode = internals.FakeTensorMode(shape_env=shapes, allow_non_fake_inputs=True)
+    with fake_mode, torch.inference_mode(False), torch.no_grad():
+        arguments = fakes()
+        with internals.enable_python_dispatcher() if shapes else nullcontext():
+            return make_fx(_functional(function, origin))(*arguments)
 
 
 def _fake(example: Tensor, varying: Mapping[int, torch.SymInt]) -> Tensor:

@@ -27,7 +27,7 @@ def digest(*parts: object) -> str:
 
 @dataclass(frozen=True)
 class Symbol:
-    """A size that may vary between calls. It is the whole extent of at least one dimension of an input."""
+    """A size that may vary between calls. Kernels serve its whole range, and are tuned for the typical value."""
 
     name: str
     low: int
@@ -173,7 +173,7 @@ class Plan:
 
     Mutation appears only as closing `aten.copy_` calls onto inputs, and inside operators that have no functional
     form. A value without a spec is not a tensor, or has a shape that depends on data; no kernel touches it.
-    A `Ref` may also name a symbol.
+    A `Ref` that names no value is a size, such as "batch" or "length - 1".
     """
 
     inputs: tuple[str, ...]

@@ -16,6 +16,15 @@ class Contender:
     name: str  # "eager", "torch.compile", "torch.compile reduce-overhead", ..., "burnish"
     seconds: float | None  # None when it was not timed
     verdict: Verdict | None = None  # against the user's own model; holds the error against float64
+    peak_bytes: int | None = None  # the most that a call on the example holds at once, beside inputs and weights
+
+
+@dataclass(frozen=True)
+class BatchReport:
+    """Where sizes vary, the race at one choice of them."""
+
+    sizes: str  # such as "batch=3, length=17"
+    seconds: dict[str, float]  # by contender
 
 
 @dataclass(frozen=True)
@@ -31,6 +40,7 @@ class RegionReport:
     rejections: tuple[str, ...] = ()
     author: str = ""  # of the solution that won, if it was not the compiler's
     default_seconds: float | None = None  # in benchmarks: with no search
+    sizes: str = ""  # that it was tuned for, where they vary
 
 
 @dataclass(frozen=True)
@@ -78,6 +88,9 @@ class Report:
     precision: str = "match"  # as the user asked for it
     floor: Floor | None = None  # in benchmarks
     is_rewritten: bool | None = None  # in benchmarks: whether the plan would be another with rewrites off
+    ranges: tuple[str, ...] = ()  # of the sizes that vary, such as "batch=1..64"
+    batches: tuple[BatchReport, ...] = ()  # a contender's time is then its mean over these
+    is_sampled: bool = False  # whether they are the user's own. If not, that mean is geometric.
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,10 @@ from burnish.core.errors import BurnishError
 from burnish.core.plan import Call, Plan, Ref, Size, Spec, Step
 
 _ARITHMETIC = (ast.BinOp, ast.UnaryOp, ast.Add, ast.Sub, ast.Mult, ast.FloorDiv, ast.Mod, ast.USub, ast.Load)
+_LOGIC = (ast.BoolOp, ast.boolop, ast.Not, ast.Compare, ast.cmpop, ast.IfExp, ast.Call, ast.Div)
+FUNCTIONS: Mapping[str, Callable[..., Any]] = {
+    function.__name__: function for function in (min, max, abs, round, float, math.floor, math.ceil, math.trunc)
+}
 
 
 def malformed(fault: str) -> BurnishError:
@@ -22,17 +26,27 @@ def malformed(fault: str) -> BurnishError:
 
 def size(value: Size, symbols: Mapping[str, str]) -> str:
     """A size as an expression, with each symbol replaced by the text given for it."""
-    if type(value) is int:
-        return str(value)
+    return str(value) if type(value) is int else _checked(value, symbols, "size", _ARITHMETIC, (int,))
+
+
+def condition(text: str, symbols: Mapping[str, str]) -> str:
+    """The same for a statement about sizes, which may also call `FUNCTIONS`."""
+    names = {name: name for name in FUNCTIONS} | dict(symbols)
+    return _checked(text, names, "condition", _ARITHMETIC + _LOGIC, (int, float, bool))
+
+
+def _checked(
+    value: object, names: Mapping[str, str], what: str, nodes: tuple[type, ...], constants: tuple[type, ...]
+) -> str:
     try:
         tree = ast.parse(str(value), mode="eval").body
     except (SyntaxError, ValueError):
-        raise malformed(f"{value!r} is not a size") from None
+        raise malformed(f"{value!r} is not a {what}") from None
     for node in ast.walk(tree):
-        if isinstance(node, ast.Name) and node.id in symbols:
-            node.id = symbols[node.id]
-        elif not isinstance(node, _ARITHMETIC) and not (isinstance(node, ast.Constant) and type(node.value) is int):
-            raise malformed(f"{value!r} is not a size over the symbols {list(symbols)}")
+        if isinstance(node, ast.Name) and node.id in names:
+            node.id = names[node.id]
+        elif not isinstance(node, nodes) and not (isinstance(node, ast.Constant) and type(node.value) in constants):
+            raise malformed(f"{value!r} is not a {what} over the symbols {[*names]}")
     return ast.unparse(tree)
 
 

@@ -2,6 +2,15 @@
 
 from burnish.engines.dynamo import CompileEngine, DynamoEngine, baseline_engine, baseline_model
 from burnish.engines.exported import ExportEngine
-from burnish.engines.start import hand_over, load
+from burnish.engines.start import dynamo_engine, hand_over, load
 
-__all__ = ["CompileEngine", "DynamoEngine", "ExportEngine", "baseline_engine", "baseline_model", "hand_over", "load"]
+__all__ = [
+    "CompileEngine",
+    "DynamoEngine",
+    "ExportEngine",
+    "baseline_engine",
+    "baseline_model",
+    "dynamo_engine",
+    "hand_over",
+    "load",
+]

@@ -12,11 +12,13 @@ from torch import Tensor, nn
 from burnish.capture import Interceptor, Piece, Pieces, Scope, State, autocast, compiled
 from burnish.capture.split import Function
 from burnish.core.device import Device
+from burnish.core.plan import Spec
 from burnish.engines.runner import Runner, divide
 from burnish.runtime.guards import GRADIENTS
 from burnish.runtime.optimized import Engine, Miss
 from burnish.runtime.overlap import OVERLAP, overlap_test
 from burnish.runtime.recipe import Baseline, Graph, Recipe
+from burnish.runtime.shelf import Shelf
 
 UNSEEN = (
     "the model now does something else than when it was optimised "
@@ -42,23 +44,28 @@ class DynamoEngine(UnderDynamo):
     def __init__(self, model: Callable[..., Any], recipe: Recipe, pieces: Pieces | None = None) -> None:
         self.needs_gradients = _gradient_test(model, asks_modules=False)  # `_bind` hears of a replaced weight
         self._recipe = recipe
-        self._pieces = pieces or Pieces(model, recipe.frozen, self._bind, nullcontext)
+        self._pieces = pieces or Pieces(model, recipe.frozen, self._bind, nullcontext, bool(recipe.contract.ranges))
         self._interceptor = self._pieces.interceptor
         self._runners: dict[tuple[Any, ...], tuple[Runner, list[Tensor]]] = {}
+        self._shelf = Shelf() if recipe.contract.ranges else None
         self._pieces.rebind(self._bind)
 
     def refresh(self) -> None:
         if self._recipe.frozen:
             self._runners.clear()
+            self._shelf = self._shelf and Shelf()
 
     def _bind(self, piece: Piece) -> Function:
         if piece.needs_gradients:
             return self._missing(piece, GRADIENTS)
-        if piece.plan is None:
+        if piece.obstacle:
             return piece.eager if piece.obstacle in self._recipe.obstacles else self._missing(piece, UNSEEN)
-        if (graph := self._recipe.graphs.get(piece.plan.key)) is None:
+        return self._planned(piece)
+
+    def _planned(self, piece: Piece) -> Function:
+        if piece.plan is None or (graph := self._recipe.graphs.get(piece.plan.key)) is None:
             return self._missing(piece, UNSEEN)
-        run = self._frozen(graph, self._recipe.device) if self._recipe.frozen else _live(graph, self._recipe.device)
+        run = self._frozen(graph) if self._recipe.frozen else _live(graph, self._recipe.device)
         if (overlaps := overlap_test(graph.plan)) is None:
             return run
         fall_back = self._missing(piece, OVERLAP)
@@ -71,17 +78,20 @@ class DynamoEngine(UnderDynamo):
 
         return run
 
-    def _frozen(self, graph: Graph, device: Device) -> Function:
+    def _frozen(self, graph: Graph) -> Function:
         """Equal layers share a graph, so it is prepared once for each set of weights that it meets."""
 
         def run(*inputs: Tensor) -> Sequence[Any]:
             weights, others = divide(graph, inputs)
-            key = (id(graph), *map(id, weights))
-            if key not in self._runners:
-                self._runners[key] = Runner(graph, device, weights), weights  # which must live for their ids to hold
-            return self._runners[key][0](others)
+            return self._prepared(graph, weights)(others)
 
         return run
+
+    def _prepared(self, graph: Graph, weights: list[Tensor]) -> Runner:
+        key = (id(graph), *map(id, weights))
+        if key not in self._runners:  # the weights must live for their ids to hold
+            self._runners[key] = Runner(graph, self._recipe.device, weights, self._shelf), weights
+        return self._runners[key][0]
 
 
 def _live(graph: Graph, device: Device) -> Function:
@@ -90,14 +100,16 @@ def _live(graph: Graph, device: Device) -> Function:
 
 
 class CompileEngine(UnderDynamo):
-    def __init__(self, model: Callable[..., Any], baseline: Baseline, compiling: Scope = nullcontext) -> None:
+    def __init__(
+        self, model: Callable[..., Any], baseline: Baseline, compiling: Scope = nullcontext, specs: Sequence[Spec] = ()
+    ) -> None:
         self.needs_gradients = _gradient_test(model)
-        self._model, self._baseline = model, baseline
-        self._interceptor = compiled(model, baseline.mode, baseline.freezing, compiling=compiling)
+        self._model, self._baseline, self._specs = model, baseline, specs
+        self._interceptor = compiled(model, baseline.mode, baseline.freezing, compiling=compiling, specs=specs)
 
     def refresh(self) -> None:
         if self._baseline.freezing:  # the old weights are constants of the compiled code
-            self._interceptor = compiled(self._model, self._baseline.mode, freezing=True)
+            self._interceptor = compiled(self._model, self._baseline.mode, freezing=True, specs=self._specs)
 
 
 class EagerEngine:
@@ -136,4 +148,6 @@ def baseline_model(model: Callable[..., Any], recipe: Recipe) -> Callable[..., A
 def baseline_engine(model: Callable[..., Any], recipe: Recipe, compiling: Scope = nullcontext) -> Engine:
     assert recipe.baseline
     model = baseline_model(model, recipe)
-    return EagerEngine(model) if recipe.baseline.mode == "eager" else CompileEngine(model, recipe.baseline, compiling)
+    if recipe.baseline.mode == "eager":
+        return EagerEngine(model)
+    return CompileEngine(model, recipe.baseline, compiling, recipe.contract.specs)

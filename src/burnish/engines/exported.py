@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
@@ -11,42 +12,62 @@ from burnish.capture import State
 from burnish.core.errors import BurnishError
 from burnish.core.plan import Spec
 from burnish.core.tree import builder, is_plain_tensor
+from burnish.engines.buckets import UNTRACED, nearest, remembering
 from burnish.engines.runner import Runner, divide
+from burnish.runtime.guards import size_reader
 from burnish.runtime.optimized import Miss
 from burnish.runtime.overlap import OVERLAP, overlap_test
-from burnish.runtime.recipe import Recipe
+from burnish.runtime.recipe import Graph, Recipe
+from burnish.runtime.shelf import Shelf
 
 
 class ExportEngine:
     def __init__(self, model: Callable[..., Any], recipe: Recipe, classes: Mapping[str, type]) -> None:
-        assert recipe.export is not None
-        self._model, self._device, self._paths = model, recipe.device, recipe.export.held
-        (self._graph,) = recipe.graphs.values()
-        self._results = builder(recipe.export.results, classes)
-        self._overlaps = overlap_test(self._graph.plan)
-        self._held: list[Tensor] = []
+        self._model, self._recipe, self._classes = model, recipe, classes
+        self._sizes_of = size_reader(recipe.contract) if recipe.contract.ranges else None
         self.refresh()
 
     def __call__(self, tensors: Sequence[Tensor], args: tuple[Any, ...], kwargs: dict[str, Any], miss: Miss) -> Any:
-        if self._overlaps and self._overlaps([*tensors, *self._held]):
-            miss(OVERLAP)
+        sizes = self._sizes_of and self._sizes_of(tensors)
+        bound = self._choose(sizes) if sizes else self._bound[0]
+        if bound is None or (bound.overlaps and bound.overlaps([*tensors, *bound.held])):
+            miss(OVERLAP if bound else UNTRACED)
             return self._model(*args, **kwargs)
-        return self._results(self._runner((*tensors, *self._written)))
+        inputs = (*tensors, *bound.written, sizes) if sizes else (*tensors, *bound.written)
+        return bound.results(bound.runner(inputs))
 
     def needs_gradients(self) -> bool:
         return any(tensor.requires_grad for tensor in self._held)
 
     def refresh(self) -> None:
-        plan = self._graph.plan
-        count = len(plan.inputs) - len(self._paths)
-        tensors = State(self._model).tensors
-        held = [
-            _find(tensors, paths, plan.specs[name])
-            for paths, name in zip(self._paths, plan.inputs[count:], strict=True)
-        ]
+        tensors, graphs = State(self._model).tensors, self._recipe.graphs.values()
+        shelf = Shelf() if len(graphs) > 1 else None
+        bound = {id(graph): self._bind(graph, tensors, shelf) for graph in graphs}
+        self._bound = list(bound.values())
+        self._held = list({id(tensor): tensor for each in self._bound for tensor in each.held}.values())
+        self._choose = remembering(lambda sizes: bound.get(id(nearest(graphs, sizes))))
+
+    def _bind(self, graph: Graph, tensors: Mapping[str, Tensor], shelf: Shelf | None) -> _Bound:
+        plan, export = graph.plan, graph.export or self._recipe.export
+        assert export is not None
+        count = len(plan.inputs) - len(export.held)
+        names = plan.inputs[count:]
+        held = [_find(tensors, paths, plan.specs[name]) for paths, name in zip(export.held, names, strict=True)]
         # A detached tensor keeps the memory that kernels expect, even if the model is then cast or moved.
-        weights, others = divide(self._graph, [*[None] * count, *(tensor.detach() for tensor in held)])  # type: ignore[list-item]
-        self._runner, self._held, self._written = Runner(self._graph, self._device, weights), held, others[count:]
+        weights, others = divide(graph, [*[None] * count, *(tensor.detach() for tensor in held)])  # type: ignore[list-item]
+        runner = Runner(graph, self._recipe.device, weights, shelf)
+        return _Bound(runner, held, others[count:], overlap_test(plan), builder(export.results, self._classes))
+
+
+@dataclass(frozen=True)
+class _Bound:
+    """A graph, with the model's tensors."""
+
+    runner: Runner
+    held: list[Tensor]
+    written: list[Tensor]  # those of them that a call passes
+    overlaps: Callable[[Sequence[Tensor]], bool] | None
+    results: Callable[[Sequence[Tensor]], Any]
 
 
 def _find(tensors: Mapping[str, Tensor], paths: Sequence[str], spec: Spec) -> Tensor:

@@ -11,14 +11,19 @@ from burnish.core.device import Device
 from burnish.runtime import Executable
 from burnish.runtime.internals import is_autocasting, without_autocast
 from burnish.runtime.recipe import Graph
+from burnish.runtime.shelf import Shelf
 
 
 class Runner:
     """A plan spells out the casts that autocast made while it was traced, so it runs with autocast off."""
 
-    def __init__(self, graph: Graph, device: Device, frozen_weights: Sequence[Tensor] | None) -> None:
+    def __init__(
+        self, graph: Graph, device: Device, frozen_weights: Sequence[Tensor] | None, shelf: Shelf | None = None
+    ) -> None:
+        """If the graph has a variant, the last of a call's inputs is its sizes."""
+        plan, takes_sizes = graph.plan, graph.variant is not None
         with without_autocast():
-            self._run = Executable(graph.plan, device, frozen_weights, graph.cuda_graph).run
+            self._run = Executable(plan, device, frozen_weights, graph.cuda_graph, None, None, takes_sizes, shelf).run
 
     def __call__(self, inputs: Sequence[Any]) -> tuple[Any, ...]:
         if is_autocasting():

@@ -11,13 +11,15 @@ from typing import Any
 
 import torch
 
-from burnish.capture import Inexpressible, State, export
+from burnish.capture import Inexpressible, Pieces, State, export
 from burnish.core.device import Device
 from burnish.core.errors import BurnishError
 from burnish.core.report import Report
+from burnish.core.sizes import Variant, spec_at, typical
 from burnish.core.tree import Tree, builder
 from burnish.engines.dynamo import DynamoEngine, UnderDynamo, baseline_engine
 from burnish.engines.exported import ExportEngine
+from burnish.engines.varying import VaryingEngine
 from burnish.runtime import build, bundle
 from burnish.runtime.optimized import Engine, Guarded, Optimized, refresh_after_loading
 from burnish.runtime.recipe import Export, Recipe
@@ -46,13 +48,22 @@ def load(path: str | os.PathLike[str], model: Model) -> Optimized:
     return hand_over(model, recipe, report, _engine(model, recipe, state))
 
 
+def dynamo_engine(model: Model, recipe: Recipe, pieces: Pieces | None = None) -> DynamoEngine:
+    return (VaryingEngine if recipe.contract.ranges else DynamoEngine)(model, recipe, pieces)
+
+
 def _engine(model: Model, recipe: Recipe, state: State) -> Engine | None:
     if recipe.export:
         is_same = state.fingerprint() == recipe.export.fingerprint
-        classes = _classes(recipe.export.results) if is_same else None
-        return ExportEngine(model, recipe, _retrace(model, recipe, recipe.export) if classes is None else classes)
+        classes: dict[str, type] = {}
+        for variant, saved in {
+            graph.variant: graph.export or recipe.export for graph in recipe.graphs.values()
+        }.items():
+            found = _classes(saved.results) if is_same else None
+            classes |= _retrace(model, recipe, saved, variant) if found is None else found
+        return ExportEngine(model, recipe, classes)
     if recipe.graphs:
-        return DynamoEngine(model, recipe)
+        return dynamo_engine(model, recipe)
     return baseline_engine(model, recipe) if recipe.baseline else None
 
 
@@ -73,7 +84,7 @@ def _device(recipe: Recipe) -> Device:
     return here
 
 
-def _retrace(model: Model, recipe: Recipe, saved: Export) -> Mapping[str, type]:
+def _retrace(model: Model, recipe: Recipe, saved: Export, variant: Variant | None) -> Mapping[str, type]:
     """Something in the model's code or settings differs. It is the same model if it has the same plan."""
     contract = recipe.contract
     if (classes := _classes(contract.arguments)) is None:
@@ -81,16 +92,18 @@ def _retrace(model: Model, recipe: Recipe, saved: Export) -> Mapping[str, type]:
     with ExitStack() as settings:
         for kind, dtype in contract.autocast.items():
             settings.enter_context(torch.autocast(kind, dtype, enabled=dtype is not None))
-        specs: list[Any] = [node.spec for node in contract.arguments.walk() if node.spec]
+        symbols = variant.symbols if variant else ()
+        specs: list[Any] = [spec_at(spec, typical(symbols)) for spec in contract.specs]
         tensors = [
             torch.empty_strided(spec.shape, spec.strides, dtype=spec.dtype, device=spec.device) for spec in specs
         ]
         args, kwargs = builder(contract.arguments, classes)(tensors)
         try:
-            exported = export(model, args, kwargs, saved.results)
+            exported = export(model, args, kwargs, saved.results, contract.specs, symbols)
         except Inexpressible as obstacle:
             raise _wrong_model(str(obstacle)) from None
-    if exported.plan.key not in recipe.graphs or exported.held != saved.held:
+    is_same = exported.variant == variant if variant else exported.plan.key in recipe.graphs
+    if not is_same or exported.held != saved.held:
         hint = " (it is in training mode: call eval())" * getattr(model, "training", False)
         raise _wrong_model(f"this one computes something else{hint}")
     return exported.classes

@@ -1,20 +1,25 @@
 """Checks and times candidates, knowing nothing of who wrote them."""
 
 from burnish.judge.callables import check_callables, depends_on_input
+from burnish.judge.footprint import peak_bytes
 from burnish.judge.lock import hold, meter, released
 from burnish.judge.memory import TOO_LITTLE_MEMORY
 from burnish.judge.timing import interleave, speedup
 from burnish.judge.trial import Judge, Trial
+from burnish.judge.varying import Elsewhere, VaryingTrial
 
 __all__ = [
     "TOO_LITTLE_MEMORY",
+    "Elsewhere",
     "Judge",
     "Trial",
+    "VaryingTrial",
     "check_callables",
     "depends_on_input",
     "hold",
     "interleave",
     "meter",
+    "peak_bytes",
     "released",
     "speedup",
 ]

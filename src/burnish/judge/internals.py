@@ -5,6 +5,7 @@ from functools import cache
 from typing import Any
 
 import torch
+from torch._C import _profiler
 from torch._decomp import decomposition_table
 from torch._ops import OpOverload as OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -31,6 +32,21 @@ class Mode(TorchDispatchMode):
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # or the first operator imports Dynamo, which takes seconds
+
+
+def cpu_allocations(work: Callable[[], object]) -> list[int] | None:
+    """The bytes that this thread takes and gives back, in order. The older profiler starts no tracer, and is silent."""
+    if torch.autograd._profiler_enabled():
+        return None
+    config = _profiler.ProfilerConfig(
+        _profiler.ProfilerState.CPU, False, True, False, False, False, _profiler._ExperimentalConfig()
+    )
+    torch.autograd._enable_profiler_legacy(config)
+    try:
+        work()
+    finally:
+        threads = torch.autograd._disable_profiler_legacy()
+    return [event.cpu_memory_usage() for events in threads for event in events if event.kind() == "memory_alloc"]
 
 
 def decomposed(op: OpOverload, arguments: dict[str, Any]) -> Any:

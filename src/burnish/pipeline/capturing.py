@@ -11,11 +11,13 @@ from torch import Tensor
 
 from burnish.capture import Exported, Inexpressible, Piece, Pieces, State, export
 from burnish.capture.split import Function
-from burnish.core.plan import Plan
+from burnish.core.plan import Plan, digest
+from burnish.core.sizes import Sizes, Variant
 from burnish.core.tree import Flat, builder
 from burnish.judge import released
-from burnish.pipeline.example import Example
+from burnish.pipeline.example import Batch, Example
 
+UNDER_DYNAMO = "The model's Python runs at each call, under Dynamo, because {}."
 _NO_GRAPH = (
     "Dynamo captured no graph. It gives up a whole function whose graph breaks inside a loop or a `try`; "
     "TORCH_LOGS=graph_breaks shows where."
@@ -27,15 +29,28 @@ class Site:
     plan: Plan
     inputs: tuple[Tensor, ...]
     count: int = 0  # in one ordinary call; a plan may be needed only in the first, or for other arguments
+    exported: Exported | None = None
+    # Where sizes vary, a site is one bucket of one variant, and `inputs` are for its plan's typical sizes.
+    variant: Variant | None = None
+    bucket: str = ""
+    share: float = 1.0  # of the search, for all the sites of its bucket
+    elsewhere: list[tuple[Sizes, tuple[Tensor, ...]]] = field(default_factory=list)  # inputs at other sizes
+
+    @property
+    def key(self) -> str:
+        return digest(self.variant.key, self.bucket) if self.variant else self.plan.key
 
 
 @dataclass
 class Captured:
-    sites: dict[str, Site] = field(default_factory=dict)  # by the plan's key
-    exported: Exported | None = None
-    pieces: Pieces | None = None
+    sites: dict[str, Site] = field(default_factory=dict)  # by key
+    pieces: Pieces | None = None  # unless the model was exported
     obstacles: list[str] = field(default_factory=list)  # why some of Dynamo's graphs have no plan
     notes: list[str] = field(default_factory=list)
+    # Where sizes vary:
+    untraced: dict[str, str] = field(default_factory=dict)  # more such graphs, by their outlines, and why
+    checked: list[Batch] = field(default_factory=list)  # one for each bucket, at sizes that the search never sees
+    sampled: list[Batch] = field(default_factory=list)  # what stands for the user's sample, if there is one
 
 
 def capture(example: Example, frozen: bool) -> Captured:
@@ -44,7 +59,7 @@ def capture(example: Example, frozen: bool) -> Captured:
         try:
             return _by_export(example)
         except Inexpressible as obstacle:
-            notes.append(f"The model's Python runs at each call, under Dynamo, because {obstacle}.")
+            notes.append(UNDER_DYNAMO.format(obstacle))
     captured = _by_dynamo(example, frozen)
     captured.notes[:0] = notes
     return captured
@@ -55,7 +70,7 @@ def _by_export(example: Example) -> Captured:
         exported = export(example.model, example.args, example.kwargs, example.results)
     held = State(example.model).tensors
     inputs = (*Flat((example.args, example.kwargs)).tensors, *(held[paths[0]] for paths in exported.held))
-    return Captured({exported.plan.key: Site(exported.plan, _detached(inputs), 1)}, exported)
+    return Captured({exported.plan.key: Site(exported.plan, _detached(inputs), 1, exported)})
 
 
 def _by_dynamo(example: Example, frozen: bool) -> Captured:
@@ -77,14 +92,17 @@ def _by_dynamo(example: Example, frozen: bool) -> Captured:
             site.count = 0
         example.call(model)
     example.restore()
+    note_obstacles(captured, pieces, failures)
+    return captured
 
+
+def note_obstacles(captured: Captured, pieces: Pieces, failures: Sequence[str]) -> None:
     captured.pieces = pieces
     captured.notes += [f"The graph breaks at {place}." for place in dict.fromkeys(pieces.breaks)]
-    reasons = dict.fromkeys(captured.obstacles + failures)
+    reasons = dict.fromkeys([*captured.obstacles, *captured.untraced.values(), *failures])
     captured.notes += [f"A part of the model stays with PyTorch, because {reason}." for reason in reasons]
     if not captured.sites and not reasons:
         captured.notes.append(_NO_GRAPH)
-    return captured
 
 
 def _recording(captured: Captured, piece: Piece) -> Function:

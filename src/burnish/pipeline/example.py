@@ -5,6 +5,7 @@ from __future__ import annotations
 import gc
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field
 from types import MethodType
 from typing import Any
 
@@ -15,10 +16,21 @@ from burnish.capture import Snapshot, State
 from burnish.core.device import Device
 from burnish.core.errors import BurnishError, first_line, is_out_of_memory
 from burnish.core.precision import Precision
-from burnish.core.tree import Flat
+from burnish.core.sizes import Sizes
+from burnish.core.tree import Flat, Tree
 from burnish.judge import hold, released
 from burnish.runtime.optimized import original
 from burnish.runtime.permission import permitting
+
+
+@dataclass(frozen=True, eq=False)
+class Batch:
+    """The arguments of one call. Where sizes vary, it has its own, and a label such as "batch=3, length=17"."""
+
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    sizes: Sizes = field(default_factory=dict)
+    label: str = ""
 
 
 class Example:
@@ -54,8 +66,28 @@ class Example:
                         gc.collect()  # compiled code that lost the race holds its buffers in cycles
                 self.free_memory()
 
-    def call(self, function: Callable[..., Any]) -> Any:
-        return self.repeatable(function)(*self.args, **self.kwargs)
+    def call(self, function: Callable[..., Any], batch: Batch | None = None) -> Any:
+        given = batch or self
+        return self.repeatable(function)(*given.args, **given.kwargs)
+
+    def results_of(self, batch: Batch) -> Tree:
+        with self.failing_on(batch), self._snapshot.watching():
+            results = Flat(self.model(*batch.args, **batch.kwargs)).tree
+        self.restore()
+        return results
+
+    @contextmanager
+    def failing_on(self, batch: Batch) -> Iterator[None]:
+        """Around a run of the model at other sizes than the example's."""
+        try:
+            yield
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise
+            raise BurnishError(
+                f"The model fails at {batch.label} with {first_line(error)}. In `dynamic`, name every dimension "
+                'that varies with those, narrow the ranges, or give one a step, as in "32..512 by 32".'
+            ) from error
 
     def repeatable(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """A model whose Python state moves on at each call, as a growing cache does, starts afresh each time."""

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from importlib import metadata
 from typing import Any
 
@@ -16,14 +17,17 @@ from burnish import runtime
 from burnish.capture import State
 from burnish.core.precision import Precision
 from burnish.core.report import Listener, Progress, Report
-from burnish.engines import DynamoEngine, ExportEngine, hand_over
+from burnish.engines import ExportEngine, dynamo_engine, hand_over
 from burnish.judge import Judge, released
 from burnish.pipeline import measure
+from burnish.pipeline.blaming import mended
 from burnish.pipeline.capturing import Captured, capture
 from burnish.pipeline.consulting import Consultation
+from burnish.pipeline.covering import capture_ranges
 from burnish.pipeline.example import Example
 from burnish.pipeline.options import Options
 from burnish.pipeline.race import AIDED, BURNISH, UNAIDED, UNREWRITTEN, Race, baselines
+from burnish.pipeline.ranges import Ranges
 from burnish.pipeline.tuning import Tuning, left_to_pytorch, tune, without_rewrites
 from burnish.runtime.guards import Contract
 from burnish.runtime.optimized import Engine, Optimized
@@ -43,6 +47,7 @@ def run(
 ) -> Optimized:
     """Optimises a model. Given a `judge` for its device, it uses those warm workers and leaves them running."""
     example = Example(model, args, kwargs)
+    ranges = None if options.dynamic is None else Ranges.of(options.dynamic, example)
     device, frozen, tell = example.device, options.frozen, listener or (lambda _: None)
     no_toolchain = runtime.missing_toolchain(device)
     with ExitStack() as borrowing, ExitStack() as searching:
@@ -51,10 +56,10 @@ def run(
         if judge is None and not no_toolchain:
             judge = searching.enter_context(Judge(device))  # its workers start while the model is captured
         borrowing.enter_context(example.borrowed(options.precision))
-        eager = _eager_recipe(example, options)
+        eager = _eager_recipe(example, options, ranges)
 
         tell(Progress("capture"))
-        captured = capture(example, frozen)
+        captured = capture_ranges(example, frozen, ranges) if ranges else capture(example, frozen)
         agents.prepare(captured.sites.values())
         start = time.perf_counter()
         unaided = tune(captured.sites.values(), device, options, judge, store, tell)
@@ -68,9 +73,10 @@ def run(
             runtime.warm_up(device)
 
         tell(Progress("check", "assembling"))
-        race = Race(example, options, eager)
+        race = Race(example, options, eager, captured.checked, captured.sampled)
+        own = UNAIDED if aided else BURNISH
         if unaided.cuts:
-            race.enter(UNAIDED if aided else BURNISH, *_assembled(example, captured, eager, unaided))
+            race.enter(own, *_assembled(example, captured, eager, unaided))
         if aided:
             with agents.guarded("The agents' solutions cannot be assembled"):
                 race.enter(AIDED, *_assembled(example, replace(captured, pieces=None), eager, aided))
@@ -81,14 +87,15 @@ def run(
             race.enter_baseline(baseline)
         tell(Progress("check", "comparing with the original model"))
         race.check()
+        unaided, dropped = mended(race, own, unaided, partial(_assembled, example, captured, eager), tell)
 
         tell(Progress("race"))
         race.run()
         winner = race.entrants[race.winner]
         tuning = aided if aided and race.is_aided else unaided
-        share = (
-            measure.kernel_share(tuning.plans, device, frozen, winner.seconds or 0.0) if winner.recipe.kernels else 0.0
-        )
+        shown = tuning.around(ranges.example.sizes) if ranges else tuning
+        whole_seconds = 0.0 if ranges else winner.seconds or 0.0
+        share = measure.kernel_share(shown.plans, device, frozen, whole_seconds) if winner.recipe.kernels else 0.0
         notes = [no_toolchain, _NO_TF32 * ((options.precision, device.kind) == ("tf32", "cpu")), *captured.notes]
         report = Report(
             device=device.name,
@@ -101,13 +108,16 @@ def run(
             kernels=winner.recipe.kernels,
             kernel_share=share,
             regions=tuning.regions,
-            left_to_pytorch=left_to_pytorch(tuning.cuts),
+            left_to_pytorch=left_to_pytorch(shown.cuts),
             search_seconds=search_seconds,
-            notes=tuple(filter(None, [*notes, *agents.notes, *race.notes, race.explanation])),
+            notes=tuple(filter(None, [*notes, *agents.notes, *dropped, *race.notes, race.explanation])),
             agent=agents.report,
             precision=options.precision,
             floor=floor,
             is_rewritten=unrewritten is not None if options.ablates else None,
+            ranges=tuple(map(str, eager.contract.ranges)),
+            batches=race.batches,
+            is_sampled=bool(captured.sampled),
         )
         del race  # and with it the losers' memory, before the device goes back
     return hand_over(example.model, winner.recipe, report, winner.engine)
@@ -121,8 +131,10 @@ def versions() -> dict[str, str]:
     return found | ({"cuda": torch.version.cuda} if torch.version.cuda else {})
 
 
-def _eager_recipe(example: Example, options: Options) -> Recipe:
+def _eager_recipe(example: Example, options: Options, ranges: Ranges | None) -> Recipe:
     contract = Contract.of(example.args, example.kwargs, example.device.kind)
+    if ranges:
+        contract = replace(contract, arguments=ranges.arguments, ranges=ranges.ranges)
     granted = Precision.granted(options.precision, example.device.kind)
     if options.precision != "match":  # each call sets the flags that it needs
         contract = replace(contract, precision=Precision())
@@ -132,12 +144,15 @@ def _eager_recipe(example: Example, options: Options) -> Recipe:
 
 def _assembled(example: Example, captured: Captured, recipe: Recipe, tuning: Tuning) -> tuple[Recipe, Engine]:
     device, frozen = recipe.device, recipe.frozen
-    graphs = {site.plan.key: measure.with_best_launch(plan, site, device, frozen) for site, plan in tuning.plans}
-    recipe = replace(recipe, graphs=graphs)
+    graphs = {site.key: measure.with_best_launch(plan, site, device, frozen) for site, plan in tuning.plans}
     example.restore()
-    if captured.exported is None:
-        recipe = replace(recipe, obstacles=tuple(dict.fromkeys(captured.obstacles)))
-        return recipe, DynamoEngine(example.model, recipe, captured.pieces)
-    export = Export(captured.exported.held, example.results, State(example.model).fingerprint())
-    recipe = replace(recipe, export=export)
-    return recipe, ExportEngine(example.model, recipe, captured.exported.classes)
+    exported = {key: site.exported for key, site in captured.sites.items() if site.exported}
+    if not exported:
+        recipe = replace(recipe, graphs=graphs, obstacles=(*dict.fromkeys(captured.obstacles), *captured.untraced))
+        return recipe, dynamo_engine(example.model, recipe, captured.pieces)
+    fingerprint = State(example.model).fingerprint()
+    exports = {key: Export(each.held, each.results, fingerprint) for key, each in exported.items()}
+    graphs = {key: replace(graph, export=exports[key]) if graph.variant else graph for key, graph in graphs.items()}
+    recipe = replace(recipe, graphs=graphs, export=next(iter(exports.values())))
+    classes = {name: cls for each in exported.values() for name, cls in each.classes.items()}
+    return recipe, ExportEngine(example.model, recipe, classes)

@@ -15,6 +15,7 @@ from burnish.core.plan import Launch, Plan, op_names
 from burnish.core.precision import Precision
 from burnish.core.report import Floor
 from burnish.core.roofline import Ceilings, work
+from burnish.core.sizes import pinned, typical
 from burnish.engines.runner import Runner, divide
 from burnish.judge import interleave
 from burnish.judge.timing import StreamClock, WallClock, rounds
@@ -30,11 +31,11 @@ _ALWAYS_TRIED_SECONDS = 2e-3  # one call, such as a recurrent layer's, may launc
 
 def with_best_launch(plan: Plan, site: Site, device: Device, frozen: bool) -> Graph:
     """A graph's replay saves each launch, but copies the arguments in and the results out."""
-    plain, replayed = Graph(plan), Graph(plan, cuda_graph=True)
-    steady = hoist(plan)[1] if frozen else plan
-    if device.kind != "cuda" or not graphable(steady):
+    plain, replayed = Graph(plan, False, site.variant), Graph(plan, True, site.variant)
+    if device.kind != "cuda" or not graphable(steady := pinned(hoist(plan)[1] if frozen else plan)):
         return plain
-    weights, inputs = divide(plain, site.inputs) if frozen else (None, list(site.inputs))
+    weights, tensors = divide(plain, site.inputs) if frozen else (None, list(site.inputs))
+    inputs = [*tensors, typical(plan.symbols)] if site.variant else tensors
     calls = {"plain": partial(Runner(plain, device, weights), inputs)}
     launch_bound = max(_ALWAYS_TRIED_SECONDS, _LAUNCH_BOUND_SECONDS * (len(steady.steps) + 1))
     if interleave(calls, device, _SECONDS)["plain"].seconds > launch_bound:
@@ -67,7 +68,7 @@ def kernel_share(tuned: Iterable[tuple[Site, Plan]], device: Device, frozen: boo
     stopwatch = Stopwatch(device)
     seconds = {True: 0.0, False: 0.0}
     for site, plan in tuned:
-        plan, inputs = _steady(plan, site, device) if frozen else (plan, site.inputs)
+        plan, inputs = _steady(pinned(plan), site, device) if frozen else (pinned(plan), site.inputs)
         runs = [list(run) for _, run in groupby(plan.steps, lambda step: isinstance(step, Launch))]
         regions = []
         needed = set(plan.outputs)

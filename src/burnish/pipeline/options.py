@@ -9,6 +9,7 @@ from burnish.core.errors import BurnishError
 from burnish.core.llm import LLM, Approver
 from burnish.core.precision import NAMES
 from burnish.core.solution import Solution
+from burnish.pipeline.ranges import Dynamic
 from burnish.search.selection import POLICIES
 
 
@@ -30,6 +31,7 @@ class Options:
     rewrites: bool = True
     studies: bool = False  # report the floor, and the time of the default schedules
     ablates: bool = False  # where rewrites made a difference, race a plan without them too
+    dynamic: Dynamic | None = None  # which dimensions vary, and how far; or a sample of real batches
 
     def __post_init__(self) -> None:
         seconds_of(self.budget, "The budget")
@@ -41,6 +43,8 @@ class Options:
             raise BurnishError("Interactive use needs an LLM whose plans you would approve. Name one.")
         if self.llm and self.llm.policy not in (None, *POLICIES):
             raise BurnishError(f"The policy is {self.llm.policy!r}. Use one of {', '.join(POLICIES)}.")
+        if self.dynamic is not None and (self.llm or self.start_from):
+            raise BurnishError("A solution is written for one shape, so `dynamic` rules out `llm` and `start_from`.")
         if not self.uses_solutions and (self.llm or self.start_from):
             raise BurnishError("--no-solutions (solutions=False) rules out --llm and --start-from. Leave one out.")
 

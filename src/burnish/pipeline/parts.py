@@ -10,26 +10,31 @@ from typing import Any
 from burnish.core.device import Device
 from burnish.core.plan import Call, Plan, Step
 from burnish.core.problem import Region
+from burnish.core.sizes import Sizes, is_size, pinned
 from burnish.runtime import Executable
 from burnish.runtime.internals import without_autocast
 
 
 def as_region(plan: Plan, steps: Sequence[Step], needed: set[str] | None = None) -> Region:
     """Consecutive steps as a plan of their own, which returns what is `needed`, or else all that they write."""
-    written = [name for step in steps for name in step.writes]
+    written = dict.fromkeys(name for step in steps for name in step.writes)
     reads = tuple(dict.fromkeys(name for step in steps for name in step.reads if name not in written))
+    reads = tuple(name for name in reads if not is_size(name, plan))
     writes = tuple(name for name in written if needed is None or name in needed)
     return Region(replace(plan, inputs=reads, steps=tuple(steps), outputs=writes).canonical(), reads, writes)
 
 
 def visit(
-    plan: Plan, parts: Sequence[Call | Region], inputs: Sequence[Any], device: Device
+    plan: Plan, parts: Sequence[Call | Region], inputs: Sequence[Any], device: Device, sizes: Sizes | None = None
 ) -> Iterator[tuple[Call | Region, Region, tuple[Any, ...]]]:
-    """Each part, as it is and as a region, with its operands. It runs only when the next one is asked for."""
+    """Each part, as it is and as a region, with its operands. It runs only when the next one is asked for.
+
+    `sizes` are those of the inputs, if they are not the typical ones.
+    """
     regions = [part if isinstance(part, Region) else as_region(plan, [part]) for part in parts]
     last_reader = {name: index for index, region in enumerate(regions) for name in region.reads}
     references: Mapping[str, Plan] = {region.reference.key: region.reference for region in regions}
-    executable = cache(lambda key: Executable(references[key], device))
+    executable = cache(lambda key: Executable(pinned(references[key], sizes), device))
     values = dict(zip(plan.inputs, inputs, strict=True))
     for index, (part, region) in enumerate(zip(parts, regions, strict=True)):
         operands = tuple(values[name] for name in region.reads)
@@ -37,7 +42,9 @@ def visit(
         if index + 1 < len(parts):
             with without_autocast():
                 values.update(zip(region.writes, executable(region.reference.key)(*operands), strict=True))
-            values = {name: value for name, value in values.items() if last_reader.get(name, -1) > index}
+            for name in (*region.reads, *region.writes):
+                if last_reader.get(name, -1) <= index:
+                    del values[name]
 
 
 def origin(plan: Plan) -> str:

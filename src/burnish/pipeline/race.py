@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+import math
+import statistics
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -15,12 +17,14 @@ from burnish.capture import Interceptor, Scope, State, autocast, compiled
 from burnish.capture.internals import measuring_inside
 from burnish.core.errors import first_line
 from burnish.core.precision import Precision
-from burnish.core.report import Contender
+from burnish.core.report import BatchReport, Contender
+from burnish.core.sizes import volume
 from burnish.core.verdict import Speedup, Timing, Verdict
 from burnish.engines import baseline_engine, baseline_model
-from burnish.judge import check_callables, hold, interleave, released, speedup
-from burnish.pipeline.example import Example
+from burnish.judge import check_callables, hold, interleave, peak_bytes, released, speedup
+from burnish.pipeline.example import Batch, Example
 from burnish.pipeline.options import Options
+from burnish.runtime.graphs import pooled_bytes
 from burnish.runtime.misses import Misses
 from burnish.runtime.optimized import Engine, Guarded
 from burnish.runtime.recipe import Baseline, Recipe
@@ -30,7 +34,15 @@ BURNISH, EAGER = "burnish", "eager"
 UNAIDED, AIDED = "burnish without solutions", "burnish with solutions"
 UNREWRITTEN = "burnish without rewrites"  # for benchmarks; it cannot win
 _WARM_UP_CALLS = 3  # Inductor's CUDA graphs run once, record once, and only then replay
+_DRAWN_BATCHES = 2
 _RACE_SECONDS = {"cpu": 1.0, "cuda": 0.3}
+
+
+@dataclass(frozen=True)
+class Fault:
+    predicate: str  # of a sentence about the entrant
+    evidence: str = ""  # a sentence, if it was wrong; empty if it only missed, or could not be judged
+    batch: Batch | None = None
 
 
 @dataclass
@@ -44,6 +56,9 @@ class Entrant:
     is_bare: bool = False
     verdict: Verdict | None = None
     timing: Timing | None = None
+    heats: list[Timing] = field(default_factory=list)  # of which that is the mean, one for each batch
+    pooled_bytes: int = 0  # that its CUDA graphs keep
+    peak_bytes: int | None = None
 
     @property
     def seconds(self) -> float | None:
@@ -76,69 +91,120 @@ def baselines(example: Example, options: Options) -> list[Baseline]:
 
 
 class Race:
-    """`recipe` is that of eager PyTorch, which has always entered."""
+    """`recipe` is that of eager PyTorch, which has always entered.
 
-    def __init__(self, example: Example, options: Options, recipe: Recipe) -> None:
+    Where sizes vary, all are checked on the example and on the `checked` batches, and timed on the `sampled` ones or
+    else on those.
+    """
+
+    def __init__(
+        self,
+        example: Example,
+        options: Options,
+        recipe: Recipe,
+        checked: Sequence[Batch] = (),
+        sampled: Sequence[Batch] = (),
+    ) -> None:
         self.entrants = {EAGER: Entrant(example.model, recipe, None)}
-        self.notes: list[str] = []
+        self.faults: dict[str, Fault] = {}  # of those that are not used
         self.is_aided = False  # whether the plan with solutions was kept
         self._example, self._options, self._recipe = example, options, recipe
+        self._own = Batch(example.args, example.kwargs)
+        self._batches, self._timed = [self._own, *checked, *sampled], list(sampled or checked or [self._own])
+        self._mean = statistics.fmean if sampled else statistics.geometric_mean
+        self._notes: list[str] = []
+        # Fresh draws cost the float64 model a run each, so they are for the example and the smallest of the others.
+        self._drawn = [self._own, *sorted(checked, key=lambda batch: volume(batch.sizes))[:_DRAWN_BATCHES]]
         if recipe.granted.tf32_matmul:  # if eager wins, the user must get it with the flags that it raced under
             self.enter_baseline(Baseline("eager"))
 
-    def enter(self, name: str, recipe: Recipe, engine: Engine) -> None:
+    def enter(self, name: str, recipe: Recipe, engine: Engine, batches: Sequence[Batch] = ()) -> None:
+        """It takes the place of any other of that name."""
         guarded = Guarded(self._example.model, recipe, engine, "count")
-        self._warm_up(name, Entrant(guarded, recipe, engine, guarded.misses), calls=1)
+        self._warm_up(name, Entrant(guarded, recipe, engine, guarded.misses), batches or self._batches, calls=1)
+
+    def withdraw(self, name: str, entrant: Entrant | None, fault: Fault) -> None:
+        """Puts back one that has failed, for the report."""
+        self.faults[name] = fault
+        self.entrants.pop(name, None)
+        self.entrants |= {name: entrant} if entrant else {}
 
     def enter_baseline(self, baseline: Baseline) -> None:
         model, recipe = self._example.model, replace(self._recipe, baseline=baseline)
         # Most of Inductor's autotuning waits for the first run, but max-autotune measures while it compiles.
-        scope = {} if baseline.mode == "max-autotune" else {"compiling": partial(released, self._example.device)}
-        engine = baseline_engine(model, recipe, **scope)
+        compiling: Scope = nullcontext if baseline.mode == "max-autotune" else partial(released, self._example.device)
+        engine = baseline_engine(model, recipe, compiling)
         guarded = Guarded(model, recipe, engine, "count")
         entrant = Entrant(guarded, recipe, engine, guarded.misses)
         if self._options.bare_baselines:
             call = baseline_model(model, recipe)
             if baseline.mode != EAGER:
-                bare = compiled(call, baseline.mode, baseline.freezing, bare=True, **scope)
+                bare = compiled(call, baseline.mode, baseline.freezing, True, compiling, recipe.contract.specs)
                 call = partial(_call, bare, entrant.misses.record)
             entrant = replace(entrant, call=call, is_bare=True)
         shares_card = baseline.mode == "max-autotune" and entrant.is_bare
-        self._warm_up(baseline.name, entrant, _WARM_UP_CALLS, self._autotuning if shares_card else nullcontext)
+        # Inductor chooses its kernels for the sizes that it meets first, so those must not be the extremes.
+        middle = sorted(self._timed, key=lambda batch: volume(batch.sizes))[len(self._timed) * 2 // 3]
+        batches = list(dict.fromkeys([middle, *self._batches]))
+        self._warm_up(baseline.name, entrant, batches, _WARM_UP_CALLS, self._autotuning if shares_card else nullcontext)
 
-    def check(self) -> None:
+    def check(self, names: Collection[str] = (), batches: Sequence[Batch] = ()) -> None:
+        """By default of all entrants, on all batches."""
         example = self._example
-        others = {name: entrant for name, entrant in self.entrants.items() if name != EAGER}
-        if not others:
-            return
-        # Autocast also stores bfloat16, which Burnish may not. In a benchmark that must not cost PyTorch its place.
-        excused = {name: entrant for name, entrant in others.items() if entrant.is_bare and entrant.autocasts}
-        verdicts = self._verdicts(example.reference, {name: others[name] for name in others if name not in excused})
+        standing = {name: each for name, each in self.entrants.items() if name != EAGER and name in (names or [name])}
         under_autocast = MethodType(partial(_autocast_call, example.device.kind), example.reference)
-        for name, verdict in (verdicts | self._verdicts(under_autocast, excused)).items():
-            self.entrants[name].verdict = verdict
-            if not verdict.passed:
-                outcome = "failed" if verdict.status == "rejected" else "could not be judged in"
-                self.notes.append(f"{_subject(name)} {outcome} the last check, and is not used: {verdict.reason}")
-        eager_error = next((one.reference_error for one in verdicts.values() if one.reference_error is not None), None)
-        self.entrants[EAGER].verdict = Verdict("passed", error=eager_error, reference_error=eager_error)
+        for batch in batches or self._batches:
+            # Autocast also stores bfloat16, which Burnish may not. In a benchmark that must not cost PyTorch its place.
+            excused = {name: entrant for name, entrant in standing.items() if entrant.is_bare and entrant.autocasts}
+            others = {name: entrant for name, entrant in standing.items() if name not in excused}
+            verdicts = self._verdicts(example.reference, others, batch) | self._verdicts(under_autocast, excused, batch)
+            for name, verdict in verdicts.items():
+                self._hear(name, verdict, batch)
+            standing = {name: entrant for name, entrant in standing.items() if entrant.counts}
+        verdicts = {name: entrant.verdict for name, entrant in self.entrants.items() if entrant.verdict}
+        if verdicts:
+            error = next((one.reference_error for one in verdicts.values() if one.reference_error is not None), None)
+            self.entrants[EAGER].verdict = Verdict("passed", error=error, reference_error=error)
         example.restore()
         example.free_memory()
 
     def run(self) -> None:
-        example = self._example
+        example, device = self._example, self._example.device
         running = {name: entrant for name, entrant in self.entrants.items() if entrant.is_worth_timing}
-        calls = {name: partial(example.call, entrant.call) for name, entrant in running.items()}
-        seconds = _RACE_SECONDS[example.device.kind] * (1 if self._options.races else 0.05)
+        seconds = _RACE_SECONDS[device.kind] * (1 if self._options.races else 0.05) / math.sqrt(len(self._timed))
         for entrant in running.values():
             entrant.misses.counts.clear()  # fresh draws may have taken branches that the example does not
-        for name, timing in interleave(calls, example.device, seconds).items():
-            if reason := next(iter(running[name].misses.counts), None):
-                self.notes.append(f"{_subject(name)} is not used: on the example itself, {reason}.")
-            else:
-                running[name].timing = timing
+        heats = [
+            interleave(
+                {name: partial(example.call, each.call, batch) for name, each in running.items()}, device, seconds
+            )
+            for batch in self._timed
+        ]
+        for name, entrant in running.items():
+            if reason := next(iter(entrant.misses.counts), None):
+                where = "in the race" if self._own not in self._timed else "on the example itself"
+                self.faults[name] = Fault(f"is not used: {where}, {reason}.")
+                continue
+            entrant.heats = [heat[name] for heat in heats]
+            rounds = zip(*(timing.samples for timing in entrant.heats), strict=False)
+            entrant.timing = Timing(tuple(map(self._mean, rounds))) if len(heats) > 1 else entrant.heats[0]
+            peak = peak_bytes(partial(example.call, entrant.call), device)
+            entrant.peak_bytes = None if peak is None else peak + entrant.pooled_bytes
         if self.entrants.keys() & {AIDED, UNAIDED}:
             self._keep_the_better_plan()
+
+    @property
+    def notes(self) -> list[str]:
+        return [*(f"{_subject(name)} {fault.predicate}" for name, fault in self.faults.items()), *self._notes]
+
+    @property
+    def batches(self) -> tuple[BatchReport, ...]:
+        timed = {name: entrant.heats for name, entrant in self.entrants.items() if entrant.heats}
+        return tuple(
+            BatchReport(batch.label, {name: heats[number].seconds for name, heats in timed.items()})
+            for number, batch in enumerate(self._timed)
+            if batch.label
+        )
 
     @property
     def best_pytorch(self) -> str:
@@ -167,19 +233,34 @@ class Race:
     @property
     def contenders(self) -> tuple[Contender, ...]:
         names = sorted(self.entrants, key=lambda name: (name.startswith(BURNISH), name == BURNISH))
-        return tuple(Contender(name, self.entrants[name].seconds, self.entrants[name].verdict) for name in names)
+        entrants = [(name, self.entrants[name]) for name in names]
+        return tuple(Contender(name, each.seconds, each.verdict, each.peak_bytes) for name, each in entrants)
 
-    def _verdicts(self, reference: Callable[..., Any], entrants: Mapping[str, Entrant]) -> dict[str, Verdict]:
+    def _hear(self, name: str, verdict: Verdict, batch: Batch) -> None:
+        """The errors that are reported are those on the example."""
+        entrant = self.entrants[name]
+        if verdict.passed:
+            entrant.verdict = entrant.verdict or verdict
+            return
+        reason = f"At {batch.label}: {verdict.reason}" if batch.label else verdict.reason
+        entrant.verdict = replace(verdict, reason=reason)
+        is_wrong = verdict.status == "rejected"
+        predicate = f"{'failed' if is_wrong else 'could not be judged in'} the last check, and is not used: {reason}"
+        self.faults[name] = Fault(predicate, reason * is_wrong, batch)
+
+    def _verdicts(
+        self, reference: Callable[..., Any], entrants: Mapping[str, Entrant], batch: Batch
+    ) -> dict[str, Verdict]:
         if not entrants:
             return {}
         example = self._example
         calls = {name: example.repeatable(entrant.call) for name, entrant in entrants.items()}
-        bare = [name for name, entrant in entrants.items() if entrant.is_bare]
+        undrawn = [name for name, entrant in entrants.items() if entrant.is_bare or batch not in self._drawn]
         precision = Precision.permitted(self._options.precision, example.device.kind)
         example.restore()
         try:
             return check_callables(
-                reference, calls, example.args, example.kwargs, own_inputs_only=bare, precision=precision
+                reference, calls, batch.args, batch.kwargs, own_inputs_only=undrawn, precision=precision
             )
         except Exception as error:  # the model is known to run, but not every one does under the judge's eye
             return dict.fromkeys(calls, Verdict("inconclusive", f"it stopped with {first_line(error)}."))
@@ -190,7 +271,7 @@ class Race:
         if kept := self.entrants.pop(AIDED if self.is_aided else UNAIDED, None):
             self.entrants[BURNISH] = kept
         if aided and not self.is_aided:
-            self.notes.append("The agents' solutions are not used: the whole model is faster without them.")
+            self._notes.append("The agents' solutions are not used: the whole model is faster without them.")
 
     @contextmanager
     def _autotuning(self) -> Iterator[None]:
@@ -199,22 +280,37 @@ class Race:
         with released(device), measuring_inside(partial(hold, device), partial(released, device)):
             yield
 
-    def _warm_up(self, name: str, entrant: Entrant, calls: int, first: Scope = nullcontext) -> None:
+    def _warm_up(
+        self, name: str, entrant: Entrant, batches: Sequence[Batch], calls: int, first: Scope = nullcontext
+    ) -> None:
         """Whatever goes wrong here costs only this entrant: the model itself is known to run."""
-        self._example.restore()
-        try:
-            with first():
-                self._example.call(entrant.call)
-            for _ in range(calls - 1 + self._example.is_stateful):
-                self._example.call(entrant.call)
-            fault = next(iter(entrant.misses.counts), None)
-        except Exception as error:
-            fault = f"it fails with {first_line(error)}"
-        if fault:
-            self.notes.append(f"{_subject(name)} is not used: on the example itself, {fault}.")
+        example = self._example
+        self.faults.pop(name, None)
+        self.entrants.pop(name, None)
+        example.restore()
+        pooled = self._pooled_bytes()
+        for batch in batches:
+            try:
+                with first():
+                    example.call(entrant.call, batch)
+                for _ in range(calls - 1 + example.is_stateful):
+                    example.call(entrant.call, batch)
+                fault, evidence = next(iter(entrant.misses.counts), ""), ""
+            except Exception as error:
+                fault, evidence = f"it fails with {first_line(error)}", f"It raised {first_line(error)}."
+            if fault:
+                where = f"at {batch.label}" if batch.label else "on the example itself"
+                self.faults[name] = Fault(f"is not used: {where}, {fault}.", evidence, batch)
+                break
         else:
             self.entrants[name] = entrant
+            entrant.pooled_bytes = max(0, self._pooled_bytes() - pooled)
+        example.free_memory()
+
+    def _pooled_bytes(self) -> int:
+        """Once the pools of graphs that are gone have been given back."""
         self._example.free_memory()
+        return pooled_bytes() if self._example.device.kind == "cuda" else 0
 
 
 def _call(interceptor: Interceptor, miss: Callable[[str], None], /, *args: Any, **kwargs: Any) -> Any:

@@ -13,6 +13,7 @@ from burnish.core.plan import Call, Plan, op_names
 from burnish.core.precision import Precision
 from burnish.core.problem import Candidate, Problem, Region
 from burnish.core.report import Listener, Progress, RegionReport
+from burnish.core.sizes import Sizes, distance, is_size, pinned, typical, varies
 from burnish.judge import Judge, released
 from burnish.pipeline.capturing import Site
 from burnish.pipeline.options import Options
@@ -62,6 +63,16 @@ class Tuning:
     @property
     def regions(self) -> tuple[RegionReport, ...]:
         return tuple(replace(self.reports[key], count=count) for key, count in _counts(self.cuts).items())
+
+    def around(self, sizes: Sizes) -> Tuning:
+        """The graphs of one bucket, which is about the one for these sizes."""
+
+        def gap(site: Site) -> tuple[bool, float]:
+            tuned = dict.fromkeys(sizes, 1) | typical(site.plan.symbols)
+            return not (site.variant and site.variant.admits(sizes)), distance(tuned, sizes)
+
+        bucket = min((cut.site for cut in self.cuts), key=gap).bucket if self.cuts else ""
+        return replace(self, cuts=tuple(cut for cut in self.cuts if cut.site.bucket == bucket))
 
 
 def tune(
@@ -119,13 +130,33 @@ def tasks_of(cuts: Sequence[Cut], device: Device, frozen: bool, precision: str =
     tasks: dict[str, Task] = {}
     counts = _counts(cuts)
     for cut in cuts:
-        keys = [part.reference.key if isinstance(part, Region) else "" for part in cut.parts]
-        end = max((keys.index(key) + 1 for key in set(keys) - {"", *tasks}), default=0)
-        for part, _, operands in visit(cut.site.plan, cut.parts[:end], cut.site.inputs, device):
-            if isinstance(part, Region) and (key := part.reference.key) not in tasks:
-                problem = problem_of(part.reference, device, frozen, precision)
-                tasks[key] = Task(problem, as_specified(part.reference, operands), counts[key])
+        site, known = cut.site, set(tasks)
+        elsewhere = [(sizes, _first_operands(cut, known, inputs, device, sizes)) for sizes, inputs in site.elsewhere]
+        for key, (reference, operands) in _first_operands(cut, known, site.inputs, device).items():
+            others = tuple((sizes, found[key][1]) for sizes, found in elsewhere if _depends_on_sizes(reference))
+            problem = problem_of(reference, device, frozen, precision)
+            tasks[key] = Task(problem, operands, counts[key], bucket=site.bucket, share=site.share, elsewhere=others)
     return list(tasks.values())
+
+
+def _first_operands(
+    cut: Cut, known: Collection[str], inputs: Sequence[Any], device: Device, sizes: Sizes | None = None
+) -> dict[str, tuple[Plan, tuple[Any, ...]]]:
+    """The references that are not yet known, by key, each with its first operands. It runs no further than it must."""
+    places = [(at, part.reference.key) for at, part in enumerate(cut.parts) if isinstance(part, Region)]
+    firsts = {key: at for at, key in reversed(places) if key not in known}
+    found = {}
+    visits = visit(cut.site.plan, cut.parts[: max(firsts.values(), default=-1) + 1], inputs, device, sizes)
+    for at, (_, region, operands) in enumerate(visits):
+        if firsts.get(key := region.reference.key) == at:
+            found[key] = region.reference, as_specified(pinned(region.reference, sizes), operands)
+    return found
+
+
+def _depends_on_sizes(plan: Plan) -> bool:
+    return any(map(varies, plan.specs.values())) or any(
+        is_size(name, plan) for step in plan.steps for name in step.reads
+    )
 
 
 def _counts(cuts: Iterable[Cut]) -> dict[str, int]:
@@ -161,6 +192,7 @@ def region_report(task: Task, outcome: Outcome) -> RegionReport:
         tried=outcome.tried,
         rejections=outcome.rejections,
         default_seconds=outcome.default_seconds,
+        sizes=task.bucket,
     )
 
 

@@ -18,7 +18,9 @@ def summary(report: Report) -> RenderableType:
     parts: list[RenderableType] = [Text(f"{report.device}, {text.mode(report.frozen, report.precision)}", style="bold")]
     if report.regions:
         parts += _regions(report.regions)
-    headers = ("", ">time", ">over eager", ">error vs float64", "")
+    if report.batches:
+        parts.append(_batches(report))
+    headers = ("", ">time", ">over eager", ">peak memory", ">error vs float64", "")
     parts.append(text.table(headers, (_contender(each, report) for each in report.contenders)))
     parts.append(Text(_outcome(report), style="bold"))
     if report.agent and not report.agent.output_tokens:
@@ -38,7 +40,7 @@ def _regions(regions: tuple[RegionReport, ...]) -> Iterator[RenderableType]:
     ranked = sorted(regions, key=lambda region: -(region.reference_seconds or 0) * region.count)
     rows = (
         (
-            text.operators(region.ops),
+            text.operators(region.ops) + f" ({region.sizes})" * bool(region.sizes),
             str(region.count),
             text.duration(region.reference_seconds),
             text.duration(region.seconds if region.kernels or region.author or not region.reason else None),
@@ -51,6 +53,13 @@ def _regions(regions: tuple[RegionReport, ...]) -> Iterator[RenderableType]:
     if len(ranked) > _REGIONS_SHOWN:
         table.caption = f"and {text.counted(len(ranked) - _REGIONS_SHOWN, 'smaller region')}"
     yield table
+
+
+def _batches(report: Report) -> RenderableType:
+    names = [name for name in report.batches[0].seconds if name in ("eager", report.best_pytorch, "burnish")]
+    names.sort(key=lambda name: name == "burnish")
+    rows = ((batch.sizes, *(text.duration(batch.seconds[name]) for name in names)) for batch in report.batches)
+    return text.table(("sizes", *(f">{_name(name)}" for name in names)), rows)
 
 
 def _runs_as(region: RegionReport) -> str:
@@ -72,9 +81,16 @@ def _contender(contender: Contender, report: Report) -> tuple[str, ...]:
         _name(contender.name),
         text.duration(contender.seconds),
         text.times(eager / contender.seconds if eager and contender.seconds else None),
+        _memory(contender.peak_bytes),
         text.error(_error(contender, report)),
         ", ".join(mark for mark, applies in marks.items() if applies),
     )
+
+
+def _memory(size: int | None) -> str:
+    if size is None:
+        return "-"
+    return f"{size / 2**20:,.1f} MiB" if size >= 2**20 else f"{size / 2**10:.1f} KiB"
 
 
 def _error(contender: Contender, report: Report) -> float | None:
@@ -96,6 +112,9 @@ def _outcome(report: Report) -> str:
 def _remarks(report: Report) -> Iterator[str]:
     kernels = f"Burnish's {text.counted(len(report.kernels), 'kernel')}" if report.kernels else "Burnish's kernels"
     yield f"{report.kernel_share:.0%} of the time is in {kernels}. The search took {report.search_seconds:.1f} s."
+    if report.ranges:
+        mean = "the mean over your batches" if report.is_sampled else "the geometric mean over sizes new to the search"
+        yield f"It serves {', '.join(report.ranges)}. A contender's time is {mean}."
     if report.left_to_pytorch:
         left = ", ".join(f"{op} ({count})" for op, count in report.left_to_pytorch.items())
         yield f"Left to PyTorch: {left}."

@@ -20,8 +20,8 @@ from burnish.core.source import show
 from burnish.runtime.hoist import hoist
 from burnish.runtime.recipe import Recipe
 
-FORMAT, VERSION = "burnish bundle", 3
-_READABLE = (1, 2, VERSION)  # 2 added CUDA kernels, and 3 named precisions. Each new field has a default.
+FORMAT, VERSION = "burnish bundle", 4
+_READABLE = (1, 2, 3, VERSION)  # 2 added CUDA kernels, 3 precisions and 4 ranges. Each new field has a default.
 _MANIFEST, _REPORT = "manifest.json", "report.json"
 _SUFFIXES = {"cpp": "cpp", "cuda": "cu", "triton": "py"}
 

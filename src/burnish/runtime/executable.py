@@ -11,11 +11,13 @@ import torch
 from burnish.core.device import Device
 from burnish.core.errors import BuildError, BurnishError
 from burnish.core.plan import Plan, Spec, Step
+from burnish.core.sizes import pinned
 from burnish.runtime import validation
-from burnish.runtime.graphs import Replay, graphable
+from burnish.runtime.graphs import Replay, Replays, graphable
 from burnish.runtime.hoist import hoist
 from burnish.runtime.kernels import build_native
 from burnish.runtime.program import Allocator, Program
+from burnish.runtime.shelf import Shelf
 
 Function = Callable[..., tuple[Any, ...]]
 
@@ -27,6 +29,8 @@ class Executable:
     on those once and takes only the other inputs. With `cuda_graph` the first call records, and may raise BuildError.
     An `allocator` is for checks: all that kernels write comes from it, and C++ kernels find NaN on the stack.
     `after_step` is for profiles: it is told of each step of a call as soon as that has been issued.
+    With `takes_sizes` a call ends with the value of each symbol, by name; otherwise they are read off the inputs.
+    Executables that are given one `shelf` share what they prepare alike.
     """
 
     run: Function  # what a call does, for those who count the cost of one more frame; `refresh` replaces it
@@ -39,20 +43,22 @@ class Executable:
         cuda_graph: bool = False,
         allocator: Allocator | None = None,
         after_step: Callable[[Step], None] | None = None,
+        takes_sizes: bool = False,
+        shelf: Shelf | None = None,
     ) -> None:
         validation.check(plan)
         build_native(plan, device)
         self.plan, self.device, self.cuda_graph = plan, device, cuda_graph
         self._is_on_card = any(spec.device.startswith("cuda") for spec in plan.specs.values())
-        self._weights = frozen_weights
+        self._weights, self._takes_sizes = frozen_weights, takes_sizes
         prepare, steady = (None, plan) if frozen_weights is None else hoist(plan)
-        if cuda_graph and not graphable(steady):
+        if cuda_graph and not graphable(pinned(steady) if takes_sizes else steady):
             raise BuildError("The plan does something that a CUDA graph cannot replay. Run it without one.")
         constants = () if prepare is None else steady.weights
-        self._prepare = None if prepare is None else self._on_device(Program(prepare, device, (), allocator).bind())
-        self._program = Program(steady, device, constants, allocator, after_step)
+        self._prepare, self._allocator = prepare, allocator
+        self._program = Program(steady, device, constants, allocator, after_step, takes_sizes)
         self._is_weight = [name in steady.weights for name in steady.inputs if name not in constants]
-        self.refresh()
+        self.refresh(shelf=shelf)
 
     def __call__(self, *inputs: Any) -> tuple[Any, ...]:
         return self.run(*inputs)
@@ -62,17 +68,17 @@ class Executable:
         """The function that a call runs."""
         return self._program.source
 
-    def refresh(self, weights: Sequence[torch.Tensor] | None = None) -> None:
+    def refresh(self, weights: Sequence[torch.Tensor] | None = None, shelf: Shelf | None = None) -> None:
         """Do the work on frozen weights again: on these, or on the present values of those given last."""
         with torch.inference_mode(False), torch.no_grad():
-            run = self._program.bind(self._prepared(self._weights if weights is None else weights))
+            run = self._program.bind(self._prepared(self._weights if weights is None else weights, shelf))
         if self._prepare is not None and self._is_on_card:
             torch.cuda.synchronize(self.device.index)  # any stream may read the new constants, or still read the old
         if self.cuda_graph:
-            run = Replay(run, self._is_weight, self.device.index)
+            run = (Replays if self._takes_sizes else Replay)(run, self._is_weight, self.device.index)
         self.run = self._on_device(run)
 
-    def _prepared(self, weights: Sequence[torch.Tensor] | None) -> tuple[Any, ...]:
+    def _prepared(self, weights: Sequence[torch.Tensor] | None, shelf: Shelf | None) -> tuple[Any, ...]:
         if self._prepare is None or weights is None:
             return ()
         specs = [self.plan.specs[name] for name in self.plan.weights]
@@ -80,7 +86,14 @@ class Executable:
             raise BurnishError("The weights have changed in number, shape, type or device. Optimise the model again.")
         self._weights = tuple(weights)
         # A detached weight holds on to its memory even when the parameter is given other data.
-        return self._prepare(*(weight.detach() for weight in weights))
+        detached = [weight.detach() for weight in weights]
+        if shelf is None:
+            return self._run_once(self._prepare, detached)
+        return shelf.results(self._prepare, detached, self._run_once)
+
+    def _run_once(self, plan: Plan, inputs: Sequence[torch.Tensor]) -> tuple[Any, ...]:
+        """Its arena goes with it."""
+        return self._on_device(Program(plan, self.device, (), self._allocator).bind())(*inputs)
 
     def _on_device(self, function: Function) -> Function:
         if self._is_on_card and torch.cuda.device_count() > 1:

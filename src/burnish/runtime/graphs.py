@@ -1,19 +1,26 @@
-"""Replays a whole plan as one CUDA graph."""
+"""Replays a whole plan as one CUDA graph, or as one for each of the sizes that it meets often."""
 
 from __future__ import annotations
 
 import gc
 import threading
 import warnings
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from burnish.core.errors import BuildError
 from burnish.core.plan import Call, Plan, Spec
+from burnish.core.sizes import Sizes
 from burnish.runtime import internals, operators
+
+MOST_GRAPHS, MOST_BYTES = 128, 256 << 20  # for one plan whose sizes vary
+_CALLS_BEFORE_RECORDING = 2  # sizes that never come again are not worth it
+_CALLS_BEFORE_STARTING_AFRESH = 64 * MOST_GRAPHS  # that found no graph
 
 
 def graphable(plan: Plan) -> bool:
@@ -63,6 +70,20 @@ def _has_separate_outputs(plan: Plan) -> bool:
     return True
 
 
+@dataclass(frozen=True)
+class _Recording:
+    graph: Any
+    slots: list[tuple[int, torch.Tensor]]  # for the arguments, with their positions
+    results: tuple[torch.Tensor, ...]
+
+    def __call__(self, inputs: Sequence[torch.Tensor]) -> tuple[Any, ...]:
+        for position, slot in self.slots:
+            argument = inputs[position]
+            slot.copy_(argument.detach() if argument.requires_grad else argument)
+        self.graph.replay()
+        return tuple([result.clone() for result in self.results])
+
+
 class Replay:
     """Records `run` at its first call, and again whenever a weight has moved: weights are read where they lie."""
 
@@ -72,13 +93,12 @@ class Replay:
         self._arguments = [position for position, flag in enumerate(is_weight) if not flag]
         self._lock = threading.Lock()
         self._current_stream = internals.stream_getter()
-        self._stream = torch.cuda.current_stream(index)  # the one that used the graph's memory last
-        self._graph: Any = None
+        self._stream = torch.cuda.current_stream(index)  # the one that used the graphs' memory last
+        self._side = torch.cuda.Stream(index)  # the allocator reuses a pool's blocks only within one stream
         self._addresses: list[int] | None = None
-        self._slots: list[tuple[int, torch.Tensor]] = []
-        self._results: tuple[torch.Tensor, ...] = ()
+        self._recordings: dict[tuple[int, ...], _Recording] = {}  # by sizes
 
-    def __call__(self, *inputs: torch.Tensor) -> tuple[Any, ...]:
+    def __call__(self, *inputs: Any) -> tuple[Any, ...]:
         if torch.cuda.is_current_stream_capturing():
             return self._run(*inputs)
         with self._lock:
@@ -86,52 +106,99 @@ class Replay:
                 self._change_stream()
             addresses = [inputs[position].data_ptr() for position in self._weights]
             if addresses != self._addresses:
-                self._record(inputs)
+                self._forget()
                 self._addresses = addresses
-            for position, slot in self._slots:
-                argument = inputs[position]
-                slot.copy_(argument.detach() if argument.requires_grad else argument)
-            self._graph.replay()
-            return tuple([result.clone() for result in self._results])
+            if recording := self._recording(inputs):
+                return recording(inputs)
+        return self._run(*inputs)
+
+    def _recording(self, inputs: Sequence[Any]) -> _Recording | None:
+        return self._recordings.get(()) or self._recordings.setdefault((), self._record(inputs))
+
+    def _forget(self) -> None:
+        self._stream.synchronize()
+        self._recordings.clear()
 
     def _change_stream(self) -> None:
         stream = torch.cuda.current_stream(self._index)
         stream.wait_stream(self._stream)
-        for tensor in (*(slot for _, slot in self._slots), *self._results):
-            tensor.record_stream(stream)
+        for recording in self._recordings.values():
+            for tensor in (*(slot for _, slot in recording.slots), *recording.results):
+                tensor.record_stream(stream)
         self._stream = stream
 
-    def _record(self, inputs: Sequence[torch.Tensor]) -> None:
-        self._stream.synchronize()
-        self._graph, self._addresses, self._slots, self._results = None, None, [], ()
+    def _record(self, inputs: Sequence[Any]) -> _Recording:
+        """Recordings share their memory: only one is replayed at a time, and its results are copied out at once."""
+        pool = next((recording.graph.pool() for recording in self._recordings.values()), None)
         with torch.inference_mode(False), torch.no_grad():
             slots = {position: inputs[position].clone() for position in self._arguments}
             fixed = [slots.get(position, tensor) for position, tensor in enumerate(inputs)]
             self._stream.synchronize()
-            side = torch.cuda.Stream(self._index)
-            with torch.cuda.stream(side):
+            with torch.cuda.stream(self._side):
                 try:
-                    self._graph, self._results = _capture(lambda: self._run(*fixed))
+                    graph, results = _capture(lambda: self._run(*fixed), pool)
                 except torch.OutOfMemoryError:
                     raise
                 except RuntimeError as error:
                     raise BuildError(f"The plan cannot be recorded as a CUDA graph: {error}") from error
                 finally:
-                    side.synchronize()
-        self._slots = list(slots.items())
+                    self._side.synchronize()
+        return _Recording(graph, list(slots.items()), results)
 
 
-def _capture(run: Callable[[], tuple[Any, ...]]) -> tuple[Any, tuple[Any, ...]]:
+class Replays(Replay):
+    """For a `run` whose last argument is its sizes. Those that it has no graph for are run step by step."""
+
+    def __init__(self, run: Callable[..., tuple[Any, ...]], is_weight: Sequence[bool], index: int) -> None:
+        super().__init__(run, is_weight, index)
+        self._unserved: Counter[tuple[int, ...]] = Counter()
+        self._unserved_calls, self._room = 0, MOST_BYTES
+
+    def _recording(self, inputs: Sequence[Any]) -> _Recording | None:
+        sizes: Sizes = inputs[-1]
+        if recording := self._recordings.get(key := tuple(sizes.values())):
+            return recording
+        self._unserved[key] += 1
+        self._unserved_calls += 1
+        if self._unserved_calls > _CALLS_BEFORE_STARTING_AFRESH:  # the traffic has moved on
+            self._forget()
+        if self._unserved[key] < _CALLS_BEFORE_RECORDING or self._room <= 0 or len(self._recordings) >= MOST_GRAPHS:
+            return None
+        try:
+            recording = self._recordings[key] = self._record(inputs)
+        except (BuildError, torch.OutOfMemoryError):
+            self._room = 0
+            return None
+        slots = sum(slot.nbytes for each in self._recordings.values() for _, slot in each.slots)
+        self._room = MOST_BYTES - slots - pooled_bytes(recording.graph.pool())
+        return recording
+
+    def _forget(self) -> None:
+        super()._forget()
+        self._unserved.clear()
+        self._unserved_calls, self._room = 0, MOST_BYTES
+
+
+def pooled_bytes(pool: tuple[int, int] | None = None) -> int:
+    """What the graphs of one pool keep for themselves, or all graphs."""
+    pools = [(tuple(each["segment_pool_id"]), each["total_size"]) for each in torch.cuda.memory_snapshot()]
+    return sum(size for owner, size in pools if (owner == tuple(pool) if pool else owner != (0, 0)))
+
+
+def _capture(run: Callable[[], tuple[Any, ...]], pool: Any) -> tuple[Any, tuple[Any, ...]]:
+    """The precautions that other threads would notice are taken only for the first graph of a pool."""
     run()  # libraries choose their algorithms and load their code
-    with _refusing_to_wait():  # a recording that fails half-way leaves the allocator and the generator unusable
+    # A recording that fails half-way leaves the allocator and the generator unusable.
+    with nullcontext() if pool else _refusing_to_wait():
         run()
     torch.cuda.current_stream().synchronize()
     # cuBLAS must take its workspace from the graph's own pool. `torch.compile` frees the shared one when it records.
     internals.drop_cublas_workspaces()
-    torch.cuda.empty_cache()  # a recording cannot reclaim cached memory
+    if not pool:
+        torch.cuda.empty_cache()  # a recording cannot reclaim cached memory
     graph = torch.cuda.CUDAGraph()
     with _not_collecting():
-        graph.capture_begin(capture_error_mode="thread_local")
+        graph.capture_begin(pool, capture_error_mode="thread_local")
         try:
             return graph, run()
         finally:

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from burnish.core import tree
+from burnish.core import source, tree
 from burnish.core.plan import Spec
 from burnish.core.precision import Precision
+from burnish.core.sizes import Range, Sizes, agree, varies
 from burnish.core.tree import Flat, Tree
 from burnish.runtime import internals
 
@@ -32,6 +33,11 @@ class Contract:
     function_modes: tuple[str, ...]
     precision: Precision
     deterministic: bool
+    ranges: tuple[Range, ...] = field(default=(), metadata={"sparse": True})  # of the sizes in the arguments' specs
+
+    @property
+    def specs(self) -> list[Spec]:
+        return [node.spec for node in self.arguments.walk() if node.spec]
 
     @staticmethod
     def of(args: tuple[Any, ...], kwargs: dict[str, Any], device_type: str) -> Contract:
@@ -49,8 +55,15 @@ def _autocast(kind: str) -> torch.dtype | None:
     return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
 
 
+def size_reader(contract: Contract) -> Callable[[Sequence[Tensor]], Sizes]:
+    """From the tensors of a call that has passed the guard, to the values of the symbols."""
+    dims = {size: (at, dim) for at, spec in enumerate(contract.specs) for dim, size in enumerate(spec.shape)}
+    places = [(each, *dims[each.size]) for each in contract.ranges]
+    return lambda tensors: {each.symbol: tensors[at].shape[dim] // each.step for each, at, dim in places}
+
+
 def guard(contract: Contract, weights_need_gradients: Callable[[], bool]) -> Guard:
-    writer = _Writer()
+    writer = _Writer(contract.ranges)
     writer.settings(contract)
     writer.arguments(*contract.arguments.items)
     needs = [f"{name}.requires_grad" for name in writer.tensors] + [f"{writer.share(weights_need_gradients)}()"]
@@ -61,8 +74,10 @@ def guard(contract: Contract, weights_need_gradients: Callable[[], bool]) -> Gua
 class _Writer:
     """Every value, name and message reaches the code through `share`, so no text of the user's is ever source."""
 
-    def __init__(self) -> None:
+    def __init__(self, ranges: Sequence[Range]) -> None:
         self.tensors: list[str] = []
+        self._ranges = {each.size: each for each in ranges}
+        self._symbols: dict[str, str] = {}  # the variables of those that have been met
         self._containers: dict[int, str] = {}
         self._lines: list[str] = []
         self._scope: dict[str, Any] = {}
@@ -129,9 +144,29 @@ class _Writer:
         self.miss_if(f"not {share(tree.is_plain_tensor)}({name})", f"{label} is not a plain, dense tensor")
         self.miss_if(f"{name}.dtype is not {share(spec.dtype)}", f"{label} is not of type {spec.dtype}")
         self.miss_if(f"{name}.device != {share(torch.device(spec.device))}", f"{label} is not on {spec.device}")
+        self.tensors.append(name)
+        if varies(spec):
+            return self._varying(spec, name, label)
         self.miss_if(f"{name}.shape != {share(spec.shape)}", f"the shape of {label} is not {spec.shape}")
         self.miss_if(f"{name}.stride() != {share(spec.strides)}", f"the strides of {label} are not {spec.strides}")
-        self.tensors.append(name)
+
+    def _varying(self, spec: Spec, name: str, label: str) -> None:
+        ranges = [self._ranges[size] if isinstance(size, str) else None for size in spec.shape]
+        pattern = ", ".join(each.name if each else str(size) for each, size in zip(ranges, spec.shape, strict=True))
+        misshapen = f"the shape of {label} is not ({pattern})"
+        self.miss_if(f"{name}.ndim != {len(ranges)}", misshapen)
+        for dim, each in enumerate(ranges):
+            if each and each.symbol not in self._symbols:
+                symbol = self._symbols[each.symbol] = f"s{len(self._symbols)}"
+                admitted = self.share(range(each.low, each.high + 1, each.step))
+                self.miss_if(f"{name}.shape[{dim}] not in {admitted}", f"the shape of {label} lies outside {each}")
+                self._lines.append(f"{symbol} = {name}.shape[{dim}] // {self.share(each.step)}")
+        shape, strides = (
+            source.group([source.size(size, self._symbols) for size in sizes]) for sizes in (spec.shape, spec.strides)
+        )
+        self.miss_if(f"{name}.shape != {shape}", misshapen)
+        differs = f"{name}.stride() != {strides} and not {self.share(agree)}({name}.shape, {name}.stride(), {strides})"
+        self.miss_if(differs, f"{label} has gaps, or its dimensions lie in another order than the example's")
 
     def _container(self, node: Tree, name: str, label: str) -> None:
         self._containers[node.value] = name

@@ -15,7 +15,8 @@ from burnish.core import source
 from burnish.core.device import Device
 from burnish.core.plan import Call, Launch, Plan, Size, Step
 from burnish.runtime import cpp, cuda, gpu, internals, limits, operators, reuse
-from burnish.runtime.memory import KERNEL_ALIGNMENT, Arena, conform, fill
+from burnish.runtime.arena import Arena
+from burnish.runtime.memory import KERNEL_ALIGNMENT, conform, fill
 
 # An integer that a kernel is given: an expression of the generated function, plus a constant.
 Operand = tuple[str, int]
@@ -27,7 +28,7 @@ class Program:
     """The function for a plan. `constants` are the inputs that are bound once, and not passed at each call.
 
     In its source `v3` is a value, `v3_at` its address, and `v3_laid` the same value laid out as its spec says.
-    The plan's own names never reach the source.
+    The plan's own names never reach the source. One that `takes_sizes` is told the symbols' values, after its inputs.
     """
 
     def __init__(
@@ -37,6 +38,7 @@ class Program:
         constants: Sequence[str] = (),
         allocator: Allocator | None = None,
         after_step: Callable[[Step], None] | None = None,
+        takes_sizes: bool = False,
     ) -> None:
         plan = reuse.in_place(plan, is_checked=allocator is not None)
         self._plan, self._device, self._allocator, self._after_step = plan, device, allocator, after_step
@@ -46,7 +48,7 @@ class Program:
         self._arena = Arena(replace(plan, steps=()) if allocator else plan)
         self._scope: dict[str, Any] = {"torch": torch, "conform": conform, "threads": torch.get_num_threads}
         self._kernel_address = cache(cpp.address)
-        self._constants = constants
+        self._constants, self._takes_sizes = constants, takes_sizes
         self._setup: list[str] = []  # runs when the constants are bound
         self._body: list[str] = []
         self._addressed: set[str] = set()
@@ -65,19 +67,26 @@ class Program:
         self._bind_symbols(parameters)
         if any(isinstance(step, Launch) and self._is_on_card(step) for step in plan.steps):
             self._emit(f"stream = {self._share(internals.stream_getter(), 'stream')}({self._device.index:d})")
-        if arena.size:
+        if arena.size and arena.stack:
+            levels = [f"level{level}" for level in range(arena.stack.height)]
+            frame, sizes = ", ".join(["_", "_", *levels, *map(self._name, arena.lent)]), self._symbols.values()
+            self._emit(f"{frame} = frame = {self._share(arena.acquire_for, 'acquire')}({', '.join(sizes)})")
+        elif arena.size:
             frame = ", ".join(["_", "arena", *map(self._name, arena.lent)])
             self._emit(f"{frame} = frame = {self._share(arena.acquire, 'acquire')}()")
         self._write_steps()
         if arena.size and arena.is_kept:
             self._emit(f"{self._share(arena.idle.append, 'release')}(frame)")
         self._emit(f"return {source.group([self._name(name) for name in plan.outputs])}")
-        header = f"def run({', '.join(map(self._name, parameters))}):"
+        header = f"def run({', '.join([*map(self._name, parameters), *['sizes'] * self._takes_sizes])}):"
         return "\n".join([*self._setup, header, *(f"    {line}" for line in self._body), ""])
 
     def _bind_symbols(self, parameters: Sequence[str]) -> None:
         shapes = {name: self._plan.specs[name].shape for name in parameters if name in self._plan.specs}
         for symbol, variable in self._symbols.items():
+            if self._takes_sizes:
+                self._emit(f"{variable} = sizes[{self._share(symbol, 'symbol')}]")
+                continue
             name = next((name for name, shape in shapes.items() if symbol in shape), None)
             if name is None:
                 raise source.malformed(f"no input has a dimension of size {symbol!r}")
@@ -175,7 +184,8 @@ class Program:
 
     def _address(self, name: str) -> Operand:
         if name in self._arena.offsets:
-            return "arena", self._arena.offsets[name]
+            stack = self._arena.stack
+            return (f"level{stack.levels[name]}", 0) if stack else ("arena", self._arena.offsets[name])
         value = self._name(name)
         if name not in self._addressed:
             self._addressed.add(name)
@@ -205,7 +215,7 @@ class Program:
         return source.size(size, self._symbols)
 
     def _name(self, name: str) -> str:
-        return self._names[name]
+        return self._names.get(name) or f"({self._size(name)})"
 
     def _hold(self, name: str, variable: str) -> str:
         self._held.setdefault(name, set()).add(variable)

@@ -8,16 +8,9 @@ from typing import Literal
 from burnish.core.device import Device
 from burnish.core.plan import Kernel, Plan
 from burnish.core.precision import Precision
+from burnish.core.sizes import Variant
 from burnish.core.tree import Tree
 from burnish.runtime.guards import Contract
-
-
-@dataclass(frozen=True)
-class Graph:
-    """What runs in place of a captured plan."""
-
-    plan: Plan
-    cuda_graph: bool = False
 
 
 @dataclass(frozen=True)
@@ -27,6 +20,16 @@ class Export:
     held: tuple[tuple[str, ...], ...]  # for each input after the arguments' tensors, its paths in the model
     results: Tree
     fingerprint: str  # a model with the same one need not be traced to know that it has this plan
+
+
+@dataclass(frozen=True)
+class Graph:
+    """What runs in place of a captured plan. Where sizes vary there is one for each bucket."""
+
+    plan: Plan
+    cuda_graph: bool = False
+    variant: Variant | None = field(default=None, metadata={"sparse": True})  # the sizes for which it is right
+    export: Export | None = field(default=None, metadata={"sparse": True})  # its variant's, in place of the recipe's
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from burnish.core.plan import Call, Launch, Plan
-from burnish.core.source import malformed
+from burnish.core.source import malformed, size
 from burnish.runtime import limits, operators
 
 
@@ -11,10 +11,13 @@ def check(plan: Plan) -> None:
     names = [*plan.names(), *(symbol.name for symbol in plan.symbols)]
     if len(set(names)) < len(names):
         raise malformed("a name is given to two values")
-    known = {*plan.inputs, *(symbol.name for symbol in plan.symbols)}
+    symbols = {symbol.name: symbol.name for symbol in plan.symbols}
+    known = {*plan.inputs, *symbols}
     for step in plan.steps:
-        if unknown := set(step.reads) - known:
-            raise malformed(f"{min(unknown)!r} is read before it is written")
+        for name in sorted(set(step.reads) - known):
+            if name.isidentifier() or not symbols:
+                raise malformed(f"{name!r} is read before it is written")
+            size(name, symbols)
         if isinstance(step, Call):
             operators.check(step)
         elif fault := _fault_in_tensors(step, plan) or _fault_in_numbers(step):

@@ -9,7 +9,7 @@ from functools import cached_property
 from burnish.core.problem import Candidate
 from burnish.core.roofline import Ceilings
 from burnish.core.verdict import Timing, Verdict
-from burnish.judge import TOO_LITTLE_MEMORY, Trial
+from burnish.judge import TOO_LITTLE_MEMORY, Trial, VaryingTrial
 from burnish.search.calibrate import least_work
 from burnish.search.history import History, Outcome
 from burnish.search.policy import Policy
@@ -23,7 +23,9 @@ _REJECTIONS_PAST_BUDGET = 2
 
 
 class Contest:
-    def __init__(self, history: History, policy: Policy, count: int, open_trial: Callable[[], Trial]) -> None:
+    def __init__(
+        self, history: History, policy: Policy, count: int, open_trial: Callable[[], Trial | VaryingTrial]
+    ) -> None:
         self.history, self.policy, self.count = history, policy, count
         self._open_trial = open_trial
         self._seconds_a_plan = _SECONDS_A_PLAN[history.problem.device.kind]
@@ -33,7 +35,7 @@ class Contest:
         self._needs_final = False
 
     @cached_property
-    def _trial(self) -> Trial:
+    def _trial(self) -> Trial | VaryingTrial:
         return self._open_trial()
 
     @property

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack, contextmanager
@@ -19,7 +19,7 @@ from burnish.core.plan import digest
 from burnish.core.problem import Candidate, Problem, Proposer
 from burnish.core.report import Listener, Progress
 from burnish.core.verdict import Verdict
-from burnish.judge import Judge, Trial, hold, meter, released
+from burnish.judge import Elsewhere, Judge, Trial, VaryingTrial, hold, meter, released
 from burnish.search.calibrate import ceilings
 from burnish.search.contest import Contest
 from burnish.search.history import History, Outcome
@@ -39,6 +39,10 @@ class Task:
     inputs: tuple[torch.Tensor, ...]  # real values for all of the reference's inputs
     count: int = 1  # how often the problem occurs in the model
     scope: str = ""  # searches in different scopes know nothing of each other's candidates
+    # Where sizes vary, `inputs` are for the typical ones.
+    bucket: str = ""
+    share: float = 1.0  # of the budget, in proportion, for all the tasks of its bucket
+    elsewhere: Elsewhere = ()
 
 
 def search(
@@ -65,7 +69,9 @@ def search(
 
     with hold(device), ExitStack() as trials, _builders() as builders:
 
-        def open_trial(task: Task) -> Trial:
+        def open_trial(task: Task) -> Trial | VaryingTrial:
+            if task.problem.reference.symbols:
+                return trials.enter_context(VaryingTrial(judge, task.problem, task.inputs, task.elsewhere))
             return trials.enter_context(judge.trial(task.problem, task.inputs))
 
         contests: dict[str, Contest] = {}
@@ -78,7 +84,8 @@ def search(
         terms = (force, policy.__name__, [proposer.name for proposer in proposers])
         keys = {contest: digest(contest.history.key, terms) for contest in contests.values()}
         pending = [contest for contest, key in keys.items() if not store.has_concluded(key, budget)]
-        _Search(list(keys), pending, device, judge, store, builders, budget, listener).run()
+        first_tasks = {contests[task.problem.key]: task for task in reversed(tasks)}
+        _Search(first_tasks, pending, device, judge, store, builders, budget, listener).run()
         for contest in pending:
             if contest.may_conclude:
                 store.conclude(keys[contest], budget)
@@ -99,7 +106,7 @@ def _builders() -> Iterator[ThreadPoolExecutor]:
 
 @dataclass
 class _Search:
-    contests: list[Contest]
+    contests: dict[Contest, Task]
     pending: list[Contest]  # those that no earlier run concluded
     device: Device
     judge: Judge
@@ -151,8 +158,9 @@ class _Search:
         if not open_contests or not self._seconds_left:
             return False
         limits = ceilings(self.device, self.store)
-        least = _NEGLIGIBLE * sum(contest.seconds for contest in self.contests)
-        rooms = {contest: contest.room(limits) for contest in open_contests}
+        weights = self._weights()
+        least = _NEGLIGIBLE * sum(weights[contest] * contest.seconds for contest in self.contests)
+        rooms = {contest: weights[contest] * contest.room(limits) for contest in open_contests}
         # One whose defaults did not even build has no time yet, and may have any room.
         rooms = {
             contest: room or least or 1.0 for contest, room in rooms.items() if room > least or not contest.seconds
@@ -162,6 +170,13 @@ class _Search:
             builds = self._start(wave := _apportion(offers, rooms, max(_LEAST_WAVE, runtime.cores())))
         self._try(wave, builds, is_optional=True)
         return bool(wave)
+
+    def _weights(self) -> dict[Contest, float]:
+        """What a second saved is worth in each. A bucket of small sizes has few seconds, and counts no less."""
+        totals: dict[str, float] = defaultdict(float)
+        for contest, task in self.contests.items():
+            totals[task.bucket] += contest.seconds
+        return {contest: task.share / (totals[task.bucket] or 1.0) for contest, task in self.contests.items()}
 
     def _verify(self) -> bool:
         for number, contest in enumerate(self.pending, 1):
