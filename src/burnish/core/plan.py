@@ -94,8 +94,7 @@ class Call:
     @property
     def has_effects(self) -> bool:
         """Whether it must run at every call and in its place: it writes to an argument, draws, or only asserts."""
-        random = torch.Tag.nondeterministic_seeded in self.operator.tags
-        return random or self.operator._schema.is_mutable or not self.writes
+        return self.draws or self.operator._schema.is_mutable or not self.writes
 
     @property
     def draws(self) -> bool:
