@@ -7,7 +7,7 @@ import inspect
 import logging
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import Any
 from unittest.mock import patch
@@ -16,7 +16,8 @@ import sympy
 import torch
 import torch._dynamo
 from torch import Tensor, fx
-from torch._dispatch.python import enable_python_dispatcher as enable_python_dispatcher
+from torch._decomp.decompositions import upsample_compute_output_size
+from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo import config as config
 from torch._dynamo.convert_frame import has_tensor_in_frame as has_tensor_in_frame
 from torch._dynamo.source import ConstantSource
@@ -36,6 +37,11 @@ from torch.utils._sympy.printers import PythonPrinter
 from burnish.core.plan import Symbol
 
 Scope = Callable[[], AbstractContextManager[Any]]
+
+_RESAMPLINGS = (
+    *(f"{kind}{rank}d" for kind in ("upsample_nearest", "_upsample_nearest_exact") for rank in (1, 2, 3)),
+    *(f"upsample_{kind}" for kind in ("linear1d", "bilinear2d", "trilinear3d", "bicubic2d")),
+)
 
 
 def symbolic_size(shapes: ShapeEnv, symbol: Symbol) -> torch.SymInt:
@@ -59,7 +65,29 @@ def hint(size: Any) -> int:
 
 def as_python(expression: Any, names: Mapping[Any, str]) -> str:
     renamed = expression.xreplace({variable: sympy.Symbol(name, integer=True) for variable, name in names.items()})
-    return PythonPrinter().doprint(renamed).replace("math.", "")
+    return PythonPrinter().doprint(renamed).replace("math.", "").replace("torch.sym_", "")
+
+
+@contextmanager
+def following_sizes() -> Iterator[None]:
+    """The dispatcher that symbolic sizes need. Left alone, it would spell `interpolate` as lookups by floats."""
+    keys = (torch._C.DispatchKey.Autograd, torch._C.DispatchKey.CompositeImplicitAutograd)
+    with ExitStack() as patches:
+        for name in _RESAMPLINGS:
+            packet = getattr(torch.ops.aten, name)
+            whole = {key: kernel for key, kernel in packet.default.py_kernels.items() if key not in keys}
+            by_factors = packet.vec.py_kernels | dict.fromkeys(keys, partial(_resampled, packet.default))
+            for operator, kernels in ((packet.default, whole), (packet.vec, by_factors)):
+                patches.callback(operator._dispatch_cache.clear)
+                patches.enter_context(patch.dict(operator.py_kernels, kernels, clear=True))
+                operator._dispatch_cache.clear()
+        with enable_python_dispatcher():
+            yield
+
+
+def _resampled(operator: OpOverload, x: Tensor, size: Any, *rest: Any) -> Tensor:
+    *corners, factors = rest
+    return operator(x, upsample_compute_output_size(x.shape, size, factors), *corners, *(factors or ()))
 
 
 def every_size_apart() -> AbstractContextManager[Any]:

@@ -59,7 +59,7 @@ def graph_of(
     fake_mode = internals.FakeTensorMode(shape_env=shapes, allow_non_fake_inputs=True)
     with fake_mode, torch.inference_mode(False), torch.no_grad():
         arguments = fakes()
-        with internals.enable_python_dispatcher() if shapes else nullcontext():
+        with internals.following_sizes() if shapes else nullcontext():
             return make_fx(_functional(function, origin))(*arguments)
 
 

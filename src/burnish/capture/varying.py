@@ -11,13 +11,13 @@ import torch
 from torch import Tensor
 
 from burnish.capture import internals
-from burnish.capture.convert import Inexpressible, to_plan
+from burnish.capture.convert import Inexpressible, because, to_plan
 from burnish.capture.origins import current_line
 from burnish.capture.tracer import graph_of
 from burnish.core import source
 from burnish.core.errors import BurnishError
 from burnish.core.plan import Plan, Size, Spec, Symbol, digest
-from burnish.core.sizes import Variant, evaluate, spec_at
+from burnish.core.sizes import Variant, compute, evaluate, spec_at, typical
 
 
 def trace_varying(
@@ -51,6 +51,9 @@ def trace_varying(
 
     plan = to_plan(graph_of(with_numbers, fakes, shapes if free else None, origin), weights, free)
     plan = replace(plan, inputs=plan.inputs[: len(specs)]).canonical()
+    for name in (name for step in plan.steps for name in step.reads if not name.isidentifier()):
+        with because("it computes a number from a size that varies, and that failed"):
+            compute(name, typical(symbols))
     names = {internals.variable_of(size): symbol.name for symbol, size in free.items()}
     condition = _conjunction(_spelled(guard.expr, names) for guard in shapes.guards)
     return plan, Variant(tuple(symbols), condition, digest(plan.key, condition))
@@ -78,7 +81,7 @@ def _spelled(guard: Any, names: Mapping[Any, str]) -> str:
         raise Inexpressible(f"it depends on {guard}")
     blanks = {variable: f"blank{number}" for number, variable in enumerate(names)}
     try:
-        return source.condition(internals.as_python(guard, blanks), {blanks[each]: names[each] for each in names})
+        return source.formula(internals.as_python(guard, blanks), {blanks[each]: names[each] for each in names})
     except BurnishError:
         raise Inexpressible(f"it holds only for the sizes at which {guard}") from None
 

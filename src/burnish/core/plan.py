@@ -172,7 +172,7 @@ class Plan:
 
     Mutation appears only as closing `aten.copy_` calls onto inputs, and inside operators that have no functional
     form. A value without a spec is not a tensor, or has a shape that depends on data; no kernel touches it.
-    A `Ref` that names no value is a size, such as "batch" or "length - 1".
+    A `Ref` that names no value is a formula over the symbols, such as "batch" or "1 / (length - 1)".
     """
 
     inputs: tuple[str, ...]

@@ -52,7 +52,7 @@ class Variant:
 
     def admits(self, sizes: Sizes) -> bool:
         is_within = all(symbol.low <= sizes[symbol.name] <= symbol.high for symbol in self.symbols)
-        return is_within and holds(self.condition, sizes)
+        return is_within and bool(compute(self.condition, sizes))
 
 
 def label(ranges: Iterable[Range], sizes: Sizes) -> str:
@@ -76,13 +76,13 @@ def evaluate(size: Size, sizes: Sizes) -> int:
     return size if isinstance(size, int) else eval(_code(size, tuple(sizes), False), {}, sizes)
 
 
-def holds(condition: str, sizes: Sizes) -> bool:
-    return bool(eval(_code(condition, tuple(sizes), True), dict(source.FUNCTIONS), sizes))
+def compute(formula: str, sizes: Sizes) -> Any:
+    return eval(_code(formula, tuple(sizes), True), dict(source.FUNCTIONS), sizes)
 
 
 @lru_cache(maxsize=4096)
-def _code(text: str, symbols: tuple[str, ...], is_condition: bool) -> CodeType:
-    checked = (source.condition if is_condition else source.size)(text, dict(zip(symbols, symbols, strict=True)))
+def _code(text: str, symbols: tuple[str, ...], is_formula: bool) -> CodeType:
+    checked = (source.formula if is_formula else source.size)(text, dict(zip(symbols, symbols, strict=True)))
     return compile(checked, "<burnish size>", "eval", dont_inherit=True)
 
 
@@ -107,7 +107,7 @@ def pinned(plan: Plan, sizes: Sizes | None = None) -> Plan:
     at = sizes or typical(plan.symbols)
 
     def argument(ref: Ref) -> Any:
-        return evaluate(ref.name, at) if is_size(ref.name, plan) else ref
+        return compute(ref.name, at) if is_size(ref.name, plan) else ref
 
     def step_at(step: Step) -> Step:
         if isinstance(step, Call):

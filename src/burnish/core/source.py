@@ -14,9 +14,10 @@ from burnish.core.errors import BurnishError
 from burnish.core.plan import Call, Plan, Ref, Size, Spec, Step
 
 _ARITHMETIC = (ast.BinOp, ast.UnaryOp, ast.Add, ast.Sub, ast.Mult, ast.FloorDiv, ast.Mod, ast.USub, ast.Load)
-_LOGIC = (ast.BoolOp, ast.boolop, ast.Not, ast.Compare, ast.cmpop, ast.IfExp, ast.Call, ast.Div)
+_LOGIC = (ast.BoolOp, ast.boolop, ast.Not, ast.Compare, ast.cmpop, ast.IfExp, ast.Call, ast.Div, ast.Pow)
 FUNCTIONS: Mapping[str, Callable[..., Any]] = {
-    function.__name__: function for function in (min, max, abs, round, float, math.floor, math.ceil, math.trunc)
+    function.__name__: function
+    for function in (min, max, abs, round, float, math.floor, math.ceil, math.trunc, math.sqrt, math.log2)
 }
 
 
@@ -29,10 +30,10 @@ def size(value: Size, symbols: Mapping[str, str]) -> str:
     return str(value) if type(value) is int else _checked(value, symbols, "size", _ARITHMETIC, (int,))
 
 
-def condition(text: str, symbols: Mapping[str, str]) -> str:
-    """The same for a statement about sizes, which may also call `FUNCTIONS`."""
+def formula(text: str, symbols: Mapping[str, str]) -> str:
+    """The same for a float or a truth that follows from sizes. It may call `FUNCTIONS`."""
     names = {name: name for name in FUNCTIONS} | dict(symbols)
-    return _checked(text, names, "condition", _ARITHMETIC + _LOGIC, (int, float, bool))
+    return _checked(text, names, "formula", _ARITHMETIC + _LOGIC, (int, float, bool))
 
 
 def _checked(

@@ -47,6 +47,7 @@ class Program:
         self._names = {name: f"v{number}" for number, name in enumerate(plan.names())} | self._symbols
         self._arena = Arena(replace(plan, steps=()) if allocator else plan)
         self._scope: dict[str, Any] = {"torch": torch, "conform": conform, "threads": torch.get_num_threads}
+        self._scope |= source.FUNCTIONS if plan.symbols else {}
         self._kernel_address = cache(cpp.address)
         self._constants, self._takes_sizes = constants, takes_sizes
         self._setup: list[str] = []  # runs when the constants are bound
@@ -215,7 +216,7 @@ class Program:
         return source.size(size, self._symbols)
 
     def _name(self, name: str) -> str:
-        return self._names.get(name) or f"({self._size(name)})"
+        return self._names.get(name) or f"({source.formula(name, self._symbols)})"
 
     def _hold(self, name: str, variable: str) -> str:
         self._held.setdefault(name, set()).add(variable)

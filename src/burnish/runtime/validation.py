@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from burnish.core.plan import Call, Launch, Plan
-from burnish.core.source import malformed, size
+from burnish.core.source import formula, malformed
 from burnish.runtime import limits, operators
 
 
@@ -17,7 +17,7 @@ def check(plan: Plan) -> None:
         for name in sorted(set(step.reads) - known):
             if name.isidentifier() or not symbols:
                 raise malformed(f"{name!r} is read before it is written")
-            size(name, symbols)
+            formula(name, symbols)
         if isinstance(step, Call):
             operators.check(step)
         elif fault := _fault_in_tensors(step, plan) or _fault_in_numbers(step):
