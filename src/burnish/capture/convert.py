@@ -12,6 +12,7 @@ from torch import Tensor, fx
 
 from burnish.capture.internals import OpOverload
 from burnish.capture.recurrent import REAL_NAMES
+from burnish.capture.tidying import tidy
 from burnish.core.errors import first_line
 from burnish.core.literal import LITERAL
 from burnish.core.plan import Call, Plan, Ref, Size, Spec, Symbol
@@ -46,6 +47,7 @@ def because(clause: str) -> Iterator[None]:
 
 
 def to_plan(module: fx.GraphModule, weights: Collection[int], sizes: Mapping[Symbol, torch.SymInt]) -> Plan:
+    tidy(module.graph)
     converter = _Converter(module, sizes)
     *nodes, output = module.graph.nodes
     for node in nodes:

@@ -1,7 +1,9 @@
-"""Spells out the operators into which PyTorch's transformer layers fuse themselves, so that there are parts to tune."""
+"""Spells out the operators into which some of PyTorch's layers fuse themselves, so that there are parts to tune."""
 
 from __future__ import annotations
 
+import inspect
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -66,7 +68,28 @@ def _encoder_layer(x: Tensor, width: int, heads: int, *rest: Any) -> Tensor:
     return x.contiguous()
 
 
-_PARTS = {torch._native_multi_head_attention: _attention, torch._transformer_encoder_layer_fwd: _encoder_layer}
+def _embedding_bag(*args: Any, **kwargs: Any) -> Tensor:
+    """Bags of one size are a lookup and a sum. The operator would hide that size in a tensor of offsets."""
+    (bound := _BAG.bind(*args, **kwargs)).apply_defaults()
+    given = SimpleNamespace(**bound.arguments)
+    ids, table, scales = given.input, given.weight, given.per_sample_weights
+    is_regular = ids.ndim == table.ndim == 2 and not ids.is_nested and ids.size(1) > 0 and table.is_floating_point()
+    is_plain = given.mode in ("sum", "mean") and given.offsets is given.max_norm is given.padding_idx is None
+    if not (is_regular and is_plain):
+        return F.embedding_bag(*args, **kwargs)
+    rows = F.embedding(ids.contiguous(), table)
+    if scales is not None:
+        wide = torch.promote_types(table.dtype, torch.float32)
+        return (rows.to(wide) * scales[..., None]).sum(1).to(table.dtype)
+    return rows.squeeze(1) if isinstance(ids.size(1), int) and ids.size(1) == 1 else getattr(rows, given.mode)(1)
+
+
+_BAG = inspect.signature(F.embedding_bag)
+_PARTS = {
+    torch._native_multi_head_attention: _attention,
+    torch._transformer_encoder_layer_fwd: _encoder_layer,
+    F.embedding_bag: _embedding_bag,
+}
 
 
 def spelled_out(function: Any) -> Any:

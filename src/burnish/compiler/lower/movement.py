@@ -27,6 +27,7 @@ from burnish.compiler.lower.site import ONE, ZERO, Point, Rules, Shape, Site, Te
 
 RULES = Rules()
 MOST_JOINED = 16  # each element of a `cat` tests every part
+MOST_STORED = 64  # by one kernel, which takes an argument for each
 
 
 @RULES.lowers("view", "_unsafe_view", "squeeze", "unsqueeze", "alias", "detach")
@@ -155,9 +156,10 @@ def _pasted(below: Value, patch: Tensor, at: Point, dim: int, start: Index, step
 
 @RULES.lowers("cat")
 def cat(site: Site, parts: Sequence[Tensor], dim: int = 0) -> Tensor:
-    require(len(parts) <= MOST_JOINED)
     dim = parts[0].dim(dim)
     starts = list(accumulate((part.shape[dim] for part in parts), initial=ZERO))
+    if len(parts) > MOST_JOINED:
+        return _side_by_side(site, parts, dim, starts)
 
     def value(at: Point) -> Value:
         result = masked(cast(parts[0][at], site.dtype), Mask.within(at[dim], starts[1]))
@@ -166,6 +168,30 @@ def cat(site: Site, parts: Sequence[Tensor], dim: int = 0) -> Tensor:
         return result
 
     return site.result(value)
+
+
+def _side_by_side(site: Site, parts: Sequence[Tensor], dim: int, starts: Sequence[Index]) -> Tensor:
+    """Many parts of one shape are stored by a kernel of their own, each in its place."""
+    require(len(parts) <= MOST_STORED and all(part.shape == parts[0].shape for part in parts))
+    at, joined = site.lowering.axes.over(parts[0].shape), site.lowering.temporary("joined", site.shape, site.dtype)
+    places = (replaced(at, dim, at[dim] + start) for start in starts)
+    writes = [(joined, place, cast(part[at], site.dtype)) for part, place in zip(parts, places, strict=False)]
+    stored, *_ = site.lowering.add(*writes)
+    site.lowering.keep_last_apart()
+    # Nor does a reduction that makes one part join it: all the others would have to take its tiles.
+    sources = set(site.lowering.nests[-1].reads)
+    for nest in (nest for nest in reversed(site.lowering.nests) if not sources.isdisjoint(nest.writes)):
+        if nest.reduces:
+            site.lowering.apart.add(nest.name)
+        else:
+            sources.update(nest.reads)
+    return stored
+
+
+@RULES.lowers("stack")
+def stack(site: Site, parts: Sequence[Tensor], dim: int = 0) -> Tensor:
+    dim %= len(site.shape)
+    return cat(site, [part.reshaped(replaced(site.shape, dim, ONE)) for part in parts], dim)
 
 
 @RULES.lowers("slice_scatter")
@@ -275,6 +301,23 @@ def index(site: Site, x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
         return [wrapped(dim, at[first:last]) if dim in chosen else next(rest) for dim in range(x.rank)]
 
     return x.reindexed(site.shape, source)
+
+
+@RULES.lowers("scatter")
+def scatter(site: Site, x: Tensor, dim: int, indices: Tensor, source: Tensor | float, **reduce: Any) -> Tensor:
+    """Of a few values to each row, as for a one-hot code: each element tests them all. The last one counts."""
+    _gatherable(x, dim := x.dim(dim), indices)
+    count = indices.shape[dim].constant
+    require(not reduce and count and count <= MOST_JOINED and indices.shape == replaced(x.shape, dim, Index.of(count)))
+
+    def value(at: Point) -> Value:
+        result = x[at]
+        for chosen in (replaced(at, dim, Index.of(number)) for number in range(count or 0)):
+            is_here = as_value(_lookup(indices[chosen], x.shape[dim])).eq(as_value(at[dim]))
+            result = where(is_here, source[chosen] if isinstance(source, Tensor) else narrow(source, x.dtype), result)
+        return result
+
+    return site.result(value)
 
 
 @RULES.lowers("embedding_dense_backward")
