@@ -27,7 +27,8 @@ MOST_NESTED_CALLS = 40
 def lower(plan: Plan, lowering: Lowering) -> list[Nest]:
     """The nests that compute a plan's outputs."""
     earlier = len(lowering.nests)
-    values = _inputs(plan, plan.inputs, lowering.device)
+    sizes = [name for call in plan.steps for name in call.reads if not name.isidentifier()]
+    values = _inputs(plan, [*plan.inputs, *sizes], lowering.device)
     nesting: Counter[str] = Counter()
     for call in plan.steps:
         assert isinstance(call, Call)
@@ -76,7 +77,12 @@ def buffer_of(plan: Plan, name: str) -> Buffer:
 def _inputs(plan: Plan, names: Collection[str], device: Device) -> dict[str, Any]:
     values: dict[str, Any] = {symbol.name: Index.of(Variable(symbol)) for symbol in plan.symbols}
     for name in names:
-        if name not in values:
+        if not name.isidentifier():  # a size, such as "length - 1"
+            try:
+                values[name] = Index.parse(name, plan.symbols)
+            except ValueError as error:
+                raise Unsupported from error
+        elif name not in values:
             buffer = buffer_of(plan, name)
             require(buffer.dtype in COMPUTED_AS and buffer.elements.low > 0 and plan.specs[name].device == str(device))
             values[name] = Tensor.over(buffer)
