@@ -80,10 +80,11 @@ class Piece:
             results = interpreter.run(*values)
             return [torch.empty(0, result) if at in numbers else result for at, result in enumerate(results)]
 
-        if (inputs, symbols) not in self.traces:
-            with self._tracing(), because("tracing it failed"):
-                plan, variant = trace_varying(run, inputs, symbols, self._weights, lambda: interpreter.line)
-            self.traces[inputs, symbols] = plan, replace(variant, inputs=inputs)
+        with internals.compile_lock:
+            if (inputs, symbols) not in self.traces:
+                with self._tracing(), because("tracing it failed"):
+                    plan, variant = trace_varying(run, inputs, symbols, self._weights, lambda: interpreter.line)
+                self.traces[inputs, symbols] = plan, replace(variant, inputs=inputs)
         return self.traces[inputs, symbols]
 
     def _require_plain(self, inputs: Sequence[Any]) -> None:
@@ -139,8 +140,9 @@ class Pieces:
 
         def run(*inputs: Any) -> Sequence[Any]:
             if piece.run is None:
-                if not piece.is_examined:
-                    piece.examine(inputs, self._weight_ids(), self._sizes_vary)
+                with internals.compile_lock:  # tracing patches `nn.Module` for all threads
+                    if not piece.is_examined:
+                        piece.examine(inputs, self._weight_ids(), self._sizes_vary)
                 piece.run = self._bind(piece)
             return piece.run(*inputs)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 
@@ -37,5 +38,6 @@ class Precision:
     def current() -> Precision:
         # The older `allow_tf32` flags raise when they are read after these were set; these reflect both kinds.
         matmul = torch.backends.cuda.matmul.fp32_precision
-        convolution = torch.backends.cudnn.conv.fp32_precision  # type: ignore[attr-defined]
-        return Precision(matmul == "tf32", convolution == "tf32")
+        cudnn: Any = torch.backends.cudnn
+        # Recurrent layers go by `tf32_convolution` too, so both flags must permit it.
+        return Precision(matmul == "tf32", cudnn.conv.fp32_precision == cudnn.rnn.fp32_precision == "tf32")

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 
+from burnish.compiler.spellings import has_spelling
 from burnish.core.device import Device
 from burnish.core.literal import LITERAL
 from burnish.core.plan import Call, Plan
@@ -111,7 +112,7 @@ class _Graph:
         for is_light, group in groupby(self.working, light.__contains__):
             run = list(group)
             for cluster in (run, before + run) if is_light else ():
-                if any(isinstance(self._parts[index], Call) for index in cluster):
+                if any(_is_whole_operator(self._parts[index]) for index in cluster):
                     yield cluster
             before = [index for index in run[-1:] if index in self._heavy]
 
@@ -184,3 +185,11 @@ def _can_be_answered(reference: Plan, device: Device) -> bool:
         return False
     results = [reference.specs[name] for name in reference.outputs]
     return all(stride or size == 1 for spec in results for size, stride in zip(spec.shape, spec.strides, strict=True))
+
+
+def _is_whole_operator(part: Part) -> bool:
+    """Whether the compiler fuses nothing with it."""
+    if isinstance(part, Call):
+        return True
+    plan = part.reference
+    return any(isinstance(call, Call) and has_spelling(call, plan, plan.outputs) for call in plan.steps)

@@ -20,7 +20,7 @@ def summary(report: Report) -> RenderableType:
         parts += _regions(report.regions)
     if report.batches:
         parts.append(_batches(report))
-    headers = ("", ">time", ">over eager", ">peak memory", ">error vs float64", "")
+    headers = ("", ">time", ">over eager", *[">memory"] * _has_peaks(report), ">error vs float64", "")
     parts.append(text.table(headers, (_contender(each, report) for each in report.contenders)))
     parts.append(Text(_outcome(report), style="bold"))
     if report.agent and not report.agent.output_tokens:
@@ -81,10 +81,14 @@ def _contender(contender: Contender, report: Report) -> tuple[str, ...]:
         _name(contender.name),
         text.duration(contender.seconds),
         text.times(eager / contender.seconds if eager and contender.seconds else None),
-        _memory(contender.peak_bytes),
+        *[_memory(contender.peak_bytes)] * _has_peaks(report),
         text.error(_error(contender, report)),
         ", ".join(mark for mark, applies in marks.items() if applies),
     )
+
+
+def _has_peaks(report: Report) -> bool:
+    return any(each.peak_bytes is not None for each in report.contenders)
 
 
 def _memory(size: int | None) -> str:
