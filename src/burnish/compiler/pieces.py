@@ -62,10 +62,10 @@ def pieces_of(problem: Problem, rules: Sequence[str]) -> Pieces:
 @lru_cache(128)
 def _pieces(question: Keyed[Problem], rules: tuple[str, ...]) -> Pieces:
     problem = question.value
-    plan = spelled(problem) or rewritten(problem, rules).plan
-    if not rules and sum(name in PRODUCTS for name in op_names(plan)) <= 1:
+    plan = spelled(problem, rules) or rewritten(problem, rules).plan
+    if plan is problem.reference and sum(name in PRODUCTS for name in op_names(plan)) <= 1:
         return Pieces(plan, (problem,))
-    early = _on_frozen_weights(plan) if problem.frozen and rules else ()
+    early = _on_frozen_weights(plan) if problem.frozen and plan is not problem.reference else ()
     prepared = tuple(name for call in early for name in call.writes)
     late = tuple(call for call in plan.steps if call.writes[0] not in prepared)
     rest = _cut(replace(plan, inputs=plan.inputs + prepared, weights=plan.weights + prepared, steps=late), problem)

@@ -25,12 +25,12 @@ LARGEST_WINDOW = 27  # elements that are combined in a register, one result at a
 
 
 def emit(program: Program, name: str, device: Device) -> str:
-    return _Cpp(with_arrays(program), device).source(name)
+    return Cpp(with_arrays(program), device).source(name)
 
 
-class _Cpp(Scans, Dots):
+class Cpp(Scans, Dots):
     def source(self, name: str) -> str:
-        nest, number = self.program.nest, self.program.number
+        nest = self.program.nest
         if nest.matmuls and not slides(nest):
             self.line(f'static_assert(PANEL == {self._panel}, "the weights were packed for another processor");')
         elif nest.matmuls:
@@ -41,19 +41,26 @@ class _Cpp(Scans, Dots):
         for position, size in enumerate(self.sizes.values()):
             self.line(f"const int64_t {size} = sizes[{position}];")
         self.line("int failed = 0;")
-        if number.extent.high > 1 and volume(self.tilings).high > SMALL_KERNEL:
-            reduction = " reduction(| : failed)" * bool(find([nest], Lookup))
+        self._programs()
+        signature = f'extern "C" int {name}(void* const* tensors, const int64_t* sizes, int threads) {{'
+        header = HEADER.format(self._lanes_in_vector)
+        return "\n".join([header, signature, *self.lines, "    return failed;", "}", ""])
+
+    def _programs(self) -> None:
+        if self.program.number.extent.high > 1 and volume(self.tilings).high > SMALL_KERNEL:
+            reduction = " reduction(| : failed)" * bool(find([self.program.nest], Lookup))
             self.lines.append(f"#pragma omp parallel for schedule(static) num_threads(threads){reduction}")
-        with self.block(f"for (int64_t program = 0; program < {self.index(number.extent)}; program++) {{", "}"):
+        self._each_program(self.program.body)
+
+    def _each_program(self, body: Sequence[Statement]) -> None:
+        count = self.index(self.program.number.extent)
+        with self.block(f"for (int64_t program = 0; program < {count}; program++) {{", "}"):
             for block, place in self.program.blocks.items():
                 self.line(f"const int64_t {block} = {self.index(place)};")
             for tiling in self.tilings.values():
                 if not tiling.is_looped:
                     self._enter(tiling.axis, self.index(first_position(tiling)))
-            self._body(self.program.body)
-        signature = f'extern "C" int {name}(void* const* tensors, const int64_t* sizes, int threads) {{'
-        header = HEADER.format(self._lanes_in_vector)
-        return "\n".join([header, signature, *self.lines, "    return failed;", "}", ""])
+            self._body(body)
 
     def _body(self, body: Sequence[Statement]) -> None:
         for run in _runs(body):

@@ -98,7 +98,7 @@ def _bfloat16(lowering: Lowering, a: Tensor, b: Tensor) -> Product:
 
 
 def _packed(lowering: Lowering, a: Tensor, b: Tensor) -> Product:
-    return _contracted(lowering, prologue(lowering, a), _panels(lowering, b), Contraction("add", FLOAT))
+    return _contracted(lowering, prologue(lowering, a), panels(lowering, b), Contraction("add", FLOAT))
 
 
 def _packed_first(lowering: Lowering, a: Tensor, b: Tensor) -> Product:
@@ -172,7 +172,7 @@ def prologue(lowering: Lowering, x: Tensor) -> Tensor:
     return lowering.store(x, lowering.temporary("operand", x.shape, x.dtype))
 
 
-def _panels(lowering: Lowering, x: Tensor) -> Tensor:
+def panels(lowering: Lowering, x: Tensor) -> Tensor:
     """A copy in the order in which the microkernel reads: a panel of lines at a time, by depth."""
     width = Index.of(panel_width(lowering.device))
     *batch, lines, depth = x.shape
