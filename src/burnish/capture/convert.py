@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from burnish.capture.internals import OpOverload
+from burnish.capture.internals import OpOverload, as_python
 from burnish.capture.recurrent import REAL_NAMES
 from burnish.capture.tidying import tidy
 from burnish.core.errors import first_line
@@ -21,14 +21,6 @@ from burnish.core.tree import CONSTANTS
 aten = torch.ops.aten
 
 _METADATA_ASSERTS = {aten._assert_tensor_metadata.default, aten.sym_constrain_range_for_size.default}
-_RESHAPES = {aten.view.default, aten._unsafe_view.default}
-_SIZE_ARITHMETIC: dict[Any, str] = {
-    operator.add: "aten.add.int",
-    operator.sub: "aten.sub.int",
-    operator.mul: "aten.mul.int",
-    operator.floordiv: "aten.floordiv.int",
-    operator.mod: "aten.remainder.int",
-}
 
 
 class Inexpressible(Exception):
@@ -87,10 +79,10 @@ class _Converter:
         elif node.target is operator.getitem:
             results, index = self.argument(node.args)
             self.values[node] = results[index]
-        elif isinstance(example, torch.SymInt) and example.node.expr in self.symbols:
-            self.values[node] = Ref(self.symbols[example.node.expr])
-        elif node.target in _SIZE_ARITHMETIC:
-            self.call(node, _SIZE_ARITHMETIC[node.target])
+        elif isinstance(example, torch.SymInt):
+            self.values[node] = Ref(size) if isinstance(size := self.size(example), str) else size
+        elif isinstance(example, torch.SymFloat | torch.SymBool) and not isinstance(node.target, OpOverload):
+            self.values[node] = Ref(as_python(example.node.expr, self.symbols))
         elif not isinstance(node.target, OpOverload):
             raise Inexpressible(f"it uses {getattr(node.target, '__name__', node.target)}, which is not an operator")
         elif node.target not in _METADATA_ASSERTS:
@@ -98,8 +90,6 @@ class _Converter:
 
     def call(self, node: fx.Node, op: str) -> None:
         args = self.argument(node.args)
-        if node.target in _RESHAPES:
-            args = (args[0], self.inferring(args[1]))
         kwargs = {key: self.argument(value) for key, value in node.kwargs.items()}
         results = self.emit(node.name, node.meta.get("val"), op, args, kwargs, node.meta.get("origin", ""))
         self.values[node] = args[0] if node.target is aten.copy_.default else results
@@ -109,13 +99,6 @@ class _Converter:
         results = None if example is None else self.name(name, example, writes)
         self.calls.append(Call(op, args, kwargs, tuple(writes), origin))
         return results
-
-    def inferring(self, shape: tuple[Any, ...]) -> tuple[Any, ...]:
-        """With -1 for a size that would have to be computed, where that leaves no doubt."""
-        computed = [size for size in shape if isinstance(size, Ref) and size.name not in self.symbols.values()]
-        if len(computed) != 1 or -1 in shape or 0 in shape:
-            return shape
-        return tuple(-1 if size in computed else size for size in shape)
 
     def literal(self, node: fx.Node, value: Any) -> None:
         """A tensor that the code spells out, as in `torch.tensor([1, 2])`, is spelled out in the plan too."""
