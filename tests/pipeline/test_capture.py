@@ -217,7 +217,7 @@ def test_recurrent_layers_stay_whole(unsearched, frozen, layer, device):
     model = layer(3, 4, batch_first=True, bidirectional=True).to(device).eval()
     x = torch.randn(3, 2, 3, device=device)
     fast = unsearched(model, x, frozen=frozen)
-    assert fast.report.left_to_pytorch[layer.__name__.lower()] == 1
+    assert [region.ops for region in fast.report.regions].count((layer.__name__.lower(),)) == 1
     model.weight_hh_l0 = nn.Parameter(model.weight_hh_l0 * 2)
     fast.refresh()
     assert_close(fast(x), model(x), check_stride=True)

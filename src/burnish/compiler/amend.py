@@ -10,7 +10,8 @@ from burnish.compiler.compile import Settings, compile_problem
 from burnish.compiler.pieces import pieces_of
 from burnish.compiler.proposer import Compiler
 from burnish.compiler.rewrite import rewritten
-from burnish.compiler.schedule import Schedule, model_of
+from burnish.compiler.schedule import Schedule
+from burnish.compiler.spellings import forms
 from burnish.core.errors import BurnishError
 from burnish.core.problem import Candidate, Problem
 
@@ -22,7 +23,7 @@ def spelled_out(problem: Problem, settings: Mapping[str, Any]) -> dict[str, Any]
     schedules = {kernel.name: kernel.program.schedule for kernel in compiled.kernels}
     pieces = pieces_of(problem, known.rewrites)
     choices = {"recipe": pieces.options[0], "against": list(compiled.choices)}
-    choices["rewrites"] = list(rewritten(problem).rules)
+    choices["rewrites"] = list(_rules(problem))
     others = pieces.recipes(known.recipe, known.other_recipes)[1:]
     return replace(known, schedules=schedules, other_recipes=others).to_json() | {"choices": choices}
 
@@ -31,8 +32,8 @@ def amended(problem: Problem, settings: Mapping[str, Any], change: Mapping[str, 
     """With another's change to `spelled_out` settings. Any but a change of schedules starts from default ones."""
     old = Settings.from_json(settings)
     _among(change, (*asdict(old), "choices"), "setting")
-    allowed = _among(change.get("rewrites", old.rewrites), rewritten(problem).rules + old.rewrites, "rewrite")
-    rules = rewritten(problem, allowed).rules
+    allowed = _among(change.get("rewrites", old.rewrites), _rules(problem) + old.rewrites, "rewrite")
+    rules = _rules(problem, allowed)
     pieces = pieces_of(problem, rules)
     if rules != old.rewrites:  # the products and the nests are others now
         old = Settings(old.recipe if old.recipe in pieces.options[0] else pieces.options[0][0], rewrites=rules)
@@ -47,10 +48,17 @@ def amended(problem: Problem, settings: Mapping[str, Any], change: Mapping[str, 
     changes = change.get("schedules", {})
     for name in _among(changes, kernels, "kernel", Mapping):
         schedule = _turned(kernels[name].program.schedule, changes[name])
-        if not model_of(problem.device).fits(kernels[name].nest, schedule):
+        if not kernels[name].fits(problem.device, schedule):
             raise BurnishError(f"That schedule of {name} does not fit the device. Use smaller tiles.")
         new = replace(new, schedules={**new.schedules, name: schedule})
     return Candidate(compile_problem(problem, new).plan, Compiler.name, new.to_json())
+
+
+def _rules(problem: Problem, allowed: Collection[str] | None = None) -> tuple[str, ...]:
+    """Those that apply: of the region's spellings, or else of algebra."""
+    if spellings := forms(problem):
+        return tuple(rule for rules in spellings for rule in rules if allowed is None or rule in allowed)
+    return (rewritten(problem) if allowed is None else rewritten(problem, allowed)).rules
 
 
 def _other_recipes(names: Any, options: list[list[str]]) -> tuple[str, ...]:

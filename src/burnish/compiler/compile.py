@@ -13,10 +13,14 @@ from burnish.compiler.ir.nest import Nest
 from burnish.compiler.ir.values import Buffer
 from burnish.compiler.keyed import Keyed, keyed
 from burnish.compiler.lower import Lowering, lower
+from burnish.compiler.lower.cells import RECUR, lower_recurrence
 from burnish.compiler.meeting import to_meeting
 from burnish.compiler.pieces import pieces_of
+from burnish.compiler.recurrence import Recurrence
 from burnish.compiler.schedule import Schedule, model_of
+from burnish.compiler.schedule.recurrences import recurrences_on
 from burnish.compiler.schedule.stages import in_stages
+from burnish.compiler.stepping import to_steps
 from burnish.compiler.tiles import Program, to_tiles
 from burnish.core.device import Device
 from burnish.core.plan import Call, Launch, Plan, Spec, Step
@@ -50,6 +54,16 @@ class Scheduled:
     name: str
     nest: Nest
     program: Program
+
+    def neighbours(self, device: Device) -> list[Schedule]:
+        if isinstance(self.nest, Recurrence):
+            return recurrences_on(device).neighbours(self.nest, self.program.schedule)
+        return model_of(device).neighbours(self.nest, self.program.schedule)
+
+    def fits(self, device: Device, schedule: Schedule) -> bool:
+        if isinstance(self.nest, Recurrence):
+            return recurrences_on(device).fits(self.nest, schedule)
+        return model_of(device).fits(self.nest, schedule)
 
 
 @dataclass(frozen=True)
@@ -87,7 +101,13 @@ def _fused(
     lowering, model = Lowering(problem.device, problem.precision), model_of(problem.device)
     steps: list[Call | Nest] = []
     choices: list[str] = []
-    for piece, lowering.recipe in pieces_of(problem, rewrites).to_lower(recipes):
+    pieces = pieces_of(problem, rewrites)
+    for piece, lowering.recipe in pieces.to_lower(recipes):
+        if isinstance(piece, Call) and piece.op == RECUR:
+            earlier = len(lowering.nests)
+            loop = lower_recurrence(piece, pieces.plan, lowering)
+            steps += [*map(model.arranged, lowering.nests[earlier:]), loop]
+            continue
         if isinstance(piece, Call):
             steps.append(piece)
             continue
@@ -107,6 +127,9 @@ def _stages(name: str, nest: Nest, device: Device, settings: Settings) -> Iterat
 @lru_cache(512)
 def _emitted(name: str, nest: Nest, device: Device, schedule: Schedule | None) -> tuple[Program, Launch, Nest | None]:
     """The first stage, and what is left for a second."""
+    if isinstance(nest, Recurrence):
+        steps = to_steps(nest, schedule or recurrences_on(device).default(nest), device)
+        return steps, launch_of(steps, device), None
     model = model_of(device)
     schedule = schedule or model.default(nest)
     if device.kind == "cpu":  # another may have turned a GPU's knobs, and C++ has no place for these two

@@ -10,9 +10,12 @@ from itertools import count, islice
 
 from burnish.compiler.compile import Compiled, Scheduled, Settings, compile_problem
 from burnish.compiler.ir.nest import Nest, volume
+from burnish.compiler.lower import Unsupported
 from burnish.compiler.pieces import pieces_of
+from burnish.compiler.recurrence import Recurrence
 from burnish.compiler.rewrite import rewritten
-from burnish.compiler.schedule import Schedule, model_of
+from burnish.compiler.schedule import Schedule
+from burnish.compiler.spellings import forms
 from burnish.core.plan import Call
 from burnish.core.problem import Candidate, Problem
 
@@ -46,6 +49,8 @@ class Compiler:
 
     def _forms(self, problem: Problem) -> list[tuple[str, ...]]:
         """The sets of rules that are worth measuring, the likeliest first."""
+        if self._rewrites and (spellings := forms(problem)):
+            return spellings
         if not self._rewrites or not (rewriting := rewritten(problem)).rules:
             return [()]
         return [rewriting.rules, ()] if rewriting.clearly_saves else [(), rewriting.rules]
@@ -71,6 +76,8 @@ class Compiler:
         for settings in options:
             try:
                 plan = compile_problem(problem, settings).plan
+            except Unsupported:  # no schedule fits the device
+                continue
             except Exception as error:  # a fault under one recipe or schedule costs that candidate, and no other
                 warnings.warn(f"Burnish failed to compile one candidate for a region: {error!r}", RuntimeWarning, 1)
                 continue
@@ -105,13 +112,14 @@ def _moves(problem: Problem, settings: Settings, compiled: Compiled) -> Iterator
     alike: dict[tuple[float, tuple[Schedule, ...]], list[str]] = defaultdict(list)
     for kernel in kernels:
         if (share := _weight(kernel.nest) / _weight(kernels[0].nest)) >= NEGLIGIBLE:
-            schedules = model_of(problem.device).neighbours(kernel.nest, kernel.program.schedule)
-            alike[share, tuple(schedules)].append(kernel.name)
+            alike[share, tuple(kernel.neighbours(problem.device))].append(kernel.name)
     for (share, moves), names in alike.items():
         yield share, [replace(settings, schedules={**settings.schedules, **dict.fromkeys(names, to)}) for to in moves]
 
 
 def _weight(nest: Nest) -> float:
+    if isinstance(nest, Recurrence):  # its steps wait for each other, so no matrix unit makes them short
+        return volume(nest.axes).typical
     if not nest.matmuls:
         return volume(nest.axes).typical
     product = nest.matmuls[0].reduce
