@@ -56,7 +56,7 @@ def run(
         if judge is None and not no_toolchain:
             judge = searching.enter_context(Judge(device))  # its workers start while the model is captured
         borrowing.enter_context(example.borrowed(options.precision))
-        eager = _eager_recipe(example, options, ranges)
+        eager = eager_recipe(example, options, ranges)
 
         tell(Progress("capture"))
         captured = capture_ranges(example, frozen, ranges) if ranges else capture(example, frozen)
@@ -76,18 +76,18 @@ def run(
         race = Race(example, options, eager, captured.checked, captured.sampled)
         own = UNAIDED if aided else BURNISH
         if unaided.cuts:
-            race.enter(own, *_assembled(example, captured, eager, unaided))
+            race.enter(own, *assembled(example, captured, eager, unaided))
         if aided:
             with agents.guarded("The agents' solutions cannot be assembled"):
-                race.enter(AIDED, *_assembled(example, replace(captured, pieces=None), eager, aided))
+                race.enter(AIDED, *assembled(example, replace(captured, pieces=None), eager, aided))
         if unrewritten:
-            race.enter(UNREWRITTEN, *_assembled(example, replace(captured, pieces=None), eager, unrewritten))
+            race.enter(UNREWRITTEN, *assembled(example, replace(captured, pieces=None), eager, unrewritten))
         for baseline in baselines(example, options) if options.races and not no_toolchain else ():
             tell(Progress("check", f"compiling the baseline {baseline.name}"))
             race.enter_baseline(baseline)
         tell(Progress("check", "comparing with the original model"))
         race.check()
-        unaided, dropped = mended(race, own, unaided, partial(_assembled, example, captured, eager), tell)
+        unaided, dropped = mended(race, own, unaided, partial(assembled, example, captured, eager), tell)
 
         tell(Progress("race"))
         race.run()
@@ -131,7 +131,7 @@ def versions() -> dict[str, str]:
     return found | ({"cuda": torch.version.cuda} if torch.version.cuda else {})
 
 
-def _eager_recipe(example: Example, options: Options, ranges: Ranges | None) -> Recipe:
+def eager_recipe(example: Example, options: Options, ranges: Ranges | None) -> Recipe:
     contract = Contract.of(example.args, example.kwargs, example.device.kind)
     if ranges:
         contract = replace(contract, arguments=ranges.arguments, ranges=ranges.ranges)
@@ -142,7 +142,7 @@ def _eager_recipe(example: Example, options: Options, ranges: Ranges | None) -> 
     return Recipe(example.device, options.frozen, options.on_miss, contract, outline, granted=granted)
 
 
-def _assembled(example: Example, captured: Captured, recipe: Recipe, tuning: Tuning) -> tuple[Recipe, Engine]:
+def assembled(example: Example, captured: Captured, recipe: Recipe, tuning: Tuning) -> tuple[Recipe, Engine]:
     device, frozen = recipe.device, recipe.frozen
     graphs = {site.key: measure.with_best_launch(plan, site, device, frozen) for site, plan in tuning.plans}
     example.restore()
