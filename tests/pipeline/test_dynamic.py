@@ -8,6 +8,7 @@ from dataclasses import replace
 import pytest
 import torch
 from torch import nn
+from torch.nn import functional as F
 from torch.testing import assert_close
 
 import burnish
@@ -144,6 +145,24 @@ def test_a_live_model_follows_its_weights_and_misses_when_it_changes(traced):
     model[1].negative_slope = 0.25
     with pytest.raises(GuardError, match="something else"):
         fast(torch.randn(7, 4))
+
+
+def test_images_vary_in_steps_and_keep_their_layout(traced, frozen):
+    class Pyramid(nn.Conv2d):
+        def forward(self, x):
+            return torch.cat([x, F.interpolate(super().forward(x), scale_factor=2)], 1)
+
+    def image(*shape):
+        return torch.randn(2, 3, *shape).contiguous(memory_format=torch.channels_last)
+
+    model = Pyramid(3, 2, 3, stride=2, padding=1)
+    fast = traced(model, image(8, 8), dynamic="..., height=4..16 by 4, width=4..16 by 4", frozen=frozen)
+    for shape in (4, 4), (16, 8), (12, 16):
+        same(fast, model, image(*shape))
+    with pytest.raises(GuardError, match=r"outside height=4\.\.16 by 4"):
+        fast(image(6, 8))
+    with pytest.raises(GuardError, match="another order"):
+        fast(image(8, 8).contiguous())
 
 
 def test_calls_outside_the_ranges_miss_with_a_reason(traced):

@@ -192,6 +192,15 @@ class Plan:
         plan = self.canonical()
         return digest(plan.inputs, plan.steps, plan.outputs, plan.specs, plan.weights, plan.symbols)
 
+    @cached_property
+    def weight_set(self) -> frozenset[str]:
+        return frozenset(self.weights)
+
+    @cached_property
+    def places(self) -> Mapping[str, int]:
+        """For each value that a step writes, the number of that step."""
+        return {name: number for number, step in enumerate(self.steps) for name in step.writes}
+
     def names(self) -> Iterator[str]:
         yield from self.inputs
         for step in self.steps:
@@ -206,7 +215,7 @@ class Plan:
             steps=tuple(step.renamed(name) for step in self.steps),
             outputs=tuple(map(name, self.outputs)),
             specs={name(old): self.specs[old] for old in self.names() if old in self.specs},
-            weights=tuple(name(old) for old in self.inputs if old in self.weights),
+            weights=tuple(name(old) for old in self.inputs if old in self.weight_set),
             symbols=self.symbols,
         )
 

@@ -57,7 +57,8 @@ class Executable:
         constants = () if prepare is None else steady.weights
         self._prepare, self._allocator = prepare, allocator
         self._program = Program(steady, device, constants, allocator, after_step, takes_sizes)
-        self._is_weight = [name in steady.weights for name in steady.inputs if name not in constants]
+        weights = steady.weight_set
+        self._is_weight = [name in weights for name in steady.inputs if not (constants and name in weights)]
         self.refresh(shelf=shelf)
 
     def __call__(self, *inputs: Any) -> tuple[Any, ...]:

@@ -29,8 +29,8 @@ def hoist(plan: Plan) -> tuple[Plan, Plan]:
     late = _blanks(plan, early, late) + late
     constant.difference_update(name for step in late for name in step.writes)
     needed = {name for step in late for name in step.reads}.union(plan.outputs)
-    kept = tuple(name for name in plan.names() if name in needed and (name in constant or name in plan.weights))
-    arguments = tuple(name for name in plan.inputs if name not in plan.weights)
+    kept = tuple(name for name in plan.names() if name in needed and (name in constant or name in plan.weight_set))
+    arguments = tuple(name for name in plan.inputs if name not in plan.weight_set)
     prepare = Plan(plan.weights, tuple(early), kept, plan.specs, plan.weights)
     run = replace(plan, inputs=arguments + kept, steps=tuple(late), weights=kept)
     return prepare.pruned(), run.renamed({})

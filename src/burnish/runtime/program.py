@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import struct
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import cache, partial
@@ -49,7 +50,8 @@ class Program:
         self._scope: dict[str, Any] = {"torch": torch, "conform": conform, "threads": torch.get_num_threads}
         self._scope |= source.FUNCTIONS if plan.symbols else {}
         self._kernel_address = cache(cpp.address)
-        self._constants, self._takes_sizes = constants, takes_sizes
+        self._constants, self._takes_sizes = dict.fromkeys(constants), takes_sizes
+        self._inputs = set(plan.inputs)
         self._setup: list[str] = []  # runs when the constants are bound
         self._body: list[str] = []
         self._addressed: set[str] = set()
@@ -96,6 +98,10 @@ class Program:
     def _write_steps(self) -> None:
         batches = [[step] for step in self._plan.steps] if self._after_step else _batches(self._plan.steps)
         last = {name: index for index, batch in enumerate(batches) for step in batch for name in step.reads}
+        ends: dict[int, list[str]] = defaultdict(list)  # the values that no later batch needs
+        written = {name: index for index, batch in enumerate(batches) for step in batch for name in step.writes}
+        for name, index in (written | last).items():
+            ends[max(index, written.get(name, 0))] += [name] * (name not in self._plan.outputs)
         for index, batch in enumerate(batches):
             if isinstance(step := batch[0], Call):
                 self._call(step)
@@ -105,7 +111,7 @@ class Program:
                 self._launch(step)
             if self._after_step:
                 self._emit(f"{self._share(partial(self._after_step, step), 'after')}()")
-            dead = [name for name in self._held if last.get(name, 0) <= index and name not in self._plan.outputs]
+            dead = [name for name in ends[index] if name in self._held]
             if dead and index + 1 < len(batches):
                 self._emit(f"del {', '.join(variable for name in dead for variable in sorted(self._held.pop(name)))}")
 
@@ -198,7 +204,7 @@ class Program:
                 self._setup.append(conformed)
             else:
                 unfit = f"{value}_at % {KERNEL_ALIGNMENT} or {value}.stride() != {strides}"
-                if name not in self._plan.inputs:  # the guards vouch for the type of an input
+                if name not in self._inputs:  # the guards vouch for the type of an input
                     unfit += f" or {value}.dtype is not {dtype}"
                 self._emit(f"{self._hold(name, f'{value}_laid')} = None; {value}_at = {value}.data_ptr()")
                 self._emit(f"if {unfit}: {conformed}")
