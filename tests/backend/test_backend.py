@@ -155,6 +155,41 @@ def test_numbers_that_vary_are_optimised_for_up_to_a_bound(compiled, monkeypatch
         assert_close(fast(x, 3, 0.75), (x * 3 + 0.75, 4))
 
 
+@pytest.mark.parametrize("frozen", [False, True])
+def test_sizes_that_vary_are_optimised_for_a_range_that_grows(compiled, frozen):
+    layer = Layer()
+
+    def model(x, scales):
+        return layer(x) * scales[:, None] / x.size(0), x.size(0) // 2
+
+    fast = compiled(model, frozen=frozen)
+    for count, searches in [(5, 1), (3, 2), (8, 2), (2, 2), (9, 3), (32, 3), (4, 3)]:
+        example = torch.randn(count, 8), torch.randn(count)
+        assert_close(fast(*example), model(*example))
+        assert len(backend.reports()) == searches
+    assert [[each.partition("=")[2] for each in report.ranges] for report in backend.reports()] == [
+        [],
+        ["2..8"],
+        ["2..32"],
+    ]
+
+
+def test_a_marked_bound_is_the_range(compiled):
+    fast, x = compiled(lambda x: x.softmax(0)), torch.randn(3, 8)
+    torch._dynamo.mark_dynamic(x, 0, min=3, max=100)
+    assert_close([fast(x), fast(torch.ones(100, 8))], [x.softmax(0), torch.full((100, 8), 0.01)])
+    (report,) = backend.reports()
+    assert report.ranges[0].endswith("=3..100")
+
+
+def test_a_graph_that_takes_only_some_sizes_is_optimised_for_each(compiled):
+    fast = compiled(lambda x: x.view(-1, 3).sum(1), dynamic=True)
+    with pytest.warns(burnish.FallbackWarning, match="each of its shapes in turn"):
+        for x in (torch.randn(12), torch.randn(9), torch.randn(12)):
+            assert_close(fast(x), x.view(-1, 3).sum(1))
+    assert (len(backend.reports()), backend.fallbacks()) == (2, {})
+
+
 def test_a_bad_first_call_raises_as_in_eager_and_spoils_nothing(compiled):
     model = nn.Embedding(4, 3)
     fast = compiled(lambda ids: model(ids) + 1)

@@ -125,3 +125,17 @@ def test_ctrl_c_ends_cleanly(problem, tmp_path):
     assert run.returncode == 130
     assert "Interrupted" in rest and "Traceback" not in rest
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("ranges", ["rows=2..40", "x: rows=2..40, _", "0:rows=2..40"])
+def test_a_range_of_sizes(burnish, problem, monkeypatch, ranges):
+    monkeypatch.setattr("burnish.runtime.missing_toolchain", lambda device: "There is no compiler.")
+    result = burnish("optimize", problem(), "--force", "--json", "--device", "cpu", "--dynamic", ranges)
+    assert result.exit_code == 0, result.stderr
+    assert (json.loads(result.stdout)["ranges"], json.loads(result.stdout)["winner"]) == (["rows=2..40"], "burnish")
+
+
+def test_ranges_that_make_no_sense(refused, problem):
+    assert "another argument" in refused("optimize", problem(), "--dynamic", "a=1..4", "--dynamic", "x: a=1..4")
+    assert "lies outside" in refused("optimize", problem(), "--dynamic", "rows=1..4")
+    assert "holds no tensor" in refused("optimize", problem(), "--dynamic", "y: rows=1..40")

@@ -12,7 +12,6 @@ from typing import Any
 from torch import fx
 
 from burnish.backend import internals
-from burnish.backend.graph import Graph
 from burnish.backend.serving import Ledger, Server
 from burnish.backend.settings import Settings
 from burnish.core.report import Report
@@ -31,7 +30,7 @@ class _Backend:
     def __call__(
         self, module: fx.GraphModule, _: Sequence[Any], mode: str = "default", options: Mapping[str, Any] | None = None
     ) -> Callable[..., Any]:
-        return Server(Graph(module), Settings.of(mode, options or {}), self.ledger)
+        return Server(module, Settings.of(mode, options or {}), self.ledger)
 
     def reset(self) -> None:
         """`torch.compiler.reset()` calls this."""

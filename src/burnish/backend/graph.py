@@ -4,28 +4,33 @@ from __future__ import annotations
 
 from collections.abc import Collection, Hashable, Iterator, Sequence
 from operator import attrgetter
-from traceback import extract_tb
 from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
 
 from burnish.backend import internals
+from burnish.backend.varying import Varying, expression_of
 from burnish.capture.internals import example_of, tree_map_only
 from burnish.capture.origins import keep_origins
 from burnish.core.tree import is_plain_tensor
 
 
 class Graph:
-    """Made while Dynamo compiles, under the caller's grad mode. Inputs are known by their positions."""
+    """Made while Dynamo compiles, under the caller's grad mode. Inputs are known by their positions.
 
-    def __init__(self, module: fx.GraphModule) -> None:
-        self.eager = module.forward
+    The sizes that are `varying` stay so in its model. Any others, and all `numbers`, are constants there.
+    """
+
+    def __init__(self, module: fx.GraphModule, varying: Varying | None) -> None:
+        self.eager, self.varying = module.forward, varying
         self._module = module
         self._inputs = inputs = list(module.graph.find_nodes(op="placeholder"))
-        self.numbers = [position for position, node in enumerate(inputs) if _is_number(node)]
-        self.held = [position for position, node in enumerate(inputs) if internals.is_held(node)]
-        self._varying = [position for position, node in enumerate(inputs) if any(map(_varies, _tensors(node)))]
+        sizes, symbols = varying.sizes if varying else {}, [expression_of(example_of(node)) for node in inputs]
+        self._sizes = {position: sizes[symbol].places[0] for position, symbol in enumerate(symbols) if symbol in sizes}
+        self.numbers = [at for at, node in enumerate(inputs) if _is_number(node) and at not in self._sizes]
+        self._held = {position for position, node in enumerate(inputs) if internals.is_held(node)}
+        self._pinned = [at for at, node in enumerate(inputs) if not varying and any(map(_varies, _tensors(node)))]
         self.records_gradients = _records_gradients(module.graph)
         modes = [node.args[0] for node in module.graph.nodes if internals.sets_grad_mode(node)]
         self.closing_grad_mode = bool(modes[-1]) if modes else torch.is_grad_enabled()
@@ -33,17 +38,14 @@ class Graph:
     def signature(self, inputs: Sequence[Any]) -> Hashable:
         """All that Dynamo's guards leave open. As text, NaN equals itself and -0.0 differs from 0.0."""
         numbers = [repr(_number_in(inputs[position])) for position in self.numbers]
-        return (*numbers, *[(inputs[position].shape, inputs[position].stride()) for position in self._varying])
+        return (*numbers, *[(inputs[position].shape, inputs[position].stride()) for position in self._pinned])
 
     def arguments(self, weights: Collection[int]) -> list[int]:
-        return [at for at in range(len(self._inputs)) if at not in weights and at not in self.numbers]
+        others = {*weights, *self.numbers, *self._sizes}
+        return [position for position in range(len(self._inputs)) if position not in others]
 
     def weights(self, inputs: Sequence[Any]) -> list[int]:
-        return [
-            position
-            for position, value in enumerate(inputs)
-            if is_plain_tensor(value) and (position in self.held or isinstance(value, nn.Parameter))
-        ]
+        return [position for position, value in enumerate(inputs) if is_plain_tensor(value) and position in self._held]
 
     def model(self, inputs: Sequence[Any], weights: Collection[int]) -> fx.GraphModule:
         """It takes the `arguments`, and leaves the grad mode alone.
@@ -62,6 +64,8 @@ class Graph:
         for position in self.numbers:
             node, number = self._inputs[position], _number_in(inputs[position])
             values |= dict.fromkeys(node.users if isinstance(inputs[position], Tensor) else [node], number)
+        for position, (argument, dim) in self._sizes.items():
+            values[self._inputs[position]] = graph.call_method("size", (values[self._inputs[argument]], dim))
         for node in self._module.graph.nodes:
             if node.op != "placeholder" and node not in values and not internals.sets_grad_mode(node):
                 values[node] = copy = graph.node_copy(node, values.__getitem__)
@@ -69,11 +73,10 @@ class Graph:
                 if node.op in ("get_attr", "call_module"):
                     copy.target = copy.name
                     setattr(parts, copy.name, attrgetter(node.target)(self._module))
+        results: Any = graph.output_node().args[0]
+        apart = self.varying.numbers if self.varying else {}
+        graph.output_node().args = (tuple(None if at in apart else result for at, result in enumerate(results)),)
         return keep_origins(fx.GraphModule(parts, graph).eval())
-
-
-def is_raised_by_a_graph(error: BaseException) -> bool:
-    return any(frame.name == "forward" and frame.filename.startswith("<") for frame in extract_tb(error.__traceback__))
 
 
 def _varies(tensor: Tensor) -> bool:

@@ -16,8 +16,9 @@ def register(name: str, backend: Any) -> None:
 
 
 def is_held(placeholder: fx.Node) -> bool:
-    """Whether Dynamo found the tensor on a module."""
-    return bool((placeholder.meta.get("tensor_dict") or {}).get("_dynamo_static_input_type"))
+    """Whether it is a parameter, or Dynamo found it on a module."""
+    is_static = (placeholder.meta.get("tensor_dict") or {}).get("_dynamo_static_input_type")
+    return bool(is_static) or isinstance(placeholder.meta.get("example_value"), torch.nn.Parameter)
 
 
 def is_wrapped_float(placeholder: fx.Node) -> bool:
@@ -36,3 +37,14 @@ def writes_to(tensor: Tensor) -> int:
 
 def is_view(tensor: Tensor) -> bool:
     return tensor._is_view()
+
+
+def bounds(size: Any) -> tuple[int, float]:
+    """What Dynamo's guards have settled of a symbolic size. It may be infinite above."""
+    known = size.node.shape_env.bound_sympy(size.node.expr)
+    return max(int(known.lower), 1), float(known.upper)
+
+
+def marked_maximum(tensor: Tensor, dim: int) -> int | None:
+    """As the user gave it to `mark_dynamic`."""
+    return next((mark.max for mark in getattr(tensor, "_dynamo_dynamic_range", ()) if mark.dim == dim), None)

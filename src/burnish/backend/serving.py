@@ -1,12 +1,14 @@
 """Runs one graph of Dynamo's, and optimises it when a call needs that.
 
 Dynamo gives one graph to all modules of a kind, and to all sizes once they have varied. So a graph has a *variant* for
-each set of sizes and numbers, which is optimised once, and that is *joined* to each set of weights as a bundle is.
+each set of numbers, which is optimised for ranges of sizes, and is *joined* to each set of weights as a bundle is.
 """
 
 from __future__ import annotations
 
+import operator
 import threading
+import warnings
 import weakref
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
@@ -16,13 +18,14 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 
 import burnish
 from burnish.backend import internals
-from burnish.backend.graph import Graph, is_raised_by_a_graph
+from burnish.backend.graph import Graph
 from burnish.backend.settings import Settings
-from burnish.core.errors import BurnishError
+from burnish.backend.varying import Varying
+from burnish.core.errors import BurnishError, FallbackWarning
 from burnish.core.report import Report
 from burnish.runtime.guards import GRADIENTS
 from burnish.runtime.misses import Misses
@@ -35,6 +38,8 @@ TOO_MANY_VARIANTS = (
 )
 TOO_MANY_JOINS = "the parameters of its graph keep being replaced"
 
+_FAILS_ON_THE_EXAMPLE = "The model fails on the example"
+_PINNED = "Burnish optimises a graph for each of its shapes in turn, since a range of them does not work: {}."
 _OPTIMISING = threading.RLock()  # it borrows the generators and the device, which belong to the process
 
 
@@ -68,6 +73,7 @@ class Joined:
 class Variant:
     weights: list[int]  # positions among the graph's inputs
     arguments: list[int]
+    ceilings: tuple[int, ...]  # of the sizes that vary
     bundle: TemporaryDirectory[str] = field(default_factory=TemporaryDirectory)
     joined: dict[Hashable, Joined] = field(default_factory=dict)  # by the identity of the parameters
 
@@ -92,8 +98,11 @@ class Variant:
 
 
 class Server:
-    def __init__(self, graph: Graph, settings: Settings, ledger: Ledger) -> None:
-        self._graph, self._settings, self._ledger = graph, settings, ledger
+    def __init__(self, module: fx.GraphModule, settings: Settings, ledger: Ledger) -> None:
+        self._settings, self._ledger = settings, ledger
+        self._pinned = Graph(module, None)
+        varying = None if settings.llm else Varying.of(module.graph)  # an agent writes for one shape
+        self._graph = Graph(module, varying) if varying else self._pinned
         self._misses = Misses(settings.on_miss)
         self._variants: dict[Hashable, Variant | str] = {}  # a text says why there is none
         self._restless: set[int] = set()  # held by the model and yet replaced, as a cache is: they are arguments
@@ -108,47 +117,62 @@ class Server:
         with torch.no_grad():
             results = found()
         torch.set_grad_enabled(self._graph.closing_grad_mode)
-        return results
+        varying = self._graph.varying
+        return varying.completed(results, inputs) if varying and varying.numbers else results
 
     def _find(self, inputs: Sequence[Any]) -> Callable[[], Any] | str | None:
         key = self._graph.signature(inputs)
         variant = self._variants.get(key, None if len(self._variants) < MOST_VARIANTS else TOO_MANY_VARIANTS)
-        return variant.find(inputs) if isinstance(variant, Variant) else variant
+        if not isinstance(variant, Variant):
+            return variant
+        return variant.find(inputs) if self._covers(variant, inputs) else None
+
+    def _covers(self, variant: Variant, inputs: Sequence[Any]) -> bool:
+        return not (varying := self._graph.varying) or all(map(operator.le, varying.read(inputs), variant.ceilings))
 
     def _prepare(self, inputs: Sequence[Any]) -> Callable[[], Any] | str:
-        key = self._graph.signature(inputs)
         with _OPTIMISING:
             while not (found := self._find(inputs)):  # another thread may have done the work meanwhile
-                variant = self._variants.get(key)
-                if self._joins == MOST_JOINS:
+                if self._joins >= MOST_JOINS:
                     return TOO_MANY_JOINS
+                key = self._graph.signature(inputs)
                 try:
-                    if isinstance(variant, Variant) and not (moved := variant.moved(inputs)):
-                        model = self._graph.model(inputs, variant.weights)
-                        self._join(variant, burnish.load(variant.bundle.name, model), inputs)
-                    else:
-                        self._restless |= moved if variant else set()
-                        self._variants[key] = self._optimised(inputs)
+                    self._variants[key] = self._serving(inputs, self._variants.get(key))
                 except BurnishError as error:
-                    if (cause := error.__cause__) and is_raised_by_a_graph(cause):
-                        raise cause from None  # as a bad index is in eager, and the next call may be a good one
-                    self._variants[key] = f"its graph cannot be optimised ({error})"
+                    if error.__cause__ and str(error).startswith(_FAILS_ON_THE_EXAMPLE):
+                        raise error.__cause__ from None  # as a bad index is in eager; the next call may be good
+                    if self._graph.varying:  # Dynamo's guards may admit only some sizes of a range
+                        self._graph, self._variants = self._pinned, {}
+                        warnings.warn(_PINNED.format(str(error).partition(". In ")[0]), FallbackWarning, stacklevel=3)
+                    else:
+                        self._variants[key] = f"its graph cannot be optimised ({error})"
         return found
 
-    def _optimised(self, inputs: Sequence[Any]) -> Variant:
-        weights = [position for position in self._graph.weights(inputs) if position not in self._restless]
-        variant = Variant(weights, self._graph.arguments(weights))
-        example = [inputs[position] for position in variant.arguments]
-        fast = burnish.optimize(self._graph.model(inputs, weights), example, **vars(self._settings))
+    def _serving(self, inputs: Sequence[Any], known: Variant | str | None) -> Variant:
+        """The known variant, joined to these weights; or a new one."""
+        if not isinstance(known, Variant):
+            return self._optimised(inputs, ())
+        self._restless |= (moved := known.moved(inputs))
+        if moved or not self._covers(known, inputs):
+            return self._optimised(inputs, known.ceilings)
+        return self._joined(known, burnish.load(known.bundle.name, self._graph.model(inputs, known.weights)), inputs)
+
+    def _optimised(self, inputs: Sequence[Any], earlier_ceilings: Sequence[int]) -> Variant:
+        graph, varying = self._graph, self._graph.varying
+        weights = [position for position in graph.weights(inputs) if position not in self._restless]
+        arguments, ceilings = graph.arguments(weights), varying.ceilings(inputs, earlier_ceilings) if varying else ()
+        example, dynamic = [inputs[at] for at in arguments], varying and varying.patterns(inputs, arguments, ceilings)
+        fast = burnish.optimize(graph.model(inputs, weights), example, dynamic=dynamic, **vars(self._settings))
+        variant = Variant(weights, arguments, ceilings)
         fast.save(variant.bundle.name)
         self._ledger.reports.append(fast.report)
-        self._join(variant, fast, inputs)
-        return variant
+        return self._joined(variant, fast, inputs)
 
-    def _join(self, variant: Variant, fast: Optimized, inputs: Sequence[Any]) -> None:
+    def _joined(self, variant: Variant, fast: Optimized, inputs: Sequence[Any]) -> Variant:
         variant.join(fast, inputs)
         self._joins += 1
         self._ledger.counts.append(fast.fallbacks)
+        return variant
 
 
 def _identity(weights: Sequence[Tensor]) -> Hashable:
