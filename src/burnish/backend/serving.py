@@ -117,15 +117,15 @@ class Server:
         with torch.no_grad():
             results = found()
         torch.set_grad_enabled(self._graph.closing_grad_mode)
-        varying = self._graph.varying
-        return varying.completed(results, inputs) if varying and varying.numbers else results
+        return results
 
     def _find(self, inputs: Sequence[Any]) -> Callable[[], Any] | str | None:
-        key = self._graph.signature(inputs)
+        key, varying = self._graph.signature(inputs), self._graph.varying
         variant = self._variants.get(key, None if len(self._variants) < MOST_VARIANTS else TOO_MANY_VARIANTS)
         if not isinstance(variant, Variant):
             return variant
-        return variant.find(inputs) if self._covers(variant, inputs) else None
+        call = variant.find(inputs) if self._covers(variant, inputs) else None
+        return partial(varying.completed, call, inputs) if call and varying and varying.numbers else call
 
     def _covers(self, variant: Variant, inputs: Sequence[Any]) -> bool:
         return not (varying := self._graph.varying) or all(map(operator.le, varying.read(inputs), variant.ceilings))
@@ -161,7 +161,8 @@ class Server:
         graph, varying = self._graph, self._graph.varying
         weights = [position for position in graph.weights(inputs) if position not in self._restless]
         arguments, ceilings = graph.arguments(weights), varying.ceilings(inputs, earlier_ceilings) if varying else ()
-        example, dynamic = [inputs[at] for at in arguments], varying and varying.patterns(inputs, arguments, ceilings)
+        example = [inputs[position] for position in arguments]
+        dynamic = varying.patterns(inputs, arguments, ceilings) if varying else None
         fast = burnish.optimize(graph.model(inputs, weights), example, dynamic=dynamic, **vars(self._settings))
         variant = Variant(weights, arguments, ceilings)
         fast.save(variant.bundle.name)

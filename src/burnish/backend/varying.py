@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -41,9 +41,7 @@ class Varying:
                     sizes.setdefault(symbol, Size([], *internals.bounds(size))).places.append((position, dim))
         results: Any = graph.output_node().args[0]
         expressions = {position: expression_of(example_of(node)) for position, node in enumerate(results) if node}
-        numbers = {
-            at: each for at, each in expressions.items() if each is not None and each.free_symbols <= sizes.keys()
-        }
+        numbers = {at: x for at, x in expressions.items() if x is not None and x.free_symbols <= sizes.keys()}
         return Varying(sizes, numbers) if sizes else None
 
     def read(self, inputs: Sequence[Any]) -> tuple[int, ...]:
@@ -66,9 +64,9 @@ class Varying:
                 dims[position][dim] = f"{symbol}={size.low}..{ceiling}"
         return {arguments.index(position): ", ".join(names) for position, names in dims.items()}
 
-    def completed(self, results: Sequence[Any], inputs: Sequence[Any]) -> Sequence[Any]:
+    def completed(self, call: Callable[[], Sequence[Any]], inputs: Sequence[Any]) -> Sequence[Any]:
         """A plan returns tensors alone."""
-        numbers = self._numbers_at(self.read(inputs))
+        numbers, results = self._numbers_at(self.read(inputs)), call()
         return [numbers.get(position, result) for position, result in enumerate(results)]
 
     def _evaluated(self, sizes: tuple[int, ...]) -> dict[int, Any]:

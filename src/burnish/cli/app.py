@@ -41,6 +41,7 @@ def optimize(
     batch: flags.Batch = None,
     sequence: flags.Sequence = None,
     image: flags.Image = None,
+    dynamic: flags.Dynamic = None,
     llm: flags.Llm = None,
     llm_time: flags.LlmTime = str(LLM.time),
     llm_tokens: flags.LlmTokens = LLM.tokens,
@@ -76,6 +77,7 @@ def optimize(
             approve=approval.ask if interactive else None,
             uses_solutions=not no_solutions,
             rewrites=not no_rewrites,
+            dynamic=flags.dynamic(dynamic),
         )
         sys.exit(commands.optimize(subject.request(), options, start_from, out, json))
 

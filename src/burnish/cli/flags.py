@@ -28,6 +28,12 @@ Sequence = Annotated[int | None, typer.Option(min=1, help="For hf: targets, toke
 Image = Annotated[
     int | None, typer.Option(min=1, help="For hf: and timm: targets, an image's side. Default: the model's own.")
 ]
+Dynamic = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="RANGES", help='Sizes that vary: "batch=1..64, length=8..512". Or repeat it, as "NAME: RANGES".'
+    ),
+]
 JsonOut = Annotated[Path | None, typer.Option(help="Save the result in this new JSON file.")]
 BundleOut = Annotated[Path | None, typer.Option(help="Save the result as a bundle in this new folder.")]
 
@@ -44,6 +50,16 @@ def given(context: typer.Context) -> list[str]:
     options = [each for each in context.command.params if each.param_type_name == "option" and each.name]
     sources = {each.opts[0]: context.get_parameter_source(str(each.name)) for each in options}
     return [flag for flag, source in sources.items() if source and source.name == "COMMANDLINE"]
+
+
+def dynamic(texts: list[str] | None) -> str | dict[str, str] | None:
+    """One text for all arguments, or one for each that is named."""
+    if not texts or (len(texts) == 1 and ":" not in texts[0]):
+        return texts[0] if texts else None
+    named = {name.strip(): ranges for name, colon, ranges in (text.rpartition(":") for text in texts) if colon}
+    if len(named) < len(texts):
+        raise BurnishError('Each of several --dynamic must name another argument, as in "mask: batch, length".')
+    return named
 
 
 def prices(text: str | None) -> tuple[float, float] | None:
