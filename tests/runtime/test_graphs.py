@@ -1,5 +1,6 @@
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from itertools import pairwise
 
 import pytest
 import torch
@@ -8,7 +9,7 @@ from torch.testing import assert_close
 
 from burnish.core.errors import BuildError
 from burnish.core.plan import Launch, Plan, Ref, Spec, Symbol
-from burnish.runtime import Executable, graphable
+from burnish.runtime import Executable, graphable, tails
 
 ON_CARD = Spec((4, 8), (8, 1), torch.float32, "cuda:0")
 DOUBLE = Launch(ADD["triton"], ("x", "w"), ("a",))
@@ -119,3 +120,33 @@ class TestReplay:
         with pytest.raises(BuildError, match="CUDA graph"):
             Executable(waiting, card.device, cuda_graph=True)(torch.eye(4, device="cuda"))
         assert card.randn().isfinite().all()
+
+
+def with_a_large_result(target, monkeypatch):
+    """Twenty doublings, of which the third and the last are returned."""
+    monkeypatch.setattr(tails, "LARGE_BYTES", 128)
+    names = ["x", *(f"t{number}" for number in range(20))]
+    steps = [*(target.add(old, old, new) for old, new in pairwise(names)), target.add(names[-1], "w", "y")]
+    return target.plan("xw", steps, ["t2", "y"], "w")
+
+
+def test_a_large_result_is_written_outside_the_graph_and_an_early_one_is_copied(monkeypatch):
+    target = Target("cpp", "cpu")
+    plan, x, w = with_a_large_result(target, monkeypatch), target.randn(), target.randn()
+    head, tail = tails.split(plan)
+    handed = Executable(head, CPU)(x, w)
+    results = Executable(tail, CPU)(x, w, *handed)
+    assert_close(results, (x * 8, x * 2**20 + w))
+    assert len(tail.steps) == 2 and not {each.data_ptr() for each in results} & {each.data_ptr() for each in handed}
+    monkeypatch.setattr(tails, "LARGE_BYTES", 129)
+    assert tails.split(plan) is None
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("frozen", [True, False])
+def test_results_of_a_tail_last(monkeypatch, frozen):
+    card = Target("triton", "cuda")
+    w, inputs = card.randn(), [card.randn() for _ in range(3)]
+    run = Executable(with_a_large_result(card, monkeypatch), card.device, [w] if frozen else None, cuda_graph=True)
+    assert run.source.count("def run") == 2
+    assert_close([run(x, *[w] * (not frozen)) for x in inputs], [(x * 8, x * 2**20 + w) for x in inputs])

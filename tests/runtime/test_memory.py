@@ -1,3 +1,4 @@
+from dataclasses import replace
 from itertools import pairwise
 
 import pytest
@@ -7,9 +8,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
+from burnish.core.plan import Spec, Symbol
 from burnish.runtime import Executable
 from burnish.runtime.arena import Arena
-from burnish.runtime.memory import conform
+from burnish.runtime.memory import conform, span
 
 CPP = Target("cpp", "cpu")
 
@@ -64,3 +66,24 @@ def test_conforming_copies_only_when_it_must():
     copy = conform(broadcast, (4, 8), (0, 1), torch.float32)
     assert copy.data_ptr() % 16 == 0
     assert_close(copy, broadcast, check_stride=True)
+
+
+def test_at_any_sizes_buffers_that_are_alive_together_lie_apart_and_equal_layers_share_levels():
+    def arena(layers):
+        steps, specs = [], {}
+        for layer in range(layers):
+            steps += [CPP.add(f"a{layer}", "x", f"b{layer}"), CPP.add(f"a{layer}", f"b{layer}", f"c{layer}")]
+            steps.append(CPP.add(f"a{layer}", f"c{layer}", f"a{layer + 1}"))
+            sizes = {f"b{layer}": "n*n", f"c{layer}": "m", f"a{layer + 1}": "8*n"}
+            specs |= {name: Spec((size,), (1,), torch.float32, "cpu") for name, size in sizes.items()}
+        plan = CPP.plan(["x", "a0"], steps, [f"a{layers}"], **specs)
+        return plan, Arena(replace(plan, symbols=(Symbol("n", 1, 999, 20), Symbol("m", 1, 9999, 100))))
+
+    plan, found = arena(4)
+    assert found.stack.height == arena(40)[1].stack.height
+    for n, m in (1, 1), (999, 1), (1, 9999), (20, 100):
+        size, starts, specs = found.stack.at((n, m))
+        for step in plan.steps:
+            names = {*step.reads, *step.writes} & found.offsets.keys()
+            places = sorted((starts[found.stack.levels[name]], span(specs[plan.specs[name]])) for name in names)
+            assert all(start + taken <= after for (start, taken), (after, _) in pairwise([*places, (size, 0)]))

@@ -21,9 +21,9 @@ class Runner:
         self, graph: Graph, device: Device, frozen_weights: Sequence[Tensor] | None, shelf: Shelf | None = None
     ) -> None:
         """If the graph has a variant, the last of a call's inputs is its sizes."""
-        plan, takes_sizes = graph.plan, graph.variant is not None
+        way: dict[str, Any] = {"takes_sizes": graph.variant is not None, "shelf": shelf, "frugal": graph.frugal}
         with without_autocast():
-            self._run = Executable(plan, device, frozen_weights, graph.cuda_graph, None, None, takes_sizes, shelf).run
+            self._run = Executable(graph.plan, device, frozen_weights, graph.cuda_graph, **way).run
 
     def __call__(self, inputs: Sequence[Any]) -> tuple[Any, ...]:
         if is_autocasting():

@@ -74,9 +74,8 @@ def run(
 
         tell(Progress("check", "assembling"))
         race = Race(example, options, eager, captured.checked, captured.sampled)
-        own = UNAIDED if aided else BURNISH
-        if unaided.cuts:
-            race.enter(own, *assembled(example, captured, eager, unaided))
+        own, assemble = UNAIDED if aided else BURNISH, partial(assembled, example, captured, eager)
+        frugal = bool(unaided.cuts) and race.enter_within_eagers_memory(own, partial(assemble, unaided))
         if aided:
             with agents.guarded("The agents' solutions cannot be assembled"):
                 race.enter(AIDED, *assembled(example, replace(captured, pieces=None), eager, aided))
@@ -87,7 +86,7 @@ def run(
             race.enter_baseline(baseline)
         tell(Progress("check", "comparing with the original model"))
         race.check()
-        unaided, dropped = mended(race, own, unaided, partial(assembled, example, captured, eager), tell)
+        unaided, dropped = mended(race, own, unaided, partial(assemble, frugal=frugal), tell)
 
         tell(Progress("race"))
         race.run()
@@ -142,9 +141,11 @@ def eager_recipe(example: Example, options: Options, ranges: Ranges | None) -> R
     return Recipe(example.device, options.frozen, options.on_miss, contract, outline, granted=granted)
 
 
-def assembled(example: Example, captured: Captured, recipe: Recipe, tuning: Tuning) -> tuple[Recipe, Engine]:
+def assembled(
+    example: Example, captured: Captured, recipe: Recipe, tuning: Tuning, frugal: bool = False
+) -> tuple[Recipe, Engine]:
     device, frozen = recipe.device, recipe.frozen
-    graphs = {site.key: measure.with_best_launch(plan, site, device, frozen) for site, plan in tuning.plans}
+    graphs = {site.key: measure.with_best_launch(plan, site, device, frozen, frugal) for site, plan in tuning.plans}
     example.restore()
     exported = {key: site.exported for key, site in captured.sites.items() if site.exported}
     if not exported:

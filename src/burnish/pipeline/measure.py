@@ -29,9 +29,9 @@ _LAUNCH_BOUND_SECONDS = 100e-6  # steps that take longer than this on average hi
 _ALWAYS_TRIED_SECONDS = 2e-3  # one call, such as a recurrent layer's, may launch many kernels
 
 
-def with_best_launch(plan: Plan, site: Site, device: Device, frozen: bool) -> Graph:
+def with_best_launch(plan: Plan, site: Site, device: Device, frozen: bool, frugal: bool = False) -> Graph:
     """A graph's replay saves each launch, but copies the arguments in and the results out."""
-    plain, replayed = Graph(plan, False, site.variant), Graph(plan, True, site.variant)
+    plain, replayed = (Graph(plan, replays, site.variant, frugal=frugal) for replays in (False, True))
     if device.kind != "cuda" or not graphable(steady := pinned(hoist(plan)[1] if frozen else plan)):
         return plain
     weights, tensors = divide(plain, site.inputs) if frozen else (None, list(site.inputs))

@@ -35,6 +35,7 @@ UNAIDED, AIDED = "burnish without solutions", "burnish with solutions"
 UNREWRITTEN = "burnish without rewrites"  # for benchmarks; it cannot win
 _WARM_UP_CALLS = 3  # Inductor's CUDA graphs run once, record once, and only then replay
 _DRAWN_BATCHES = 2
+_SLACK_BYTES = 1 << 20  # not worth any speed
 _RACE_SECONDS = {"cpu": 1.0, "cuda": 0.3}
 
 
@@ -123,6 +124,21 @@ class Race:
         guarded = Guarded(self._example.model, recipe, engine, "count")
         self._warm_up(name, Entrant(guarded, recipe, engine, guarded.misses), batches or self._batches, calls=1)
 
+    def enter_within_eagers_memory(self, name: str, assemble: Callable[[bool], tuple[Recipe, Engine]]) -> bool:
+        """An arena is as large at the end of a call as at its fullest. Where that matters, the plan runs without.
+
+        `assemble` is told whether to be frugal. Returns whether the one that entered is.
+        """
+        self.enter(name, *assemble(False))
+        peak, eagers = self._peak(name), self._peak(EAGER)
+        if peak is None or eagers is None or not _exceeds(peak, eagers):
+            return False
+        self.enter(name, *assemble(True))
+        if _exceeds(peak, self._peak(name) or peak):
+            return True
+        self.enter(name, *assemble(False))
+        return False
+
     def withdraw(self, name: str, entrant: Entrant | None, fault: Fault) -> None:
         """Puts back one that has failed, for the report."""
         self.faults[name] = fault
@@ -188,7 +204,7 @@ class Race:
             entrant.heats = [heat[name] for heat in heats]
             rounds = zip(*(timing.samples for timing in entrant.heats), strict=False)
             entrant.timing = Timing(tuple(map(self._mean, rounds))) if len(heats) > 1 else entrant.heats[0]
-            peak = peak_bytes(partial(example.call, entrant.call), device)
+            peak = self._peak(name)
             entrant.peak_bytes = None if peak is None else peak + entrant.pooled_bytes
         if self.entrants.keys() & {AIDED, UNAIDED}:
             self._keep_the_better_plan()
@@ -307,10 +323,18 @@ class Race:
             entrant.pooled_bytes = max(0, self._pooled_bytes() - pooled)
         example.free_memory()
 
+    def _peak(self, name: str) -> int | None:
+        example, entrant = self._example, self.entrants.get(name)
+        return entrant and peak_bytes(partial(example.call, entrant.call), example.device)
+
     def _pooled_bytes(self) -> int:
         """Once the pools of graphs that are gone have been given back."""
         self._example.free_memory()
         return pooled_bytes() if self._example.device.kind == "cuda" else 0
+
+
+def _exceeds(size: int, limit: int) -> bool:
+    return size > limit + max(_SLACK_BYTES, limit // 100)
 
 
 def _call(interceptor: Interceptor, miss: Callable[[str], None], /, *args: Any, **kwargs: Any) -> Any:

@@ -12,14 +12,12 @@ from burnish.core.device import Device
 from burnish.core.errors import BuildError, BurnishError
 from burnish.core.plan import Plan, Spec, Step
 from burnish.core.sizes import pinned
-from burnish.runtime import validation
-from burnish.runtime.graphs import Replay, Replays, graphable
+from burnish.runtime import tails, validation
+from burnish.runtime.graphs import Function, Replay, Replays, graphable
 from burnish.runtime.hoist import hoist
 from burnish.runtime.kernels import build_native
 from burnish.runtime.program import Allocator, Program
 from burnish.runtime.shelf import Shelf
-
-Function = Callable[..., tuple[Any, ...]]
 
 
 class Executable:
@@ -30,7 +28,7 @@ class Executable:
     An `allocator` is for checks: all that kernels write comes from it, and C++ kernels find NaN on the stack.
     `after_step` is for profiles: it is told of each step of a call as soon as that has been issued.
     With `takes_sizes` a call ends with the value of each symbol, by name; otherwise they are read off the inputs.
-    Executables that are given one `shelf` share what they prepare alike.
+    Executables that are given one `shelf` share what they prepare alike. A `frugal` one has no arena.
     """
 
     run: Function  # what a call does, for those who count the cost of one more frame; `refresh` replaces it
@@ -45,6 +43,7 @@ class Executable:
         after_step: Callable[[Step], None] | None = None,
         takes_sizes: bool = False,
         shelf: Shelf | None = None,
+        frugal: bool = False,
     ) -> None:
         validation.check(plan)
         build_native(plan, device)
@@ -56,7 +55,10 @@ class Executable:
             raise BuildError("The plan does something that a CUDA graph cannot replay. Run it without one.")
         constants = () if prepare is None else steady.weights
         self._prepare, self._allocator = prepare, allocator
-        self._program = Program(steady, device, constants, allocator, after_step, takes_sizes)
+        parts = (cuda_graph and tails.split(steady)) or (steady,)
+        self._programs = [
+            Program(part, device, constants, allocator, after_step, takes_sizes, frugal) for part in parts
+        ]
         weights = steady.weight_set
         self._is_weight = [name in weights for name in steady.inputs if not (constants and name in weights)]
         self.refresh(shelf=shelf)
@@ -67,16 +69,18 @@ class Executable:
     @property
     def source(self) -> str:
         """The function that a call runs."""
-        return self._program.source
+        return "\n".join(program.source for program in self._programs)
 
     def refresh(self, weights: Sequence[torch.Tensor] | None = None, shelf: Shelf | None = None) -> None:
         """Do the work on frozen weights again: on these, or on the present values of those given last."""
         with torch.inference_mode(False), torch.no_grad():
-            run = self._program.bind(self._prepared(self._weights if weights is None else weights, shelf))
+            constants = self._prepared(self._weights if weights is None else weights, shelf)
+            run, *rest = (program.bind(constants) for program in self._programs)
         if self._prepare is not None and self._is_on_card:
             torch.cuda.synchronize(self.device.index)  # any stream may read the new constants, or still read the old
         if self.cuda_graph:
-            run = (Replays if self._takes_sizes else Replay)(run, self._is_weight, self.device.index)
+            tail = partial(_finish, rest[0], len(self._is_weight)) if rest else None
+            run = (Replays if self._takes_sizes else Replay)(run, self._is_weight, self.device.index, tail)
         self.run = self._on_device(run)
 
     def _prepared(self, weights: Sequence[torch.Tensor] | None, shelf: Shelf | None) -> tuple[Any, ...]:
@@ -104,6 +108,11 @@ class Executable:
 
 def _fits(weight: torch.Tensor, spec: Spec) -> bool:
     return (weight.shape, weight.dtype, str(weight.device)) == (spec.shape, spec.dtype, spec.device)
+
+
+def _finish(tail: Function, count: int, inputs: Sequence[Any], handed: Sequence[Any]) -> tuple[Any, ...]:
+    """Sizes, if there are any, come last."""
+    return tail(*inputs[:count], *handed, *inputs[count:])
 
 
 def _call_on(index: int, function: Function, *inputs: Any) -> tuple[Any, ...]:

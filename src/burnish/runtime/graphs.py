@@ -18,6 +18,9 @@ from burnish.core.plan import Call, Plan, Spec
 from burnish.core.sizes import Sizes
 from burnish.runtime import internals, operators
 
+Function = Callable[..., tuple[Any, ...]]
+Tail = Callable[[Sequence[Any], Sequence[Any]], tuple[Any, ...]]
+
 MOST_GRAPHS, MOST_BYTES = 128, 256 << 20  # for one plan whose sizes vary
 _CALLS_BEFORE_RECORDING = 2  # sizes that never come again are not worth it
 _CALLS_BEFORE_STARTING_AFRESH = 64 * MOST_GRAPHS  # that found no graph
@@ -81,14 +84,17 @@ class _Recording:
             argument = inputs[position]
             slot.copy_(argument.detach() if argument.requires_grad else argument)
         self.graph.replay()
-        return tuple([result.clone() for result in self.results])
+        return self.results
 
 
 class Replay:
-    """Records `run` at its first call, and again whenever a weight has moved: weights are read where they lie."""
+    """Records `run` at its first call, and again whenever a weight has moved: weights are read where they lie.
 
-    def __init__(self, run: Callable[..., tuple[Any, ...]], is_weight: Sequence[bool], index: int) -> None:
-        self._run, self._index = run, index
+    The results are copied out of the graph's memory; or `tail`, given the inputs and those, makes the true ones.
+    """
+
+    def __init__(self, run: Function, is_weight: Sequence[bool], index: int, tail: Tail | None = None) -> None:
+        self._run, self._index, self._tail = run, index, tail
         self._weights = [position for position, flag in enumerate(is_weight) if flag]
         self._arguments = [position for position, flag in enumerate(is_weight) if not flag]
         self._lock = threading.Lock()
@@ -100,7 +106,7 @@ class Replay:
 
     def __call__(self, *inputs: Any) -> tuple[Any, ...]:
         if torch.cuda.is_current_stream_capturing():
-            return self._run(*inputs)
+            return self._step_by_step(inputs)
         with self._lock:
             if self._current_stream(self._index) != self._stream.cuda_stream:
                 self._change_stream()
@@ -109,8 +115,13 @@ class Replay:
                 self._forget()
                 self._addresses = addresses
             if recording := self._recording(inputs):
-                return recording(inputs)
-        return self._run(*inputs)
+                results = recording(inputs)
+                return self._tail(inputs, results) if self._tail else tuple([result.clone() for result in results])
+        return self._step_by_step(inputs)
+
+    def _step_by_step(self, inputs: Sequence[Any]) -> tuple[Any, ...]:
+        results = self._run(*inputs)
+        return self._tail(inputs, results) if self._tail else results
 
     def _recording(self, inputs: Sequence[Any]) -> _Recording | None:
         return self._recordings.get(()) or self._recordings.setdefault((), self._record(inputs))
@@ -128,7 +139,7 @@ class Replay:
         self._stream = stream
 
     def _record(self, inputs: Sequence[Any]) -> _Recording:
-        """Recordings share their memory: only one is replayed at a time, and its results are copied out at once."""
+        """Recordings share their memory: only one is replayed at a time, and its results are used up at once."""
         pool = next((recording.graph.pool() for recording in self._recordings.values()), None)
         with torch.inference_mode(False), torch.no_grad():
             slots = {position: inputs[position].clone() for position in self._arguments}
@@ -149,8 +160,8 @@ class Replay:
 class Replays(Replay):
     """For a `run` whose last argument is its sizes. Those that it has no graph for are run step by step."""
 
-    def __init__(self, run: Callable[..., tuple[Any, ...]], is_weight: Sequence[bool], index: int) -> None:
-        super().__init__(run, is_weight, index)
+    def __init__(self, run: Function, is_weight: Sequence[bool], index: int, tail: Tail | None = None) -> None:
+        super().__init__(run, is_weight, index, tail)
         self._unserved: Counter[tuple[int, ...]] = Counter()
         self._unserved_calls, self._room = 0, MOST_BYTES
 

@@ -30,6 +30,7 @@ class Program:
 
     In its source `v3` is a value, `v3_at` its address, and `v3_laid` the same value laid out as its spec says.
     The plan's own names never reach the source. One that `takes_sizes` is told the symbols' values, after its inputs.
+    A `frugal` one allocates each value just before it is written, and frees it after its last use.
     """
 
     def __init__(
@@ -40,13 +41,15 @@ class Program:
         allocator: Allocator | None = None,
         after_step: Callable[[Step], None] | None = None,
         takes_sizes: bool = False,
+        frugal: bool = False,
     ) -> None:
         plan = reuse.in_place(plan, is_checked=allocator is not None)
         self._plan, self._device, self._allocator, self._after_step = plan, device, allocator, after_step
         self._updated = {name for step in plan.steps for name in step.writes if name in step.reads}
         self._symbols = {symbol.name: f"s{number}" for number, symbol in enumerate(plan.symbols)}
         self._names = {name: f"v{number}" for number, name in enumerate(plan.names())} | self._symbols
-        self._arena = Arena(replace(plan, steps=()) if allocator else plan)
+        self._arena = Arena(replace(plan, steps=()) if allocator or frugal else plan)
+        self._is_stepwise = bool(after_step or frugal)
         self._scope: dict[str, Any] = {"torch": torch, "conform": conform, "threads": torch.get_num_threads}
         self._scope |= source.FUNCTIONS if plan.symbols else {}
         self._kernel_address = cache(cpp.address)
@@ -96,7 +99,7 @@ class Program:
             self._emit(f"{variable} = {self._name(name)}.shape[{shapes[name].index(symbol)}]")
 
     def _write_steps(self) -> None:
-        batches = [[step] for step in self._plan.steps] if self._after_step else _batches(self._plan.steps)
+        batches = [[step] for step in self._plan.steps] if self._is_stepwise else _batches(self._plan.steps)
         last = {name: index for index, batch in enumerate(batches) for step in batch for name in step.reads}
         ends: dict[int, list[str]] = defaultdict(list)  # the values that no later batch needs
         written = {name: index for index, batch in enumerate(batches) for step in batch for name in step.writes}

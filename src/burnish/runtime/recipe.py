@@ -30,6 +30,7 @@ class Graph:
     cuda_graph: bool = False
     variant: Variant | None = field(default=None, metadata={"sparse": True})  # the sizes for which it is right
     export: Export | None = field(default=None, metadata={"sparse": True})  # its variant's, in place of the recipe's
+    frugal: bool = field(default=False, metadata={"sparse": True})  # it runs without an arena, for a lower peak
 
 
 @dataclass(frozen=True)

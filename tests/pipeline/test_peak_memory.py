@@ -1,0 +1,33 @@
+"""Peak memory, of each contender."""
+
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+import burnish
+from burnish.core.device import Device
+from burnish.judge import peak_bytes
+from burnish.runtime import Executable
+
+MIB = 1 << 20
+
+
+def test_the_peak_is_the_most_that_is_held_at_once(device):
+    x = torch.ones(MIB // 4, device=device)
+    assert peak_bytes(lambda: x.sin().cos().tan(), Device.of(device)) == 2 * MIB
+
+
+def test_an_arena_that_would_raise_the_peak_above_eagers_is_left_out(tuned, tmp_path):
+    model = nn.Sequential(nn.Linear(8, 64), nn.ReLU(True), nn.Linear(64, 64), nn.ReLU(True), nn.Linear(64, 64))
+    x, cpu = torch.randn(8192, 8), Device.of("cpu")
+    fast = tuned(model, x, frozen=True)
+    assert [each.peak_bytes for each in fast.report.contenders] == [4 * MIB, 4 * MIB]
+    fast.save(tmp_path / "bundle")
+    loaded = burnish.load(tmp_path / "bundle", model)
+    assert_close(loaded(x), model(x))
+    assert peak_bytes(lambda: loaded(x), cpu) == 4 * MIB
+
+    (graph,) = fast._recipe.graphs.values()
+    with_arena = Executable(graph.plan, cpu, [model.get_parameter(paths[0]) for paths in fast._recipe.export.held])
+    with_arena(x)
+    assert peak_bytes(lambda: with_arena(x), cpu) == 6 * MIB  # though it is kept between calls
