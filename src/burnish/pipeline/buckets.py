@@ -104,9 +104,9 @@ def _off_centre(sizes: Sizes, target: float, spans: dict[str, list[float]]) -> f
 
 
 def _edges(typical: Sizes, own: Sequence[Sizes], points: Sequence[Sizes]) -> tuple[Sizes, ...]:
-    """Each size as large as the bucket has it, with the others as small as they come; and as small as it has it."""
+    """The bucket's largest call; and each size at its largest with the others small, or else the smallest call."""
     varying = [name for name in typical if any(sizes[name] != typical[name] for sizes in points)]
     tops = {name: max(sizes[name] for sizes in own) for name in varying}
     edges = [min((sizes for sizes in points if sizes[name] == tops[name]), key=volume) for name in varying]
-    edges += [min(own, key=volume)] * (len(varying) == 1)
+    edges.append((min if len(varying) == 1 else max)(own, key=volume))
     return tuple(sizes for number, sizes in enumerate(edges) if sizes != typical and sizes not in edges[:number])

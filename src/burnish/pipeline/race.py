@@ -131,10 +131,10 @@ class Race:
         """
         self.enter(name, *assemble(False))
         peak, eagers = self._peak(name), self._peak(EAGER)
-        if peak is None or eagers is None or not _exceeds(peak, eagers):
+        if peak is None or eagers is None or peak <= eagers + max(_SLACK_BYTES, eagers // 100):
             return False
         self.enter(name, *assemble(True))
-        if _exceeds(peak, self._peak(name) or peak):
+        if (self._peak(name) or peak) <= (peak + eagers) / 2:  # else the arena is not the cause, and it is quicker
             return True
         self.enter(name, *assemble(False))
         return False
@@ -325,16 +325,12 @@ class Race:
 
     def _peak(self, name: str) -> int | None:
         example, entrant = self._example, self.entrants.get(name)
-        return entrant and peak_bytes(partial(example.call, entrant.call), example.device)
+        return peak_bytes(partial(example.call, entrant.call), example.device) if entrant else None
 
     def _pooled_bytes(self) -> int:
         """Once the pools of graphs that are gone have been given back."""
         self._example.free_memory()
         return pooled_bytes() if self._example.device.kind == "cuda" else 0
-
-
-def _exceeds(size: int, limit: int) -> bool:
-    return size > limit + max(_SLACK_BYTES, limit // 100)
 
 
 def _call(interceptor: Interceptor, miss: Callable[[str], None], /, *args: Any, **kwargs: Any) -> Any:
