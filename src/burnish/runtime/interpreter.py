@@ -79,6 +79,7 @@ def _interpreting() -> Iterator[None]:
         stack.enter_context(patch.multiple(JITFunction, __call__=_call, __get__=_bind, create=True))
         options = replace(builder.options, debug=True, sanitize_overflow=False)
         stack.enter_context(patch.multiple(builder, options=options, create_assert=_assert))
+        stack.enter_context(patch.object(interpreter.ReduceOps, "generic_reduce", _reduce))
         stack.enter_context(mended())
         yield
 
@@ -114,6 +115,23 @@ def _bind(function: Any, tensor: Any, owner: type) -> Any:
 def _assert(condition: Any, message: str) -> None:
     if not condition.data.all():
         raise IndexError(message)
+
+
+def _reduce(ops: Any, tiles: Sequence[Any]) -> list[Any]:
+    """The interpreter would combine one element at a time. This combines neighbours, all pairs at once."""
+    arrays = [tile.handle.data.ravel() if ops.axis is None else tile.handle.data for tile in tiles]
+    axis = ops.axis or 0
+    while (length := arrays[0].shape[axis]) > 1:
+        sides = (
+            ops.to_tensor(array.take(range(first, length, 2), axis), tile.dtype)
+            for first in (0, 1)
+            for array, tile in zip(arrays, tiles, strict=True)
+        )
+        combined = ops.combine_fn.fn(*sides)
+        arrays = [each.handle.data for each in (combined if isinstance(combined, tuple) else [combined])]
+    dims = enumerate(tiles[0].handle.data.shape)
+    shape = [1 if ops.axis in (None, dim) else n for dim, n in dims if ops.keep_dims or ops.axis not in (None, dim)]
+    return [ops.to_tensor(array.reshape(shape), tile.dtype) for array, tile in zip(arrays, tiles, strict=True)]
 
 
 def _binary(a: Any, b: Any, operation: Any) -> Any:
