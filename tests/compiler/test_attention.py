@@ -2,7 +2,8 @@ import math
 
 import pytest
 import torch
-from compiling import TARGETS, assert_like_eager, compiled, left_to_pytorch, placed, run
+import torch.nn.functional as F
+from compiling import TARGETS, assert_like_eager, check, compiled, left_to_pytorch, placed, run
 
 FUSED = torch.ops.aten._scaled_dot_product_efficient_attention.default
 
@@ -17,7 +18,7 @@ def plan_of(function, tensors, target):
 
 @pytest.mark.parametrize("target", TARGETS[1:])
 @pytest.mark.parametrize("scale", [None, 0.3])
-def test_wide_attention_is_spelled_in_matmuls(scale, target):
+def test_wide_attention_is_two_matmuls(scale, target):
     query, key, _ = tensors = placed(operands(), target)
     key.abs_()
     query[1, 0, 3, 5] = -math.inf
@@ -32,16 +33,44 @@ def test_wide_attention_is_spelled_in_matmuls(scale, target):
 
 
 @pytest.mark.parametrize(
-    ("tensors", "function"),
+    "function", [lambda *qkv: FUSED(*qkv, None, True)[:2], lambda *qkv: FUSED(*qkv, None, False, 0.1)[0]]
+)
+def test_attention_that_draws_or_gives_its_statistics_stays_with_pytorch(function):
+    assert left_to_pytorch(plan_of(function, operands(), "interpreter")) == [str(FUSED)]
+
+
+def keep():
+    mask = torch.rand(2, 1, 20, 150) < 0.6
+    mask[1, 0, 4] = False
+    return mask
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("kind", ["plain", "causal", "masked", "grouped"])
+def test_fused_attention_is_lowered(kind, dtype, target):
+    def attention(query, key, value, mask):
+        if kind == "grouped":
+            return F.scaled_dot_product_attention(query, key[:, :1], value[:, :1], scale=0.1, enable_gqa=True)
+        return F.scaled_dot_product_attention(
+            query, key, value, mask if kind == "masked" else None, 0, kind == "causal"
+        )
+
+    assert not left_to_pytorch(check(attention, [*operands(150, 32, dtype), keep()], target))
+
+
+@pytest.mark.parametrize(
+    "function",
     [
-        (operands(head=128), lambda *qkv: FUSED(*qkv, None, False)[0]),
-        (operands(keys=1030), lambda *qkv: FUSED(*qkv, None, False)[0]),
-        (operands(dtype=torch.float16), lambda *qkv: FUSED(*qkv, None, False)[0]),
-        (operands(), lambda *qkv: FUSED(*qkv, None, True)[:2]),
-        (operands(), lambda *qkv: FUSED(*qkv, None, False, 0.1)[0]),
-        (operands(), lambda *qkv: FUSED(*qkv, None, False, 0.0, True)[0]),
-        (operands(), lambda q, k, v: FUSED(q, k, v, q[..., :24], False)[0]),
+        lambda *qkv: FUSED(*qkv, None, False, 0.0, True)[0],
+        lambda *qkv: torch.ops.aten._scaled_dot_product_flash_attention(*qkv, 0.0, True)[0],
+        lambda *qkv: torch.ops.aten._scaled_dot_product_cudnn_attention(*qkv, None, False, 0.0, True)[0],
     ],
 )
-def test_any_other_attention_stays_with_pytorch(tensors, function):
-    assert left_to_pytorch(plan_of(function, tensors, "interpreter")) == [str(FUSED)]
+def test_a_gpus_attention_operators_are_lowered(function):
+    tensors = operands(20, 32, torch.float16)
+    (result,) = run(plan := plan_of(function, tensors, "interpreter"), tensors, "interpreter")
+    assert len(plan.kernels) == 1 and not left_to_pytorch(plan)
+    assert_like_eager(
+        [result.contiguous()], lambda *qkv: F.scaled_dot_product_attention(*qkv, is_causal=True).contiguous(), tensors
+    )

@@ -44,17 +44,16 @@ def test_a_narrow_matmul_takes_its_prologue_and_a_norm_of_its_rows():
     assert len(compiled(block, tensors, "interpreter").steps) == 1
 
 
-def test_equal_layers_are_equal_regions_and_attention_stays_a_call():
+def test_equal_layers_are_equal_regions():
     def layers(x, *weights):
         for weight in weights:
             x = F.gelu(F.linear(x, weight))
             x = F.scaled_dot_product_attention(x, x, x).contiguous()
         return x
 
-    parts, found = problems(traced(layers, [torch.randn(1, 2, 5, 8), *torch.randn(3, 8, 8)], "cpp"), "cpp")
+    _, found = problems(traced(layers, [torch.randn(1, 2, 5, 8), *torch.randn(3, 8, 8)], "cpp"), "cpp")
     matmuls = [p for p in found if any("mm" in step.op for step in p.reference.steps)]
     assert (len(matmuls), len({problem.key for problem in matmuls})) == (3, 1)
-    assert sum(isinstance(part, Call) and "attention" in part.op for part in parts) == 3
 
 
 def test_no_region_reaches_across_a_write_to_its_input():

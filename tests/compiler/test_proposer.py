@@ -103,10 +103,11 @@ def test_a_fault_under_one_recipe_costs_only_that_candidate(monkeypatch):
 def test_products_share_a_region_that_is_no_worse_off_than_its_parts(example, parts):
     model, x = example()
     plan = model.problem(x).reference
-    apart, (whole,) = regions(plan, rewrites=False, frozen=True), regions(plan, frozen=True)
+    apart, (whole,) = regions(plan, rewrites=False, frozen=True, chains=False), regions(plan, frozen=True)
     assert len(apart) == parts
     problem = Problem(whole.reference, CPU, frozen=True)
-    joined, plain = Compiler().propose(problem)[:2]
+    joined = Compiler().propose(problem)[0]
+    plain = next(one for one in Compiler(rewrites=False).propose(problem) if one.settings["recipe"] != "chained")
     alone = [Compiler(rewrites=False).propose(Problem(part.reference, CPU, frozen=True))[0] for part in apart]
 
     def schedules(problem, candidate):
@@ -148,11 +149,12 @@ def test_settings_from_before_there_were_rewrites_mean_none():
 def test_another_may_turn_rules_off_and_on_and_choose_each_recipe():
     model, x = chain()
     problem = Problem(regions(model.problem(x).reference, frozen=True)[0].reference, CPU, frozen=True)
-    joined, plain = Compiler().propose(problem)[:2]
+    joined = Compiler().propose(problem)[0]
+    plain = amend.amended(problem, joined.settings, {"rewrites": []})
+    assert len(plain.plan.kernels) > len(joined.plan.kernels)
     spelled = json.loads(json.dumps(amend.spelled_out(problem, joined.settings)))
     assert "chains" in spelled["choices"]["rewrites"]
     assert amend.amended(problem, joined.settings, spelled).plan.key == joined.plan.key
-    assert amend.amended(problem, joined.settings, {"rewrites": []}).plan.key == plain.plan.key
     assert amend.amended(problem, plain.settings, {"rewrites": spelled["rewrites"]}).plan.key == joined.plan.key
     assert op_names(amend.amended(problem, plain.settings, {"other_recipes": ["library"]}).plan) == ("mm",)
     assert "class ModelNew" in solution_of(joined.plan).source

@@ -16,10 +16,12 @@ from burnish.compiler.ir.nest import Nest, Store, volume
 from burnish.compiler.ir.node import Node, find, rewrite, walk
 from burnish.compiler.ir.values import Buffer, Fallback, Load, Reduce, padded
 from burnish.compiler.lining import turned, unpadded
+from burnish.compiler.spans import with_spans
 
 Point = dict[Axis, Index]
 
 TWICE = "_twice"  # after a nest's name: the choice between storing it and computing it for each reader
+SPANS = "_spans"  # and for a chain, whether it leaves out the terms that are hidden
 
 
 class Advisor(Protocol):
@@ -33,6 +35,9 @@ class Advisor(Protocol):
 
     def repeats(self, producer: Nest, readers: int) -> bool:
         """Whether a matmul is sooner computed for each reader than stored."""
+
+    def skips(self, finder: Nest, chain: Nest) -> bool:
+        """Whether finding a chain's hidden terms is likely to cost less than leaving them out saves."""
 
 
 @dataclass(frozen=True)
@@ -73,7 +78,14 @@ def fuse(
             kernels = [fused.get(kernel, kernel) for kernel in kernels]
         elif producer.stores:
             kernels.insert(0, producer)
-    return Fusion(tuple(map(advisor.arranged, kernels)), tuple(choices))
+    finished: list[Nest] = []
+    for kernel in map(advisor.arranged, kernels):
+        spans = with_spans(kernel) if kernel.prologue else None
+        if spans and is_chosen(kernel.name + SPANS, advisor.skips(*spans)):
+            finished += [advisor.arranged(spans[0]), spans[1]]
+        else:
+            finished.append(kernel)
+    return Fusion(tuple(finished), tuple(choices))
 
 
 def _matmuls_below(nests: Sequence[Nest], apart: Collection[str]) -> dict[Nest, Nest]:
@@ -188,13 +200,18 @@ def _never_repeats(point: Point) -> bool:
 
 def _shared_axes(reader: Nest, producer: Nest, loads: Sequence[Load]) -> Point:
     """The producer's reduced axes in terms of the reader's: those it is broadcast over, or another reduction's."""
-    if producer.matmuls or producer.scanned or not producer.reduced:
+    is_outer = producer.is_link and not reader.matmuls
+    if (producer.matmuls and not is_outer) or producer.scanned or not producer.reduced:
         return {}
     context = frozenset().union(*(reader.contexts[load] for load in loads))
-    siblings = (reduce.axes for reduce in reader.reduces if not reduce.axes & context)
+    options = [reduce.axes for reduce in reader.reduces if not reduce.axes & context]
     own = _as_read(producer.reduced, producer, reader)
     broadcast = context - loads[0].free
-    for axes in (broadcast, broadcast & reader.reduced, *siblings):
+    if not is_outer:
+        summed = [matmul.reduce.axes for matmul in reader.matmuls if not matmul.reduce.axes & loads[0].free]
+        rows = [broadcast & matmul.rows for matmul in reader.matmuls]
+        options = [*(summed + rows) * reader.is_link, broadcast, broadcast & reader.reduced, *options]
+    for axes in options:
         if volume(axes) is volume(own):
             flat = _flattened(_as_read(axes, reader, producer))
             return dict(zip(own, unflatten(flat, [axis.extent for axis in own]), strict=True))
@@ -213,11 +230,13 @@ def _flattened(axes: Sequence[Axis]) -> Index:
 
 
 def _is_legal(kernel: Nest) -> bool:
-    """Whether loops can be made of it. A matmul's tile is the whole kernel's, and its operands are elementwise."""
+    """Whether loops can be made of it. A matmul's tile is the whole kernel's, and only a chain's operand reduces."""
     if kernel.loop_order is None or (kernel.scanned and kernel.matmuls):
         return False
     if not kernel.matmuls:
         return True
+    if kernel.prologue:
+        return _is_legal_chain(kernel)
     product = kernel.matmuls[0].reduce
     exact = find((fallback.exact for fallback in find([kernel], Fallback)), Reduce)
     summed = product.axes.union(*(reduce.axes for reduce in exact))
@@ -225,4 +244,22 @@ def _is_legal(kernel: Nest) -> bool:
         set(kernel.axes) == product.free | summed
         and not summed & kernel.free
         and not any(find(matmul.reduce.state, Reduce) for matmul in kernel.matmuls)
+    )
+
+
+def _is_legal_chain(kernel: Nest) -> bool:
+    """Each inner matmul makes a tile of the outer one's rows by its depth."""
+    outer, *others = kernel.matmuls
+    own = outer.reduce.free | outer.reduce.axes
+    return (
+        not others
+        and set(kernel.axes) == own.union(*(inner.reduce.axes for inner in kernel.inner))
+        and kernel.free <= outer.reduce.free
+        and not find((second for _, second in outer.products), Reduce)
+        and all(
+            (outer.depth in inner.rows | inner.columns)
+            and not inner.reduce.axes & own
+            and not find(inner.reduce.state, Reduce)
+            for inner in kernel.inner
+        )
     )

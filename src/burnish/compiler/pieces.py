@@ -1,4 +1,4 @@
-"""A region, rewritten or not, cut into pieces that hold at most one matmul or convolution each."""
+"""A region, rewritten or not, cut into pieces that hold at most one matmul, convolution or fused attention each."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 
+from burnish.compiler.chains import CHAINED, is_chain
 from burnish.compiler.keyed import Keyed, keyed
 from burnish.compiler.lower.recipe import Recipe
 from burnish.compiler.recipes import LIBRARY, recipes_for
@@ -22,6 +23,7 @@ from burnish.core.roofline import work
 class Pieces:
     plan: Plan
     parts: tuple[Call | Problem, ...]  # in order, and in the plan's names
+    is_chain: bool = False  # whether the plan's two matmuls can also be one kernel
 
     @cached_property
     def _products(self) -> dict[int, list[str]]:
@@ -34,16 +36,20 @@ class Pieces:
     @property
     def options(self) -> list[list[str]]:
         """What `Settings.recipe` may be, and then each of `Settings.other_recipes`."""
-        return list(self._products.values()) or [["direct"]]
+        largest, *rest = list(self._products.values()) or [["direct"]]
+        return [[str(CHAINED)] * self.is_chain + largest, *rest]
 
     def recipes(self, first: str, others: Sequence[str]) -> tuple[str, ...]:
         """One for each product. One that is left out follows the first if it is like it, or else takes its own best."""
-        largest, *rest = self.options
+        largest, *rest = list(self._products.values()) or [[]]
         defaults = [first if first in each and (each == largest or first == LIBRARY) else each[0] for each in rest]
         return (first, *others, *defaults[len(others) :])
 
     def to_lower(self, recipes: Sequence[str]) -> Iterator[tuple[Call | Plan, Recipe]]:
         """Each call that stays with PyTorch, and each plan that does not, with its recipe."""
+        if self.is_chain and recipes[0] == str(CHAINED):
+            yield self.plan, CHAINED
+            return
         chosen = dict(zip(self._products, recipes, strict=False))
         for place, part in enumerate(self.parts):
             recipe = Recipe.parse(chosen.get(place, "direct"))
@@ -71,7 +77,7 @@ def _pieces(question: Keyed[Problem], rules: tuple[str, ...]) -> Pieces:
     rest = _cut(replace(plan, inputs=plan.inputs + prepared, weights=plan.weights + prepared, steps=late), problem)
     parts = (*early, *(part if isinstance(part, Call) else replace(problem, reference=part) for part in rest))
     specs = {name: spec for part in (*rest, plan) if isinstance(part, Plan) for name, spec in part.specs.items()}
-    return Pieces(replace(plan, specs=specs), parts)
+    return Pieces(replace(plan, specs=specs), parts, plan is problem.reference and is_chain(plan, problem.device))
 
 
 def _on_frozen_weights(plan: Plan) -> tuple[Call, ...]:
@@ -86,5 +92,5 @@ def _on_frozen_weights(plan: Plan) -> tuple[Call, ...]:
 
 
 def _cut(plan: Plan, problem: Problem, lower_matmuls: bool = True) -> list[Call | Plan]:
-    parts = partition(plan, problem.device, lower_matmuls, rewrites=False)
+    parts = partition(plan, problem.device, lower_matmuls, rewrites=False, chains=False)
     return [part if isinstance(part, Call) else in_place_of(part, part.reference, plan.specs) for part in parts]

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 
+from burnish.compiler.chains import CHAINED, is_narrow
 from burnish.compiler.ir.index import product
 from burnish.compiler.ir.node import find
 from burnish.compiler.ir.values import FLOAT, Load
@@ -33,6 +35,8 @@ def recipes_for(problem: Problem) -> list[str]:
     lower(problem.reference, lowering := Lowering(problem.device))
     if lowering.convolutions:
         own = _for_convolution(problem, *lowering.convolutions)
+    elif len(lowering.matmuls) > 1:
+        own = _for_attention(problem, lowering.matmuls)
     elif lowering.matmuls:
         own = _for_matmul(problem, *lowering.matmuls[0])
     else:
@@ -72,6 +76,16 @@ def _blocks(whole: Convolution) -> list[int]:
     return sorted(blocks, key=lambda block: abs(block * filters - FULL_WIDTH // 2))
 
 
+def _for_attention(problem: Problem, matmuls: list[tuple[Tensor, Tensor]]) -> list[Recipe]:
+    """For fused attention: one kernel, or else the best way for the larger matmul alone, and that for both."""
+    apart = replace(_for_matmul(problem, *max(matmuls, key=lambda pair: _work(*pair)))[0], count=None)
+    return [CHAINED, apart] if is_narrow(matmuls) else [apart]
+
+
+def _work(a: Tensor, b: Tensor) -> int:
+    return (product(a.shape) * b.shape[-2]).typical
+
+
 def _for_matmul(problem: Problem, a: Tensor, b: Tensor) -> list[Recipe]:
     def packing_cost(x: Tensor) -> int:
         sources = {load.buffer.name for load in find([x[x.anywhere]], Load)}
@@ -81,7 +95,7 @@ def _for_matmul(problem: Problem, a: Tensor, b: Tensor) -> list[Recipe]:
         # Packing the first side transposes the result, so it must be clearly the cheaper.
         recipes = [Recipe("packed"), Recipe("packed_first")]
         return recipes if packing_cost(b) <= 2 * packing_cost(a) else recipes[::-1]
-    work, direct = (product(a.shape) * b.shape[-2]).typical, Recipe("direct")
+    work, direct = _work(a, b), Recipe("direct")
     if a.dtype != FLOAT:
         return [direct]
     precision, shares = problem.precision, _shares(problem, a, b)

@@ -2,7 +2,7 @@
 
 A region is one matmul with its prologue and epilogue, or a cluster of elementwise operations and reductions. It is
 the unit of tuning, and may take several kernels. Views belong to no region: each one copies those that it reads.
-Products share a region only where a rewrite needs them together.
+Products share a region only where they make one kernel, or where a rewrite needs them together.
 """
 
 from __future__ import annotations
@@ -11,7 +11,10 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 
+from burnish.compiler.chains import is_chain, is_narrow
+from burnish.compiler.ir.index import product
 from burnish.compiler.lower import lower_alone
+from burnish.compiler.lower.site import Tensor
 from burnish.compiler.rewrite import CLEARLY_LESS, Rewritten, partners, rewritten
 from burnish.compiler.scalars import with_scalars_on
 from burnish.compiler.spellings import has_spelling
@@ -21,6 +24,7 @@ from burnish.core.problem import Problem, Region
 
 # Past this, fusing saves little more, and kernels grow slow to compile.
 MOST_CALLS = 48
+_SPELLED = 3  # the matmuls that a call with a spelling counts as: more than a chain's, so that it stays alone
 
 
 @dataclass(eq=False)
@@ -30,23 +34,31 @@ class _Group:
     matmuls: int = 0
     epoch: int = 0  # how many calls that write to an argument come before it
     sources: set[str] = field(default_factory=set)  # what it reads, seen through views
+    operands: list[tuple[Tensor, Tensor]] = field(default_factory=list)  # of its matmuls
 
     @property
     def writes(self) -> set[str]:
         return {name for call in self.calls for name in call.writes}
 
     def can_take(self, other: _Group) -> bool:
-        fits = self.matmuls + other.matmuls <= 1 and len(self.calls) + len(other.calls) <= MOST_CALLS
+        has_room = not (self.matmuls and other.matmuls) and self.matmuls + other.matmuls < _SPELLED
+        fits = has_room and len(self.calls) + len(other.calls) <= MOST_CALLS
         return self.lowered and other.lowered and self.epoch == other.epoch and fits
 
     def take(self, other: _Group) -> None:
         self.calls += other.calls
         self.matmuls += other.matmuls
         self.sources |= other.sources
+        self.operands += other.operands
 
 
 def partition(
-    plan: Plan, device: Device, lower_matmuls: bool = True, rewrites: bool = True, frozen: bool = False
+    plan: Plan,
+    device: Device,
+    lower_matmuls: bool = True,
+    rewrites: bool = True,
+    frozen: bool = False,
+    chains: bool = True,
 ) -> tuple[Call | Region, ...]:
     """The regions, and the calls that stay with PyTorch, in an order in which they can run."""
     plan = with_scalars_on(device, plan.pruned())
@@ -55,6 +67,8 @@ def partition(
     needed = {_source(name, views) for name in plan.outputs}
     if rewrites and lower_matmuls:
         groups = _joined_for_rewrites(plan, groups, needed, views, partial(Problem, device=device, frozen=frozen))
+    if chains and lower_matmuls:
+        groups = _joined_in_chains(plan, groups, needed, views, device)
     parts: list[Call | Region] = []
     for group in reversed(groups):
         parts.append(_region(plan, group, needed, views) if group.lowered else group.calls[0])
@@ -101,11 +115,12 @@ def _grown_forwards(plan: Plan, device: Device, lower_matmuls: bool) -> tuple[li
             views.update(dict.fromkeys(call.writes, call))
             continue
         matmuls = alone.products if alone else 0
-        lowered = alone is not None and matmuls <= int(lower_matmuls)
+        lowered = alone is not None and matmuls <= 2 * lower_matmuls
         if lower_matmuls and has_spelling(call, plan, used) and not pinned.intersection(call.writes):
-            matmuls, lowered = 2, True
+            matmuls, lowered = _SPELLED, True
         epoch += call.operator._schema.is_mutable
         new = _Group([call], lowered, matmuls, epoch, {_source(name, views) for name in call.reads})
+        new.operands += alone.matmuls if alone and lowered else ()
         latest = max((writer[name] for name in new.sources if name in writer), default=None)
         if latest is not None and not matmuls and groups[latest].can_take(new):
             groups[latest].take(new)
@@ -158,6 +173,45 @@ def _joined_for_rewrites(
             if whole.joins and whole.work < CLEARLY_LESS * sum(rewriting(member, groups).work for member in members):
                 groups = merged
     return groups
+
+
+def _joined_in_chains(
+    plan: Plan, groups: list[_Group], needed: set[str], views: Mapping[str, Call], device: Device
+) -> list[_Group]:
+    """A matmul that only one other reads moves into it, if they make one kernel. The largest go first."""
+    writers = {name: group for group in groups for name in group.writes}
+    readers: dict[_Group, dict[_Group, None]] = {group: {} for group in groups}
+    for group in groups:
+        for source in {writers[name] for name in group.sources if name in writers} - {group}:
+            readers[source][group] = None
+    links = [
+        (inner, outer)
+        for inner in groups
+        for outer in readers[inner]
+        if len(readers[inner]) == 1 and needed.isdisjoint(inner.writes) and _may_chain(inner, outer)
+    ]
+    read = needed.union(*(group.sources - group.writes for group in groups))
+    joined: dict[_Group, _Group | None] = {}
+    for inner, outer in sorted(links, key=lambda link: -_results(link[0])):
+        if inner not in joined and outer not in joined:
+            whole = _Group([], True, epoch=outer.epoch)
+            whole.take(inner)
+            whole.take(outer)
+            if is_chain(_region(plan, whole, read & outer.writes, views).reference, device):
+                joined |= {inner: None, outer: whole}
+    return [kept for group in groups if (kept := joined.get(group, group))]
+
+
+def _may_chain(inner: _Group, outer: _Group) -> bool:
+    operands = inner.operands + outer.operands
+    if not (inner.matmuls == outer.matmuls == 1 and len(operands) == 2 and inner.epoch == outer.epoch):
+        return False
+    return is_narrow(operands) and 2 * _results(inner) >= _results(outer)
+
+
+def _results(group: _Group) -> int:
+    ((a, b),) = group.operands
+    return (product(a.shape[:-1]) * b.shape[-2]).typical
 
 
 def _merged(groups: list[_Group], members: list[_Group]) -> list[_Group] | None:

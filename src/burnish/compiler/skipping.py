@@ -14,7 +14,7 @@ from burnish.compiler.tiles import Loop, Program, Statement, When
 def without_discarded_tiles(program: Program) -> Program:
     """Their sums stay zero, and are not checked."""
     nest = program.nest
-    wanted = _wanted(nest) if nest.matmuls else None
+    wanted = _wanted(nest) if nest.matmuls and not nest.prologue else None
     if wanted is None or any(program.tilings[axis].is_looped for axis in nest.matmuls[0].reduce.free):
         return program
 

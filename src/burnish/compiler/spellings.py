@@ -4,19 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
-from burnish.compiler import attention, recurrent_layers
+from burnish.compiler import recurrent_layers
 from burnish.core.plan import Call, Plan
 from burnish.core.problem import Problem
 
 
 def has_spelling(call: Call, plan: Plan, used: Collection[str]) -> bool:
     """Such a call makes a region with no other product."""
-    return attention.has_spelling(call, plan, used) or recurrent_layers.has_spelling(call, plan, used)
+    return recurrent_layers.has_spelling(call, plan, used)
 
 
 def spelled(problem: Problem, rules: Collection[str] = ()) -> Plan | None:
     """The region's plan with its one such call spelled out, or None if it has none."""
-    return attention.spelled(problem) or recurrent_layers.spelled(problem, rules)
+    return recurrent_layers.spelled(problem, rules)
 
 
 def forms(problem: Problem) -> list[tuple[str, ...]]:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import count
 
@@ -17,10 +17,26 @@ import torch
 
 from burnish.compiler.axes import step
 from burnish.compiler.ir.index import Axis, Coordinate, Index, product, unflatten
-from burnish.compiler.ir.nest import Matmul, Nest, Store, volume
+from burnish.compiler.ir.nest import Matmul, Nest, Spanned, Store, volume
 from burnish.compiler.ir.node import N, Node, find, replace_nodes, walk
-from burnish.compiler.ir.reducers import Reducer, State
-from burnish.compiler.ir.values import FLOAT, Const, Fallback, Load, Mask, Op, Reduce, Scan, Value, position, where
+from burnish.compiler.ir.reducers import OnlineSoftmax, Reducer, State
+from burnish.compiler.ir.values import (
+    FLOAT,
+    INT,
+    Const,
+    Fallback,
+    Load,
+    Mask,
+    Op,
+    Reduce,
+    Relative,
+    Scan,
+    Value,
+    op,
+    position,
+    where,
+)
+from burnish.compiler.online import in_one_pass
 from burnish.compiler.schedule.tiling import Schedule, Tilings
 
 LARGE_OPERAND = 1 << 21  # elements; it would leave the cache before it is read again
@@ -89,6 +105,7 @@ class Loop:
     body: tuple[Statement, ...]
     backwards: bool
     limit: Index | None = None  # from this trip on, the body adds nothing
+    span: tuple[Var, Var] | None = None  # the first trip that adds anything, and the one after the last
 
 
 @dataclass(frozen=True)
@@ -117,8 +134,11 @@ class Program:
 
 
 def to_tiles(nest: Nest, schedule: Schedule, tilings: Tilings) -> Program:
-    jobs = [_Job(store.free, (store,), lambda known, store=store: [_resolved(store, known)]) for store in nest.stores]  # type: ignore[misc]
-    body = _Builder(nest, schedule, tilings).block(jobs, frozenset(), {})
+    is_long_chain = nest.prologue and any(tilings[axis].is_looped for axis in nest.matmuls[0].reduce.axes)
+    stores = (in_one_pass(nest) if is_long_chain else nest).stores
+    jobs = [_Job(store.free, (store,), lambda known, store=store: [_resolved(store, known)]) for store in stores]  # type: ignore[misc]
+    builder = _Builder(nest, schedule, tilings)
+    body = builder.span(nest) + builder.block(jobs, frozenset(), {})
     _verify(body, tilings, frozenset(axis for axis in tilings if tilings[axis].is_looped))
     return Program(nest, schedule, tilings, *_grid(nest, schedule, tilings), tuple(body))
 
@@ -207,7 +227,27 @@ class _Builder:
         self._looped = [axis for axis in nest.loop_order or () if tilings[axis].is_looped]
         self._limits = {axis: limit for matmul in nest.matmuls for axis, limit in matmul.limits.items()}
         self._passes: Counter[Axis] = Counter()
+        self._spans: dict[Axis, tuple[Var, Var]] = {}
+        self._peaks: dict[
+            Relative, tuple[Var, Var]
+        ] = {}  # so far, and the factor by which the last tile shrank the sums
         self._carries: dict[Axis, list[Statement]] = {}  # what the scans in an axis's open loop start from
+
+    def span(self, nest: Nest) -> list[Statement]:
+        """Finds the tiles of a chain in which any of the program's rows has a term that counts."""
+        body: list[Statement] = []
+        if not isinstance(nest, Spanned):
+            return body
+        tiling = self._tilings[nest.matmuls[0].depth]
+        if not tiling.is_looped or tiling.block or nest.first.free.intersection(self._looped):
+            return body
+        rows = frozenset(axis for axis in nest.first.free if self._tilings[axis].tile > 1)
+        first, stop = (self._var(label, INT, nest.first.free - rows) for label in ("first", "stop"))
+        for var, operation, end in ((first, "min", nest.first), (stop, "max", nest.stop + (tiling.tile - 1))):
+            trip = op("trunc_div", end, tiling.tile)
+            body.append(Fold(var, operation, trip, rows, rows) if rows else Assign((var,), (trip,)))
+        self._spans[tiling.axis] = first, stop
+        return body
 
     def block(self, jobs: Sequence[_Job], inside: frozenset[Axis], known: Known) -> list[Statement]:
         """Each reduction goes in the outermost loop that it can, and those that are ready together share loops."""
@@ -228,7 +268,8 @@ class _Builder:
             self._passes[axis] += 1
             inner = tuple(self.block(members, inside | {axis}, dict(known)))
             carries = self._carries.pop(axis, [])
-            body += [*carries, Loop(axis, inner, self._passes[axis] % 2 == 0 and not carries, self._limits.get(axis))]
+            backwards = self._passes[axis] % 2 == 0 and not carries and axis not in self._spans
+            body += [*carries, Loop(axis, inner, backwards, self._limits.get(axis), self._spans.get(axis))]
         return body
 
     def _waiting(self, roots: Iterable[Node], inside: frozenset[Axis], known: Known) -> list[Node]:
@@ -243,8 +284,14 @@ class _Builder:
         before: list[Statement] = []
         after: list[Statement] = []
         results: Known = {}
+        for relative in dict.fromkeys(filter(None, map(_followed, nodes))):
+            peak, decay = (self._var(label, FLOAT, relative.free - relative.axes) for label in ("peak", "decay"))
+            before.append(Assign((peak,), relative.reducer.identity(relative.state)))
+            self._peaks[relative] = peak, decay
         for node in nodes:
-            if isinstance(node, Fallback):
+            if isinstance(node, Relative):
+                results[node] = self._relative(node, before, known)
+            elif isinstance(node, Fallback):
                 results[node] = self._fallback(node, before, inside, known)
             elif isinstance(node, Scan):
                 results[node] = self._scan(node, before, known)
@@ -266,6 +313,15 @@ class _Builder:
                 safe = abs(total) < math.inf
         body.append(When(~safe, tuple(self.block([again], inside, dict(known)))))
         return (var,)
+
+    def _relative(self, node: Relative, body: list[Statement], known: Known) -> State:
+        (peak, decay), score = self._peaks[node], _resolved(node.state[0], known)
+        (highest,) = self._folded(Reduce(node.reducer, node.axes, node.state), (score,), body, node.axes)
+        base, weights = self._var("base", FLOAT, peak.free), self._var("weights", FLOAT, node.free)
+        shift = OnlineSoftmax.shift(new := op("max", peak, highest))
+        body.append(Assign((base, decay, peak), (shift, op("fast_exp", peak - shift), new)))
+        body.append(Assign((weights,), (op("fast_exp", score - base),)))
+        return (weights,)
 
     def _scan(self, node: Scan, body: list[Statement], known: Known) -> State:
         (axis,), reducer = node.axes, node.reducer
@@ -303,10 +359,14 @@ class _Builder:
             return (sums + minor,)
 
         def update(known: Known) -> list[Statement]:
-            if matmul:
-                return [Dot(vars[0], matmul, accumulate=looped)]
             body: list[Statement] = []
+            if relative := _followed(node):
+                body.append(Assign(vars, (vars[0] * self._peaks[relative][1],)))
             state = _all_resolved(node.state, known)
+            if matmul:
+                products = tuple((_resolved(a, known), _resolved(b, known)) for a, b in matmul.products)
+                resolved = replace(matmul, reduce=Reduce(reducer, node.axes, state), products=products)
+                return [*body, Dot(vars[0], resolved, accumulate=looped)]
             state = state if lanewise else self._folded(node, state, body, node.axes)
             return [*body, Assign(vars, reducer.combine(vars, state), node.axes if lanewise else frozenset())]
 
@@ -332,6 +392,14 @@ class _Builder:
 
     def _var(self, label: str, dtype: torch.dtype, axes: frozenset[Axis]) -> Var:
         return Var(f"{label}{next(self._names)}", dtype, axes)
+
+
+def _followed(node: Node) -> Relative | None:
+    """The factor of a sum's terms that it must keep up with."""
+    if not isinstance(node, Reduce) or isinstance(node, Relative):
+        return None
+    terms = walk(node.state, lambda below: () if isinstance(below, Reduce) else below.children)
+    return next((below for below in terms if isinstance(below, Relative)), None)
 
 
 def _all_resolved(values: State, known: Known) -> State:

@@ -88,6 +88,8 @@ class Dots(Tiles):
             if stride and (address := self._in_place(value, self._line(rows) * stride + depth, rows)):
                 return address, stride
         pitch = self.tilings[depth].tile
+        if isinstance(value, Var) and self.arrays[value].offset is self._in_tile([*rows, depth]):
+            return value.name, Index.of(pitch)
         offset = self._in_tile(rows) * pitch + self._in_tile([depth])
         return self._copied(value, [*rows, depth], offset, elements(self.tilings, rows) * pitch), Index.of(pitch)
 

@@ -55,6 +55,7 @@ class Triton(Scans, Dots):
                 self.line(f"{tiling.start} = {self._index(first_position(tiling))}")
         if self.program.nest.matmuls:
             self._prepare_epilogue()
+            self._prepare_chain()
         self._body(self.program.body)
 
     def _prepare_epilogue(self) -> None:
@@ -84,7 +85,8 @@ class Triton(Scans, Dots):
                 case Assign():
                     self._assign(statement)
                 case Fold():
-                    self._fold(statement)
+                    with self._framed(self._frame_of(statement)):
+                        self._fold(statement)
                 case Running():
                     self._running(statement)
                 case Dot():
@@ -120,7 +122,8 @@ class Triton(Scans, Dots):
         loops = loops if all(isinstance(statement, Dot) for statement in loops[-1].body) else [loop]
         counts = [self._trips(each) for each in loops]
         trip, stages = f"{loop.axis}_trip", ", num_stages=1" * self._is_rare
-        with self.block(f"for {trip} in tl.range({' * '.join(counts)}{stages}):"):
+        bounds = ", ".join(f"tl.max({end})" for end in loop.span) if loop.span else " * ".join(counts)
+        with self.block(f"for {trip} in tl.range({bounds}{stages}):"):
             for each, count in reversed(list(zip(loops, counts, strict=True))):
                 divisor = f"tl.maximum({count}, 1)" if each.limit else count  # a loop of no trips still works ahead
                 self._enter(each, trip if each is loop else f"{trip} % {divisor}", count)

@@ -13,7 +13,7 @@ from burnish.compiler.ir.node import find
 from burnish.compiler.ir.values import FLOAT, Load, Value
 from burnish.compiler.schedule.boxes import Box, box_of
 from burnish.compiler.schedule.tiling import elements, windows
-from burnish.compiler.tiles import Dot, Program, statements
+from burnish.compiler.tiles import Assign, Dot, Fold, Program, statements
 
 SWIZZLED_ROWS = 8  # of a tile in shared memory, that form one pattern
 
@@ -23,8 +23,34 @@ class Dots(Values):
         super().__init__(program)
         self._dots = [statement for statement in statements(program.body) if isinstance(statement, Dot)]
         self._own_frames |= {var: self._sides(d.matmul) for d in self._dots for var in (d.var, d.minor) if var}
+        nest = program.nest
+        self._works_in_depth = bool(nest.matmuls) and sum(nest.matmuls[0].depth in r.axes for r in nest.reduces) > 1
+        self._works_in_depth |= bool(nest.prologue)
+        for statement in statements(program.body) if self._works_in_depth else ():
+            if isinstance(statement, Assign | Fold):
+                vars = statement.vars if isinstance(statement, Assign) else (statement.var,)
+                self._own_frames = dict.fromkeys(vars, self._frame_of(statement)) | self._own_frames
         self._fetches: dict[tuple[Value, Frame], Callable[[], str]] = {}
         self._padded: dict[Axis, Index] = {}  # of the operand being loaded; what lies past an end meets no result
+
+    def _frame_of(self, statement: Assign | Fold) -> Frame:
+        """What is computed along a matmul's depth, as between the two of a chain, is held as an operand is."""
+        if not self._works_in_depth:
+            return self._main
+        outer = self.program.nest.matmuls[0]
+        axes = statement.var.free | statement.axes if isinstance(statement, Fold) else statement.vars[0].free
+        for side in ([*self._side(outer.rows), outer.depth], [outer.depth, *self._side(outer.columns)]):
+            if set(self.program.tiled(axes)) <= set(side):
+                return tuple((axis,) for axis in side)
+        return self._main
+
+    def _prepare_chain(self) -> None:
+        """An inner matmul's operand that is the same at every turn is made ready once."""
+        looped = {axis for axis, tiling in self.tilings.items() if tiling.is_looped}
+        for inner in self.program.nest.inner:
+            for value, frame in chain(*self._factors(inner)):
+                if looped.isdisjoint(value.free.union(*frame)):
+                    self._operand(value, frame, inner)
 
     def _describe_boxes(self) -> None:
         """Once for each program. An exact fallback is too rare to be worth that."""
@@ -84,7 +110,7 @@ class Dots(Values):
     def _operand(self, value: Value, frame: Frame, matmul: Matmul) -> str:
         key = frame, value, matmul.operands
         if key not in self.names:
-            self._frame = frame
+            outside, self._frame = self._frame, frame
             if fetch := self._fetches.get((value, frame)):
                 text = fetch()
             elif isinstance(value, Load) and value.buffer.dtype == matmul.operands:
@@ -97,7 +123,7 @@ class Dots(Values):
                     text = f"tl.where({inside}, {text}, 0.0)"
                 text += f".to({type_of(matmul.operands)})"
             self.names[key] = self._named(text)
-            self._frame = self._main
+            self._frame = outside
         return self.names[key]
 
     def _inside(self, axes: Iterable[Axis]) -> list[str]:

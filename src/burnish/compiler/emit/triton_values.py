@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
@@ -14,6 +15,7 @@ from burnish.compiler.ir.index import Atom, Axis, Division, Index, Variable
 from burnish.compiler.ir.nest import Store
 from burnish.compiler.ir.node import Node, find, walk
 from burnish.compiler.ir.values import Const, Load, Lookup, Mask, Op, Position, Value
+from burnish.compiler.lower.narrowing import ROUNDINGS
 from burnish.compiler.schedule.tiling import elements
 from burnish.compiler.tiles import Loop, Program, Var, operands, statements
 
@@ -95,18 +97,21 @@ class Values(Writer):
 
     @contextmanager
     def _framed(self, frame: Frame) -> Iterator[None]:
-        self._frame = frame
+        outside, self._frame = self._frame, frame
         yield
-        self._frame = self._main
+        self._frame = outside
 
     def _reframed(self, var: Var) -> str:
         """A tile in this frame, whichever it is held in."""
         text, frame = var.name, self._own_frames.get(var, self._main)
-        if frame == self._frame:
+        spanned_dims = ([dim if var.free.intersection(dim) else () for dim in dims] for dims in (frame, self._frame))
+        if operator.eq(*spanned_dims):
             return text
-        own, wanted = ([axis for dim in dims for axis in dim] for dims in (frame, self._frame))
+        wanted = [axis for dim in self._frame for axis in dim]
+        own = [axis for dim in frame for axis in dim if axis in wanted]
+        is_plain = frame == tuple((axis,) for axis in own) and len(own) == len(wanted)
         own += [axis for axis in wanted if axis not in own]
-        if len(frame) != len(own) or not all(frame):
+        if not is_plain:
             text = f"tl.reshape({text}, {self._shape(var.free, tuple((axis,) for axis in own))})"
         if own != wanted:
             text = f"tl.permute({text}, {[own.index(axis) for axis in wanted]})"
@@ -118,6 +123,8 @@ class Values(Writer):
         return text
 
     def _operation(self, node: Op) -> str:
+        if node.name in ROUNDINGS:
+            return self._value(ROUNDINGS[node.name](node.args[0]))
         if node.name in INFIX:
             plain = sum(isinstance(x, Const) for x in node.args) == 1
             a, b = (literal(x) if plain and _is_plain(x) else self._value(x) for x in node.args)  # type: ignore[arg-type]

@@ -12,7 +12,7 @@ import torch
 
 from burnish.compiler.ir.index import Axis, Index, product
 from burnish.compiler.ir.node import Node, find, rewrite, walk
-from burnish.compiler.ir.reducers import Contraction
+from burnish.compiler.ir.reducers import Chained, Contraction
 from burnish.compiler.ir.values import Buffer, Fallback, Load, Mask, Op, Reduce, Scan, Value
 
 
@@ -71,7 +71,23 @@ class Nest(Node):
     @cached_property
     def matmuls(self) -> list[Matmul]:
         """The one that the kernel is built around, and then its exact fallback if it has one."""
-        return [matmul for reduce in self.reduces if (matmul := Matmul.of(reduce))]
+        return [matmul for matmul in _matmuls(self.reduces) if matmul not in self.inner]
+
+    @property
+    def is_link(self) -> bool:
+        """Whether its matmul may become part of a chain."""
+        return bool(self.matmuls) and isinstance(self.matmuls[0].reduce.reducer, Chained)
+
+    @cached_property
+    def prologue(self) -> list[Reduce]:
+        """The reductions in a matmul's operand. A nest that has any is a chain."""
+        links = (reduce for reduce in self.reduces if isinstance(reduce.reducer, Chained))
+        return find((value for link in links for value in link.state), Reduce)
+
+    @cached_property
+    def inner(self) -> list[Matmul]:
+        """The matmuls among those, such as the one that gives attention its scores."""
+        return _matmuls(self.prologue)
 
     @cached_property
     def epilogue(self) -> list[Node]:
@@ -112,7 +128,10 @@ class Nest(Node):
     @cached_property
     def shared(self) -> frozenset[Axis]:
         """Axes along which a reduction's result is broadcast. One program must cover each, or repeat the work."""
-        return frozenset().union(*(self.contexts[r] - r.free for r in self.epilogue if isinstance(r, Reduce)))
+        axes = frozenset().union(*(self.contexts[r] - r.free for r in self.epilogue if isinstance(r, Reduce)))
+        if self.prologue:  # a chain may walk what it sums over twice, but no more of its tile
+            return axes.union(*(reduce.axes for reduce in self.prologue)) & self.matmuls[0].reduce.free
+        return axes
 
     @cached_property
     def held(self) -> frozenset[Axis]:
@@ -157,6 +176,21 @@ class Nest(Node):
 
     def substituted(self, axes: Mapping[Axis, Index]) -> Nest:
         return rewrite(self, axes.get)
+
+
+@dataclass(frozen=True, eq=False)
+class Spanned(Nest):
+    """A chain whose reductions gain nothing from the terms before `first`, or from `stop` on."""
+
+    first: Load
+    stop: Load
+
+    @property
+    def children(self) -> tuple[Node, ...]:
+        return *self.stores, self.first, self.stop
+
+    def rebuilt(self, new: Callable[[Any], Any]) -> Node:
+        return Spanned(tuple(map(new, self.stores)), new(self.first), new(self.stop))
 
 
 @dataclass(frozen=True)
@@ -220,6 +254,10 @@ class Axes:
 
 def volume(axes: Iterable[Axis]) -> Index:
     return product(axis.extent for axis in axes)
+
+
+def _matmuls(reduces: Iterable[Reduce]) -> list[Matmul]:
+    return [matmul for reduce in reduces if (matmul := Matmul.of(reduce))]
 
 
 def _is(node: Node, name: str) -> bool:

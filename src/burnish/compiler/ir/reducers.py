@@ -62,6 +62,11 @@ class Contraction(Plain):
 
 
 @dataclass(frozen=True)
+class Chained(Contraction):
+    """One whose first factor may be computed, tile by tile, from another and from reductions of that."""
+
+
+@dataclass(frozen=True)
 class Extreme(Reducer):
     """State: the greatest or least value, and the first position that holds it. NaN beats every number."""
 

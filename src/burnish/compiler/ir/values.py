@@ -253,6 +253,17 @@ class Scan(Reduce):
         return self.axes.union(*(value.free for value in self.state))
 
 
+class Relative(Reduce):
+    """At each point, `exp(score - peak)`, where the peak is over `axes`. It is only ever a factor of sums over them.
+
+    So a loop may take the peak of the tiles so far, and rescale those sums whenever that rises.
+    """
+
+    @cached_property
+    def free(self) -> frozenset[Axis]:
+        return self.axes | self.state[0].free
+
+
 @dataclass(frozen=True, eq=False)
 class Part(Value):
     """One member of a reduction's final state."""

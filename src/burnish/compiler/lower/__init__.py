@@ -5,6 +5,7 @@ from __future__ import annotations
 import warnings
 from collections import Counter
 from collections.abc import Collection, Iterator
+from itertools import takewhile
 from typing import Any
 
 from burnish.compiler.ir.index import Index, Variable
@@ -90,7 +91,10 @@ def _inputs(plan: Plan, names: Collection[str], device: Device) -> dict[str, Any
 
 
 def _lower_call(call: Call, plan: Plan, values: dict[str, Any], lowering: Lowering) -> dict[str, Tensor]:
-    results = [buffer_of(plan, name) for name in call.writes]
+    results = [
+        buffer_of(plan, name) for name in takewhile(plan.specs.__contains__, call.writes)
+    ]  # the rest are no tensors
+    require(results)
     site = Site(lowering, tuple(result.shape for result in results), tuple(result.dtype for result in results))
     require(site.dtype in COMPUTED_AS)
     args, kwargs = map_refs((call.args, call.kwargs), lambda ref: values[ref.name])

@@ -10,13 +10,13 @@ import torch
 
 from burnish.compiler.ir.index import Index
 from burnish.compiler.ir.node import find
-from burnish.compiler.ir.reducers import SUM, Contraction, Reducer
+from burnish.compiler.ir.reducers import SUM, Chained, Contraction, Reducer
 from burnish.compiler.ir.values import FLOAT, Fallback, Load, Lookup, Value, narrow, op, where
 from burnish.compiler.lower.halves import product_of_halves
 from burnish.compiler.lower.movement import read_padded
 from burnish.compiler.lower.narrowing import to_tf32
 from burnish.compiler.lower.operands import aligned, in_shares, innermost, is_transposed
-from burnish.compiler.lower.site import ONE, ZERO, Lowering, Point, Rules, Site, Tensor, reduced, require
+from burnish.compiler.lower.site import ONE, ZERO, Lowering, Point, Rules, Shape, Site, Tensor, reduced, require
 from burnish.core.device import Device
 
 RULES = Rules()
@@ -50,7 +50,6 @@ def addmm(
 ) -> Tensor:
     require(site.dtype.is_floating_point and a.dtype == b.dtype == site.dtype and out_dtype is None and alpha != 0)
     lowering, b = site.lowering, b.transposed()
-    lowering.matmuls.append((a, b))
     product = _product(lowering, a, b)
     at = lowering.axes.over(site.shape)
     value = product(at) * alpha
@@ -59,7 +58,12 @@ def addmm(
     return lowering.add((lowering.temporary("product", site.shape, site.dtype), at, value))[0]
 
 
+def stored_product(lowering: Lowering, a: Tensor, b: Tensor, shape: Shape, dtype: torch.dtype) -> Tensor:
+    return lowering.store(Tensor(shape, dtype, _product(lowering, a, b)), lowering.temporary("product", shape, dtype))
+
+
 def _product(lowering: Lowering, a: Tensor, b: Tensor) -> Product:
+    lowering.matmuls.append((a, b))
     way, shares = lowering.recipe.way, lowering.recipe.count
     if way == "packed" and a.shape[-2] is ONE and _is_matrix(b):
         return _packed(lowering, a, b)  # the microkernel streams packed weights faster than a reduction reads them
@@ -131,6 +135,35 @@ def _parts(lowering: Lowering, a: Tensor, b: Tensor) -> Product:
     return product
 
 
+def _chained(lowering: Lowering, a: Tensor, b: Tensor) -> Product:
+    """For two matmuls that are to share a kernel. `a` is made ready as it is computed, and `b` beforehand."""
+    if lowering.follows_a_product(b) and not lowering.follows_a_product(a):
+        transposed = _chained(lowering, b, a)
+        return lambda at: transposed((*at[:-2], at[-1], at[-2]))
+    a = prologue(lowering, a)
+    if lowering.device.kind == "cpu":
+        return _contracted(lowering, a, panels(lowering, b), Chained("add", FLOAT))
+    if a.dtype != FLOAT:
+        return _contracted(lowering, a, _operand(lowering, b), Chained("add", a.dtype))
+    if lowering.precision.bf16:
+        b = lowering.copy("bfloat16", b, torch.bfloat16, innermost(b))
+        return _contracted(lowering, a, b, Chained("add", torch.bfloat16))
+    names = ["tf32"] if lowering.precision.tf32_matmul else ["high_part", "low_part"]
+    at = lowering.axes.over((padded := aligned(b)).shape)
+    copies = lowering.add(*((lowering.temporary(n, padded.shape, FLOAT), at, op(n, padded[at])) for n in names))
+    lowering.keep_last_apart()
+
+    def product(at: Point) -> Value:
+        (depth,) = lowering.axes.over(a.shape[-1:])
+        left = [op(name, a[(*at[:-1], depth)]) for name in names]
+        right = [copy[(*at[:-2], at[-1], depth)] for copy in copies]
+        term = left[0] * right[0]
+        term = left[1] * right[0] + left[0] * right[1] + term if len(names) > 1 else term
+        return reduced(Chained("add", FLOAT, is_tf32=True), [depth], term)
+
+    return product
+
+
 def _in_shares(lowering: Lowering, a: Tensor, b: Tensor, way: Way, count: int) -> Product:
     """A matmul for each share of the depth, with its own scales and its own check, and then their sum."""
     a, b = in_shares(_operand(lowering, a), count), in_shares(_operand(lowering, b), count)
@@ -147,6 +180,7 @@ WAYS: dict[str, Way] = {
     "halves": _halves,
     "parts": _parts,
     "bfloat16": _bfloat16,
+    "chained": _chained,
 }
 
 

@@ -8,6 +8,7 @@ which needed it, and their tiles are computed again in TF32. A poor scale can co
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 
 import torch
 
@@ -26,6 +27,20 @@ def to_tf32(value: Value) -> Value:
     """Rounded, since a matrix unit would cut the bits off, and so bias every sum."""
     rounded = op("bitcast", (op("bitcast", value) + 0x1000) & -0x2000)
     return where(abs(value) < 2.0**127, rounded, value)
+
+
+def _high_part(value: Value) -> Value:
+    """An infinity goes whole into the low part, which meets only high parts: no zero of a low part turns it to NaN."""
+    rounded = op("bitcast", (op("bitcast", value) + 0x1000) & -0x2000)
+    return where(abs(value) < 2.0**127 * 1.999, rounded, 0)
+
+
+# Operations that stand for their bit tricks until they are printed, so that rules can see that they only round.
+ROUNDINGS: dict[str, Callable[[Value], Value]] = {
+    "tf32": to_tf32,
+    "high_part": _high_part,
+    "low_part": lambda value: value - _high_part(value),
+}
 
 
 def to_half(value: Value, unscale: Value) -> Value:

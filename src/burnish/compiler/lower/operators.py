@@ -10,7 +10,17 @@ import torch
 from burnish.compiler.internals import TorchDispatchMode, decomposition_table, tree_leaves, tree_map
 from burnish.compiler.ir.index import Index
 from burnish.compiler.ir.values import COMPUTED_AS
-from burnish.compiler.lower import convolution, elementwise, matmul, movement, pools, reductions, resampling, scans
+from burnish.compiler.lower import (
+    attention,
+    convolution,
+    elementwise,
+    matmul,
+    movement,
+    pools,
+    reductions,
+    resampling,
+    scans,
+)
 from burnish.compiler.lower.site import Site, Tensor, Unsupported, require
 
 RULES = (
@@ -22,6 +32,7 @@ RULES = (
     | pools.RULES
     | resampling.RULES
     | scans.RULES
+    | attention.RULES
 )
 
 # A decomposition longer than this is an algorithm, and the library's own kernel for it will be better.
@@ -30,9 +41,12 @@ LONGEST_DECOMPOSITION = 40
 
 def lower_operator(site: Site, operator: Any, args: Any, kwargs: Any, within: tuple[Any, ...] = ()) -> list[Tensor]:
     """The leading results of a call. `within` holds the operators whose decompositions led here."""
-    require(not operator._schema.is_mutable and torch.Tag.nondeterministic_seeded not in operator.tags)
-    require(not any(isinstance(leaf, complex) for leaf in tree_leaves((args, kwargs))))
     name = str(operator.overloadpacket)
+    may_draw = (
+        torch.Tag.nondeterministic_seeded in operator.tags and name not in attention.RULES
+    )  # those refuse dropout
+    require(not operator._schema.is_mutable and not may_draw)
+    require(not any(isinstance(leaf, complex) for leaf in tree_leaves((args, kwargs))))
     if rule := RULES.get(name):
         with suppress(Unsupported):
             results = rule(site, *args, **kwargs)

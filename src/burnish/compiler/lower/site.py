@@ -109,6 +109,13 @@ class Lowering:
         """How many matmuls and convolutions there have been."""
         return len(self.matmuls) + len(self.convolutions)
 
+    def follows_a_product(self, x: Tensor) -> bool:
+        derived: set[Buffer] = set()
+        for nest in self.nests:
+            if nest.matmuls or derived.intersection(nest.reads):
+                derived.update(nest.writes)
+        return any(load.buffer in derived for load in find([x[x.anywhere]], Load))
+
     def temporary(self, label: str, shape: Sequence[Index], dtype: torch.dtype, last: Collection[int] = ()) -> Buffer:
         """The dimensions in `last` lie innermost in its memory."""
         self._temporaries += 1

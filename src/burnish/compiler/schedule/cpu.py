@@ -44,6 +44,14 @@ class Cpu(Model):
     def _for_matmul(self, nest: Nest) -> Schedule:
         return self._best_matmul(nest, LINE_OVERHEAD)
 
+    def _for_chain(self, nest: Nest) -> Schedule:
+        """A tile of the inner product stays near the core, and all of the other operands pass by it."""
+        outer = nest.matmuls[0]
+        schedule = Schedule(96, volume(outer.columns).high, 256, split=int(bool(nest.splittable - {outer.depth})))
+        while schedule.rows > 24 and programs(self.tilings(nest, schedule)) < 4 * self.device.cores:
+            schedule = scaled(schedule, rows=0.5)
+        return self._split_to_fill(nest, schedule, self.device.cores)
+
     def _matmul_options(self, nest: Nest) -> Iterator[Schedule]:
         split = int(bool(nest.splittable - {nest.matmuls[0].depth}))
         for rows in (128, 64, 32, 12, 6):

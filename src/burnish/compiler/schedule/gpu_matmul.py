@@ -37,7 +37,7 @@ class GpuMatmuls(Model):
     def _shared_bytes(self, nest: Nest, schedule: Schedule) -> int:
         tilings, bands = self.tilings(nest, schedule), Bands.of(nest)
         rows, columns, depth = (elements(tilings, band) for band in (bands.rows, bands.columns, bands.depth))
-        staged = schedule.stages * (rows + columns) * depth * _operand_bytes(nest.matmuls[0])
+        staged = schedule.stages * (rows + columns) * depth * operand_bytes(nest.matmuls[0])
         return staged + 4 * rows * columns * schedule.is_flattened  # the sums pass through on their way out
 
     def _for_matmul(self, nest: Nest) -> Schedule:
@@ -68,7 +68,7 @@ class GpuMatmuls(Model):
     def _for_writing(self, nest: Nest, schedule: Schedule) -> Schedule:
         """With little depth the stores are all that counts: many small programs at once, which write whole rows."""
         matmul = nest.matmuls[0]
-        second = volume(matmul.columns | {matmul.depth}).typical * _operand_bytes(matmul)
+        second = volume(matmul.columns | {matmul.depth}).typical * operand_bytes(matmul)
         group = 1 if 4 * second <= self.device.cache_bytes else schedule.group
         columns = min(schedule.columns, 128 // len(nest.matmuls))  # an exact fallback takes as many registers again
         return replace(schedule, rows=min(schedule.rows, 64), columns=columns, warps=4, group=group)
@@ -82,7 +82,7 @@ class GpuMatmuls(Model):
         on_tensor_cores = matmul.operands.itemsize == 2 or matmul.is_tf32
         sides = (256, 128, 64, 32, 16) if on_tensor_cores else (64, 32, 16)
         split = int(bool(nest.splittable - {matmul.depth}))
-        depth = 64 if on_tensor_cores and _operand_bytes(matmul) <= 4 else 32
+        depth = 64 if on_tensor_cores and operand_bytes(matmul) <= 4 else 32
         for rows in sides[-4:]:
             for columns in sides:
                 option = Schedule(rows, columns, depth, split, group=8, stages=4)
@@ -113,6 +113,6 @@ def _runs_along(operand: Value, axis: Axis) -> bool:
     return any(step(load.offset, axis) == 1 for load in find([operand], Load))
 
 
-def _operand_bytes(matmul: Matmul) -> int:
+def operand_bytes(matmul: Matmul) -> int:
     """Of one element of one side, in all its parts."""
     return len({left for left, _ in matmul.products}) * matmul.operands.itemsize

@@ -20,6 +20,8 @@ HOPELESSLY_UNCACHED = 8  # times the cache; a second pass over rows so long find
 WIDEST_ROW = 256  # that an epilogue reduces and then uses again, all in one tile
 LONGEST_SHARE = 4096  # the results of a matmul that one program may have to compute in turn
 MOST_REPEATED_LINES = 256  # a prologue is done again for each tile of the other side, so that side must be narrow
+SHORTEST_SKIPPED = 384  # terms of a chain; fewer are too few tiles for many to be hidden
+MASK_USES = 4  # of each element of a mask, by heads or in a batch, from which one more pass over it is little
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,8 @@ class Model:
     terms_for_a_store: ClassVar[int] = 0  # the multiply-adds that take as long as to store a float and load it again
 
     def default(self, nest: Nest) -> Schedule:
+        if nest.prologue:
+            return self._for_chain(nest)
         return self._for_matmul(nest) if nest.matmuls else self._for_loops(nest)
 
     def neighbours(self, nest: Nest, schedule: Schedule) -> list[Schedule]:
@@ -48,6 +52,11 @@ class Model:
         for kernel in kernels:
             if not (self._has_room_for_epilogue(kernel) if kernel.matmuls else volume(kernel.held).high <= WIDEST_ROW):
                 return None
+        if links := [kernel for kernel in kernels if kernel.is_link]:
+            if below or producer.matmuls:  # it lies on the way from one matmul to the other
+                return True
+            if producer.reduces and any(_feeds(producer, link.matmuls[0]) for link in links):
+                return None
         if below and producer.reduces and self._is_costly_to_store(below) and not all(map(_suits_a_tile, kernels)):
             return False
         return all(self._pays(producer, kernel) for kernel in kernels)
@@ -55,6 +64,12 @@ class Model:
     def repeats(self, producer: Nest, readers: int) -> bool:
         terms = volume(producer.matmuls[0].reduce.axes).typical
         return self._is_costly_to_store(producer) and terms * (readers - 1) <= self.terms_for_a_store
+
+    def skips(self, finder: Nest, chain: Nest) -> bool:
+        outer = chain.matmuls[0]
+        points = volume(outer.reduce.free - outer.columns | outer.reduce.axes).typical
+        is_cheap = not finder.reads or MASK_USES * volume(finder.axes).typical <= points
+        return is_cheap and outer.depth.extent.typical >= SHORTEST_SKIPPED
 
     def has_meeting(self, nest: Nest, schedule: Schedule) -> bool:
         """Whether programs share its rows, and wait for each other's partial states."""
@@ -73,6 +88,9 @@ class Model:
     def _for_matmul(self, nest: Nest) -> Schedule:
         raise NotImplementedError
 
+    def _for_chain(self, nest: Nest) -> Schedule:
+        raise NotImplementedError
+
     def _for_loops(self, nest: Nest) -> Schedule:
         raise NotImplementedError
 
@@ -85,6 +103,8 @@ class Model:
     def _has_room_for_epilogue(self, nest: Nest) -> bool:
         bands = Bands.of(nest)
         in_tile = nest.shared <= {*bands.rows, *bands.columns}
+        if nest.prologue:
+            return in_tile and self.fits(nest, self._for_chain(nest))
         return in_tile and any(self.fits(nest, option) for option in self._matmul_options(nest))
 
     def _is_costly_to_store(self, product: Nest) -> bool:
@@ -95,7 +115,8 @@ class Model:
 
     def _pays(self, producer: Nest, kernel: Nest) -> bool:
         if kernel.matmuls:
-            return bool(producer.reduces) or _is_cheap_to_repeat(producer, kernel.matmuls[0])
+            repeating = (_is_cheap_to_repeat(producer, matmul) for matmul in kernel.inner or kernel.matmuls[:1])
+            return bool(producer.reduces) or all(repeating)
         if not producer.reduces or volume(kernel.axes).typical <= SMALL_KERNEL:
             return True
         rows_in_flight = 4 * volume(kernel.shared).typical * self.device.cores
@@ -142,9 +163,14 @@ def _suits_a_tile(kernel: Nest) -> bool:
     return volume(kernel.shared).typical <= WIDEST_ROW and volume(alone).typical <= LONGEST_SHARE
 
 
+def _feeds(producer: Nest, matmul: Matmul) -> bool:
+    """Whether it has become part of an operand."""
+    return any(load.buffer in producer.reads for load in find([matmul.reduce], Load))
+
+
 def _is_cheap_to_repeat(producer: Nest, matmul: Matmul) -> bool:
-    if not any(load.buffer in producer.reads for load in find([matmul.reduce], Load)):
-        return True  # it is no operand
+    if not _feeds(producer, matmul):
+        return True
     products = volume(matmul.reduce.free | matmul.reduce.axes).typical
     return products // volume(producer.free).typical <= MOST_REPEATED_LINES and not find([producer], Division)
 

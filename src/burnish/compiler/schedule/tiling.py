@@ -17,6 +17,7 @@ LANES_IN_A_WARP = 32
 SMALLEST_DOT = 16  # on each side of a GPU's matmul tile
 FULL_WIDTH = 128  # and the side at which its matrix unit is kept busy
 LONGEST_WINDOW = 9
+WIDEST_LINK = 256  # of a chain: the inner matmul's depth and the outer one's columns, up to which one tile holds them
 FEWEST_WINDOWS = 8  # along one side of a tile; with fewer, threads would have to trade the members of each
 
 
@@ -115,16 +116,29 @@ def tilings_of(nest: Nest, schedule: Schedule, device: Device) -> Tilings:
     whole = nest.held
     for name in ("rows", "columns", "depth"):
         band, elements = getattr(bands, name), getattr(schedule, name)
+        band = tuple(axis for axis in band if name != "rows" or _is_inner_side(nest, axis))
         if device.kind == "cuda" and nest.matmuls:
             tiles |= _side(nest, band, elements)
         elif device.kind == "cuda":
             tiles |= _in_powers_of_two(band, elements, whole)
         elif nest.matmuls:
-            tiles |= evenly(band, elements, whole, panel_width(device) if name == "columns" else 1)
+            has_panels = name == "columns" or any(set(band) & inner.columns for inner in nest.inner)
+            tiles |= evenly(band, elements, whole, panel_width(device) if has_panels else 1)
         else:
             tiles |= _in_vectors(band, elements, whole, device.lanes if nest.axes[-1:] == list(band[-1:]) else 1)
     tiles |= {exact.depth: SMALLEST_DOT for exact in nest.matmuls[1:]}
+    for inner in nest.inner:  # whole, so that the operand which the rows own is read once
+        length = inner.depth.extent.high
+        tile = max(SMALLEST_DOT, power_of_two_above(length)) if device.kind == "cuda" else length
+        tiles[inner.depth] = tile if length <= WIDEST_LINK else WIDEST_LINK // 4
     return divided(nest, tiles, schedule.split)
+
+
+def _is_inner_side(nest: Nest, axis: Axis) -> bool:
+    """Whether a chain's tile may be wide along one of its rows' axes: it must be on the side opposite the depth."""
+    depth = nest.matmuls[0].depth if nest.inner else None
+    sides = ((inner.rows if depth in inner.columns else inner.columns) for inner in nest.inner)
+    return all(axis in side for side in sides)
 
 
 def divided(nest: Nest, tiles: dict[Axis, int], trips: int) -> Tilings:

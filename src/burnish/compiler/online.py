@@ -1,0 +1,110 @@
+"""Lets sums run in the same loop as the reductions that their terms depend on. This is what makes attention one pass.
+
+A factor that is the same for all terms is applied after the sum. And `exp(score - m)`, where `m` waits for the peak of
+the scores, is such a factor times a `Relative`, which the loop can keep up to date.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+
+from burnish.compiler.ir.index import Axis
+from burnish.compiler.ir.nest import Nest
+from burnish.compiler.ir.node import Node, find, rewrite, walk
+from burnish.compiler.ir.reducers import MAX, SUM, Contraction, OnlineSoftmax, Plain
+from burnish.compiler.ir.values import FLOAT, Const, Op, Part, Reduce, Relative, Value, const, op, where
+from burnish.compiler.lower.narrowing import ROUNDINGS
+
+ONE = const(1, FLOAT)
+
+
+@dataclass(frozen=True)
+class _Term:
+    inside: Value
+    after: tuple[tuple[str, Value], ...] = ()  # operations on the sum, each with its other operand
+
+    def finished(self, total: Value) -> Value:
+        for name, other in self.after:
+            total = where(other, total, 0) if name == "where" else op(name, total, other)
+        return total
+
+
+def in_one_pass(nest: Nest) -> Nest:
+    """A sum that no rule fits stays as it is, and takes a pass of its own."""
+    axes = nest.matmuls[0].reduce.axes
+
+    def online(node: Node) -> Node | None:
+        if not isinstance(node, Part) or node.reduce.axes != axes or isinstance(node.reduce, Relative):
+            return None
+        reducer, (term, *counts) = node.reduce.reducer, node.reduce.state
+        if isinstance(reducer, OnlineSoftmax):
+            total = Reduce(SUM, axes, (_relative(term, axes) * counts[0],))
+            return total.parts[0] if node.number else _peak(term, axes)
+        is_sum = isinstance(reducer, Plain) and reducer.operation == "add"
+        if not is_sum or not (factored := _factored(term, axes)):
+            return None
+        is_half = isinstance(reducer, Contraction) and reducer.operands == torch.float16
+        if is_half and not _relatives(factored.inside):  # unscaled, its terms could leave float16's range
+            return None
+        return factored.finished(Reduce(reducer, axes, (factored.inside,)).parts[0])
+
+    return rewrite(nest, online)
+
+
+def _factored(term: Value, axes: frozenset[Axis]) -> _Term | None:
+    """With nothing inside that waits for the end of the loop, and with at most one `Relative` in each product."""
+    if not _waits(term, axes):
+        return _Term(term)
+    if not term.free & axes:
+        return _Term(ONE, (("mul", term),))
+    match term:
+        case Op("exp" | "fast_exp", (exponent,)):
+            return _exponential(exponent, axes)
+        case Op("mul" | "add" as name, (left, right)) if (a := _factored(left, axes)) and (b := _factored(right, axes)):
+            relatives = _relatives(a.inside), _relatives(b.inside)
+            if name == "mul" and not all(relatives):
+                return _Term(a.inside * b.inside, a.after + b.after)
+            if name == "add" and a.after == b.after and relatives[0] == relatives[1]:
+                return _Term(a.inside + b.inside, a.after)
+        case Op("div" | "quotient" as name, (x, by)) if not by.free & axes and (a := _factored(x, axes)):
+            return _Term(a.inside, (*a.after, (name, by)))
+        case Op("where", (keep, x, Const(0))) if not keep.free & axes and (a := _factored(x, axes)):
+            return _Term(a.inside, (*a.after, ("where", keep)))
+        case Op("where", (drop, Const(0), x)):
+            return _factored(where(~drop, x, 0), axes)
+        case Op(name, (x,)) if (name in ROUNDINGS or name == "narrow") and (a := _factored(x, axes)):
+            if name != "narrow" or _relatives(a.inside):  # rounding to so many bits does not mind a scale
+                return _Term(term.rebuilt(lambda _: a.inside), a.after)  # type: ignore[arg-type]
+    return None
+
+
+def _exponential(exponent: Value, axes: frozenset[Axis]) -> _Term | None:
+    score: Value = exponent
+    shifts: list[Value] = []
+    while isinstance(score, Op) and score.name == "sub" and _waits(score, axes) and not score.args[1].free & axes:
+        shifts.insert(0, score.args[1])
+        score = score.args[0]
+    if _waits(score, axes) or (peak := _peak(score, axes)) not in walk(shifts):
+        return None
+    rest = base = OnlineSoftmax.shift(peak)
+    for shift in shifts:
+        rest = rest - shift
+    return _Term(_relative(score, axes), () if shifts == [base] else (("mul", op("exp", rest)),))
+
+
+def _waits(value: Value, axes: frozenset[Axis]) -> bool:
+    return any(reduce.axes == axes and not isinstance(reduce, Relative) for reduce in find([value], Reduce))
+
+
+def _relatives(value: Value) -> set[Relative]:
+    return set(find([value], Relative))
+
+
+def _relative(score: Value, axes: frozenset[Axis]) -> Value:
+    return Relative(MAX, axes, (score,)).parts[0]
+
+
+def _peak(score: Value, axes: frozenset[Axis]) -> Value:
+    return Reduce(MAX, axes, (score,)).parts[0]

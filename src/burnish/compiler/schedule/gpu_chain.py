@@ -1,0 +1,52 @@
+"""Schedules for a GPU's chains. `depth` is the tile of the inner matmul's columns, which the outer one sums over."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from burnish.compiler.ir.nest import Nest, volume
+from burnish.compiler.schedule.gpu_matmul import GpuMatmuls, operand_bytes
+from burnish.compiler.schedule.model import scaled
+from burnish.compiler.schedule.tiling import LANES_IN_A_WARP, Schedule, elements, power_of_two_above, programs
+
+MOST_SUMS = 192  # of both matmuls, in one thread's registers
+WARPGROUP_ROWS = 64
+
+
+class GpuChains(GpuMatmuls):
+    def _for_chain(self, nest: Nest) -> Schedule:
+        """The largest tile that fits and leaves no multiprocessor idle, or else the least that a warp group takes."""
+        options = [option for option in self._chain_options(nest) if self._chain_fits(nest, option)]
+        busy = (option for option in options if programs(self.tilings(nest, option)) >= self.device.cores)
+        small = (option for option in options if option.rows <= WARPGROUP_ROWS)
+        best = next(busy, None) or next(small, Schedule(16, 16, 16))
+        return best if best.rows >= WARPGROUP_ROWS or not options else options[0]
+
+    def _chain_options(self, nest: Nest) -> Iterator[Schedule]:
+        outer = nest.matmuls[0]
+        columns, split = power_of_two_above(volume(outer.columns).high), int(bool(nest.splittable - {outer.depth}))
+        for rows in (128, 64, 32):
+            for depth, stages in ((64, 3), (64, 2), (32, 3), (32, 2)) if rows > 32 else ((32, 2), (16, 1)):
+                option = Schedule(rows, min(columns, 256), depth, split, stages=stages)
+                is_tall = elements(self.tilings(nest, option), outer.rows) > WARPGROUP_ROWS
+                yield replace(option, warps=8 if is_tall else 4)
+
+    def _chain_fits(self, nest: Nest, schedule: Schedule) -> bool:
+        outer, tilings = nest.matmuls[0], self.tilings(nest, schedule)
+        rows, columns, depth = (elements(tilings, band) for band in (outer.rows, outer.columns, [outer.depth]))
+        width = sum(tilings[inner.depth].tile for inner in nest.inner)
+        sums = rows * (columns + depth) * min(len(outer.products), 2)
+        staged = (rows * width + schedule.stages * depth * (width + columns)) * operand_bytes(outer)
+        is_plain = not (schedule.unroll or schedule.swap or schedule.tma or schedule.overlap) and schedule.warps <= 8
+        return is_plain and sums <= MOST_SUMS * schedule.warps * LANES_IN_A_WARP and staged <= self.device.local_bytes
+
+    def _chain_moves(self, nest: Nest, schedule: Schedule) -> Iterator[Schedule]:
+        yield scaled(schedule, depth=2)
+        yield scaled(schedule, rows=0.5, warps=0.5)
+        yield scaled(schedule, warps=0.5)
+        yield from (replace(schedule, stages=schedule.stages + more) for more in (-1, 1))
+        yield scaled(schedule, rows=2, warps=2)
+        yield from (scaled(schedule, **{knob: 0.5}) for knob in ("depth", "rows", "columns", "split"))
+        yield from (scaled(schedule, **{knob: 2}) for knob in ("rows", "warps", "split"))
+        yield self._split_to_fill(nest, schedule, 2 * self.device.cores)

@@ -1,0 +1,126 @@
+"""Finds the terms of a chain that its masks hide, so that its loop can leave out whole tiles of them.
+
+A small kernel stores, for each row, where the terms that count begin and end. It takes any mask: one of positions,
+one of data, or both. If that reads no input, a frozen plan runs it once.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+
+from burnish.compiler.ir.index import Axis, Index, dense_strides, flatten
+from burnish.compiler.ir.nest import Nest, Spanned, Store
+from burnish.compiler.ir.node import find
+from burnish.compiler.ir.reducers import MAX, MIN, SUM, Contraction, OnlineSoftmax
+from burnish.compiler.ir.values import (
+    BOOL,
+    EVERYWHERE,
+    INT,
+    Buffer,
+    Const,
+    Load,
+    Op,
+    Reduce,
+    Value,
+    position,
+    where,
+)
+from burnish.compiler.lower.narrowing import ROUNDINGS
+
+SHORTEST = 129  # terms; fewer are a tile or two
+
+Test = Value | bool
+
+
+def with_spans(chain: Nest) -> tuple[Nest, Spanned] | None:
+    """The kernel that finds the spans, and the chain that reads them. None if nothing is known to be hidden."""
+    matmul = chain.matmuls[0]
+    depth = matmul.depth
+    if len(matmul.reduce.axes) > 1 or not SHORTEST <= depth.extent.high < 2**31:
+        return None
+    hidden = _all(_adds_nothing(reduce, matmul.columns) for reduce in chain.reduces if depth in reduce.axes)
+    if isinstance(hidden, bool) or depth not in hidden.free:
+        return None
+    rows = sorted(hidden.free - {depth})
+    shape = tuple(axis.extent for axis in rows)
+    offset, place = flatten(list(map(Index.of, rows)), shape), position(Index.of(depth), INT)
+    ends = {
+        "first": (MIN, where(hidden, position(depth.extent, INT), place)),
+        "stop": (MAX, where(hidden, 0, place + 1)),
+    }
+    stores = tuple(
+        Store(
+            Buffer(f"{chain.name}_{label}", shape, dense_strides(shape), INT),
+            offset,
+            Reduce(reducer, frozenset([depth]), (term,)).parts[0],
+            None,
+            EVERYWHERE,
+        )
+        for label, (reducer, term) in ends.items()
+    )
+    return Nest(stores), Spanned(chain.stores, *(Load(store.buffer, offset, EVERYWHERE) for store in stores))
+
+
+def _adds_nothing(reduce: Reduce, columns: frozenset[Axis]) -> Test:
+    if reduce.reducer == SUM or isinstance(reduce.reducer, Contraction):
+        return _equals(reduce.state[0], 0, columns)
+    is_peak = reduce.reducer == MAX or isinstance(reduce.reducer, OnlineSoftmax)
+    return is_peak and _equals(reduce.state[0], -math.inf, columns)
+
+
+def _equals(value: Value, nothing: float, columns: frozenset[Axis]) -> Test:
+    """A test, with no reduction in it, under which the value is `nothing`: zero or minus infinity.
+
+    It takes all else to be finite. A NaN that would reach a result only through a hidden term may be left out.
+    """
+
+    def again(x: Value, other: float = nothing) -> Test:
+        return _equals(x, other, columns)
+
+    match value:
+        case Const(number):
+            return number == nothing
+        case Load() if not value.free & columns and (nothing == 0 or value.dtype.is_floating_point):
+            return ~value if value.dtype == BOOL else value.eq(nothing)
+        case Op("where", (choice, a, b)):
+            if find([choice], Reduce) or choice.free & columns:
+                return _all([again(a), again(b)])
+            return _any([_all([choice, again(a)]), _all([~choice, again(b)])])
+        case Op("cast", (x,)) if x.dtype == BOOL and not find([x], Reduce) and not x.free & columns:
+            return nothing == 0 and ~x
+        case Op(name, (x,)) if name in ROUNDINGS or name == "narrow":
+            return again(x)
+        case Op("add", both):
+            return (_any if nothing else _all)(map(again, both))
+        case Op("sub", (x, _)) if nothing:
+            return again(x)
+        case Op("mul" | "div" | "quotient", (x, Const(by))) if 0 < by < math.inf:
+            return again(x)
+        case Op("mul", both) if not nothing:
+            return _any(map(again, both))
+        case Op("div" | "quotient", (x, _)) if not nothing:
+            return again(x)
+        case Op("exp" | "fast_exp", (x,)) if not nothing:
+            return again(x, -math.inf)
+        case Op("max", (x, Const(0))) | Op("max", (Const(0), x)) if not nothing:
+            return _any([again(x), again(x, -math.inf)])
+    return False
+
+
+def _all(tests: Iterable[Test]) -> Test:
+    return _joined(tests, decisive=False)
+
+
+def _any(tests: Iterable[Test]) -> Test:
+    return _joined(tests, decisive=True)
+
+
+def _joined(tests: Iterable[Test], decisive: bool) -> Test:
+    result: Test = not decisive
+    for test in dict.fromkeys(tests):
+        if test is decisive:
+            return decisive
+        if isinstance(test, Value):
+            result = test if isinstance(result, bool) else result | test if decisive else result & test
+    return result

@@ -1,0 +1,204 @@
+import math
+from dataclasses import replace
+
+import pytest
+import torch
+import torch.nn.functional as F
+from compiling import TARGETS, assert_like_eager, check, device_of, left_to_pytorch, placed, problems, run, traced
+
+from burnish.compiler import Compiler, assemble
+from burnish.compiler.compile import Settings, compile_problem
+from burnish.compiler.schedule import model_of
+from burnish.compiler.tiles import Dot, Loop, statements
+
+ROWS, KEYS = 70, 300
+
+
+def operands(rows=ROWS, keys=KEYS, head=24, heads=2, dtype=torch.float32):
+    torch.manual_seed(0)
+    return [torch.randn(1, length, heads, head, dtype=dtype).transpose(1, 2) for length in (rows, keys, keys)]
+
+
+def distance(scores):
+    rows, keys = (torch.arange(size, device=scores.device) for size in scores.shape[-2:])
+    return rows[:, None] - keys
+
+
+def plain(q, k, v):
+    return ((q @ k.mT * 0.2).softmax(-1) @ v).transpose(1, 2).flatten(2)
+
+
+def capped_alibi(q, k, v):
+    scores = 3 * (q @ k.mT / 3).tanh()
+    slopes = 0.5 ** torch.arange(1, 1 + q.shape[1], device=q.device)
+    return (scores - slopes[:, None, None] * distance(scores).abs()).softmax(-1).to(v.dtype) @ v
+
+
+def windowed(q, k, v):
+    scores = q @ k.mT
+    return scores.masked_fill((distance(scores) + 100).abs() > 20, -math.inf).softmax(-1) @ v
+
+
+def softmax_by_hand(q, k, v):
+    scores = q @ k.mT
+    weights = (scores - scores.amax(-1, keepdim=True)).exp()
+    return weights / weights.sum(-1, keepdim=True) @ v
+
+
+def through_logarithms(q, k, v):
+    return (q @ k.mT).log_softmax(-1).exp() @ v
+
+
+def with_logsumexp(q, k, v):
+    scores = q @ k.mT
+    return scores.softmax(-1) @ v + scores.logsumexp(-1, keepdim=True)
+
+
+def causal_relu(q, k, v):
+    scores = q @ k.mT
+    return scores.masked_fill(distance(scores) < 0, -math.inf).relu() @ v
+
+
+def linear(q, k, v):
+    scores = ((F.elu(q) + 1) @ (F.elu(k) + 1).mT).tril()
+    return scores @ v / scores.sum(-1, keepdim=True)
+
+
+def linear_summed_first(q, k, v):
+    scores = (q.abs() @ k.abs().mT).tril()
+    total = scores.sum(-1, keepdim=True)
+    return scores @ v / total
+
+
+def grouped(q, k, v):
+    k, v = (x[:, :1].repeat_interleave(q.shape[1], 1) for x in (k, v))
+    return (q @ k.mT).softmax(-1) @ v
+
+
+def transposed(q, k, v):
+    return v.mT @ (k @ q.mT).softmax(-2)
+
+
+def perceptron(q, k, v):
+    return F.gelu(q[0, 0] @ k[0, 0].T + v[0, 1, :, 0]) @ v[0, 0]
+
+
+def mixture(q, k, v):
+    return (k[0, 0] @ q[0, 0, :12].T).softmax(-1).T @ v[0, 0]
+
+
+def masked_again(q, k, v):
+    scores = q @ k.mT
+    hidden = distance(scores) < 5
+    return scores.masked_fill(hidden, -math.inf).softmax(-1).masked_fill(hidden, 0) @ v
+
+
+def standardized(q, k, v):
+    return F.layer_norm(q @ k.mT, k.shape[-2:-1]) @ v
+
+
+ONE_PASS = [plain, capped_alibi, windowed, softmax_by_hand, through_logarithms, causal_relu, linear]
+ONE_PASS += [linear_summed_first, grouped, transposed, perceptron, mixture]
+TWO_PASSES = [masked_again, standardized]
+
+
+def chain_of(function, tensors, target, **options):
+    """The region with the chain, its default candidate's settings, and its kernel."""
+    _, found = problems(traced(function, tensors, target, **options), target)
+    for problem in found:
+        settings = Settings.from_json(Compiler().propose(problem)[0].settings)
+        for kernel in compile_problem(problem, settings).kernels:
+            if kernel.nest.inner:
+                return problem, settings, kernel
+    pytest.fail("the matmuls were not chained")
+
+
+def dots(kernel):
+    return sum(isinstance(statement, Dot) for statement in statements(kernel.program.body))
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("function", ONE_PASS + TWO_PASSES)
+def test_two_matmuls_and_all_between_them_are_one_kernel(function, target):
+    assert not left_to_pytorch(check(function, operands(), target))
+    assert dots(chain_of(function, placed(operands(), target), target)[2]) == 2 + (function in TWO_PASSES)
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_a_sum_along_the_depth_shares_a_matmuls_loop(target):
+    x, w = torch.randn(40, 200), torch.randn(200, 48)
+    check(lambda x, w: x @ w * x.square().mean(-1, keepdim=True).rsqrt(), [x, w], target)
+    check(lambda x, w: x @ w / w.abs().sum(0), [x, w], target)
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize(("function", "dtype"), [(capped_alibi, torch.bfloat16), (linear, torch.float16)])
+def test_chains_of_narrow_types(function, dtype, target):
+    check(function, operands(dtype=dtype), target)
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("function", [plain, softmax_by_hand, through_logarithms, with_logsumexp])
+def test_infinities_and_nan_reach_the_rows_that_they_reach_in_eager(function, target):
+    query, key, _ = tensors = operands()
+    query.abs_()
+    key[0, 0, :200, 3] = -math.inf  # whole tiles of scores are hidden before the first that counts
+    query[0, 0, 7, 0], query[0, 1, 9, 2], query[0, 1, 11] = math.nan, math.inf, 300.0
+    check(function, tensors, target)
+
+
+def hidden_by_data(q, k, v, keep):
+    return (q @ k.mT).masked_fill(keep == 0, -math.inf).softmax(-1) @ v
+
+
+def hidden_by_bias(q, k, v, keep):
+    return (q @ k.mT + torch.where(keep, 0.0, -math.inf)).softmax(-1) @ v
+
+
+def hidden_by_product(q, k, v, keep):
+    return (q @ k.mT * keep) @ v
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("function", [hidden_by_data, hidden_by_bias, hidden_by_product])
+def test_tiles_that_a_mask_hides_are_left_out(function, target):
+    """A NaN among the hidden values would spoil every sum that it was multiplied into."""
+    query, key, value = operands(keys=1400, heads=4)
+    keep = torch.zeros(ROWS, 1400, dtype=torch.bool)
+    keep[:, 600:700] = torch.rand(ROWS, 100) < 0.5
+    keep[5] = False
+    tensors = placed([query, key, value, keep], target)
+    plan = check(function, tensors, target)
+    (expected,) = run(plan, tensors, target)
+    tensors[2][:, :, :256] = tensors[2][:, :, 1024:] = math.nan
+    torch.testing.assert_close(run(plan, tensors, target)[0], expected, equal_nan=True, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(("function", "is_spanned"), [(windowed, True), (linear, True), (capped_alibi, False)])
+def test_masks_of_positions_bound_the_loop(function, is_spanned):
+    _, _, kernel = chain_of(function, operands(keys=600), "interpreter")
+    assert [bool(each.span) for each in kernel.program.body if isinstance(each, Loop)] == [is_spanned]
+
+
+@pytest.mark.parametrize("target", TARGETS[1:])
+@pytest.mark.parametrize("function", [windowed, mixture])
+def test_every_neighbouring_schedule_of_a_chain_is_right(function, target):
+    tensors = placed(operands(keys=400, heads=1), target)
+    problem, settings, kernel = chain_of(function, tensors, target)
+    plan = traced(function, tensors, target)
+    parts, _ = problems(plan, target)
+    schedules = model_of(device_of(target)).neighbours(kernel.nest, kernel.program.schedule)
+    assert len(schedules) > 3
+    for schedule in schedules:
+        chosen = compile_problem(problem, replace(settings, schedules={kernel.name: schedule})).plan
+        whole = assemble(plan, parts, {problem.reference.key: chosen})
+        assert_like_eager(run(whole, tensors, target), function, tensors)
+
+
+def test_matmuls_stay_apart_if_the_scores_are_needed_or_the_sides_are_wide():
+    def regions(function, tensors):
+        return len(problems(traced(function, tensors, "cpp"), "cpp")[1])
+
+    assert regions(plain, operands()) == 1
+    assert regions(lambda q, k, v: ((shares := (q @ k.mT).softmax(-1)) @ v, shares), operands()) == 2
+    assert regions(plain, operands(head=300)) == 2
