@@ -7,13 +7,14 @@ Products share a region only where they make one kernel, or where a rewrite need
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 
 from burnish.compiler.chains import is_chain, is_narrow
 from burnish.compiler.ir.index import product
-from burnish.compiler.lower import lower_alone
+from burnish.compiler.lower import Lowering, lower_alone
 from burnish.compiler.lower.site import Tensor
 from burnish.compiler.rewrite import CLEARLY_LESS, Rewritten, partners, rewritten
 from burnish.compiler.scalars import with_scalars_on
@@ -107,10 +108,13 @@ def _grown_forwards(plan: Plan, device: Device, lower_matmuls: bool) -> tuple[li
     groups: list[_Group] = []
     views: dict[str, Call] = {}
     writer: dict[str, int] = {}
+    lowerings: dict[str, Lowering | None] = {}  # a model's layers repeat the same calls
     epoch = 0
     for call in plan.steps:
         assert isinstance(call, Call)
-        alone = None if pinned.intersection(call.writes) else lower_alone(call, plan, used, device)
+        if (likeness := _likeness(call, plan, used)) not in lowerings:
+            lowerings[likeness] = lower_alone(call, plan, used, device)
+        alone = None if pinned.intersection(call.writes) else lowerings[likeness]
         if alone is not None and call.is_view:
             views.update(dict.fromkeys(call.writes, call))
             continue
@@ -129,6 +133,13 @@ def _grown_forwards(plan: Plan, device: Device, lower_matmuls: bool) -> tuple[li
             groups.append(new)
         writer.update(dict.fromkeys(call.writes, latest))
     return groups, views
+
+
+def _likeness(call: Call, plan: Plan, used: Collection[str]) -> str:
+    """Equal for calls that differ only in the names of their tensors."""
+    names = {name: f"v{number}" for number, name in enumerate(call.reads + call.writes) if name in plan.specs}
+    renamed = call.renamed(lambda name: names.get(name, name))
+    return repr((renamed, [plan.specs[name] for name in names], [name in used for name in call.writes]))
 
 
 def _addressed_directly(plan: Plan) -> set[str]:
@@ -162,16 +173,26 @@ def _joined_for_rewrites(
 ) -> list[_Group]:
     """Chains and siblings, where a rule clearly saves more on the whole than on its parts."""
 
-    def rewriting(group: _Group, among: list[_Group]) -> Rewritten:
-        outside = needed.union(*(other.sources for other in among if other is not group))
+    owners = {name: group for group in groups for name in group.writes}
+    readers = Counter(name for group in groups for name in group.sources)
+
+    def rewriting(group: _Group, members: Sequence[_Group]) -> Rewritten:
+        inside = Counter(name for member in members for name in member.sources)
+        outside = {name for name in group.writes if name in needed or readers[name] > inside[name]}
         return rewritten(problem_of(_region(plan, group, outside, views).reference))
 
     for products in partners(plan):
-        members = [group for group in groups if group.matmuls and not group.writes.isdisjoint(products)]
-        if merged := _merged(groups, members):
-            whole = rewriting(next(group for group in merged if group not in groups), merged)
-            if whole.joins and whole.work < CLEARLY_LESS * sum(rewriting(member, groups).work for member in members):
+        members = sorted(
+            {owners[name] for name in products if name in owners and owners[name].matmuls}, key=groups.index
+        )
+        if merger := _merged(groups, members):
+            group, merged = merger
+            whole = rewriting(group, members)
+            if whole.joins and whole.work < CLEARLY_LESS * sum(rewriting(member, [member]).work for member in members):
                 groups = merged
+                owners |= dict.fromkeys(group.writes, group)
+                readers.subtract(name for member in members for name in member.sources)
+                readers.update(group.sources)
     return groups
 
 
@@ -214,8 +235,8 @@ def _results(group: _Group) -> int:
     return (product(a.shape[:-1]) * b.shape[-2]).typical
 
 
-def _merged(groups: list[_Group], members: list[_Group]) -> list[_Group] | None:
-    """With these as one, in the place of the last or else of the first. None if something must run between them."""
+def _merged(groups: list[_Group], members: list[_Group]) -> tuple[_Group, list[_Group]] | None:
+    """These as one, and the groups with that in the last one's place or the first's. None if others lie between."""
     if len(members) < 2 or not all(member.lowered and member.epoch == members[0].epoch for member in members):
         return None
     whole = _Group([], True, epoch=members[0].epoch)
@@ -225,20 +246,22 @@ def _merged(groups: list[_Group], members: list[_Group]) -> list[_Group] | None:
     first, last = groups.index(members[0]), groups.index(members[-1])
     between = [group for group in groups[first:last] if group not in members]
     if not any(group.sources & whole.writes for group in between):
-        return [*groups[:first], *between, whole, *groups[last + 1 :]]
+        return whole, [*groups[:first], *between, whole, *groups[last + 1 :]]
     if not any(group.writes & whole.sources for group in between):
-        return [*groups[:first], whole, *between, *groups[last + 1 :]]
+        return whole, [*groups[:first], whole, *between, *groups[last + 1 :]]
     return None
 
 
 def _region(plan: Plan, group: _Group, needed: set[str], views: Mapping[str, Call]) -> Region:
     reads = (name for call in group.calls for name in call.reads)
-    members = {id(call) for call in group.calls + _views_behind(reads, views)}
-    calls = tuple(call for call in plan.steps if id(call) in members)
+    members = {plan.places[call.writes[0]]: call for call in group.calls + _views_behind(reads, views)}
+    calls = tuple(members[place] for place in sorted(members))
     written = [name for call in calls for name in call.writes]
     inputs = tuple(dict.fromkeys(n for call in calls for n in call.reads if n not in written and n in plan.specs))
     outputs = tuple(name for name in written if name in needed)
-    return Region(replace(plan, inputs=inputs, steps=calls, outputs=outputs).canonical(), inputs, outputs)
+    weights = tuple(name for name in inputs if name in plan.weight_set)
+    reference = replace(plan, inputs=inputs, steps=calls, outputs=outputs, weights=weights)
+    return Region(reference.canonical(), inputs, outputs)
 
 
 def _with_views(
