@@ -71,6 +71,7 @@ def optimize(
     solutions: bool = True,
     precision: Literal["match", "tf32", "bf16"] = "match",
     dynamic: str | Mapping[Any, str] | Sequence[Any] | None = None,
+    skip_padding: str | int | None = None,
 ) -> Optimized:
     """The fastest right way that was found to compute `model(*args, **kwargs)`, for arguments like these.
 
@@ -90,6 +91,8 @@ def optimize(
             baselines. "match" is what PyTorch's flags permit.
         dynamic: Which dimensions vary, as in "batch=1..64, length=8..512"; a dict from arguments to such texts; or a
             list of real batches.
+        skip_padding: The argument that is nonzero at real tokens, such as "attention_mask"; or after "~" one that is
+            nonzero at padding. The padding at the end of each row is then skipped, and results hold zeros there.
     """
     from burnish import pipeline
     from burnish.exchange.folder import read_solution
@@ -105,6 +108,7 @@ def optimize(
         uses_solutions=solutions,
         precision=precision,
         dynamic=dynamic,
+        skip_padding=skip_padding,
     )
     if not _is_watched():
         fast = pipeline.run(model, args, kwargs, options)

@@ -23,13 +23,14 @@ from burnish.engines.varying import VaryingEngine
 from burnish.runtime import build, bundle
 from burnish.runtime.optimized import Engine, Guarded, Optimized, refresh_after_loading
 from burnish.runtime.recipe import Export, Recipe
+from burnish.runtime.skipping import SkippingEngine
 
 Model = Callable[..., Any]
 
 
 def hand_over(model: Model, recipe: Recipe, report: Report, engine: Engine | None) -> Optimized:
-    if isinstance(engine, UnderDynamo):
-        engine.renew()
+    if isinstance(inner := engine.inner if isinstance(engine, SkippingEngine) else engine, UnderDynamo):
+        inner.renew()
     guarded = Guarded(model, recipe, engine, recipe.on_miss) if engine else None
     if guarded and recipe.frozen:
         refresh_after_loading(guarded, State(model).modules)
@@ -45,7 +46,10 @@ def load(path: str | os.PathLike[str], model: Model) -> Optimized:
     recipe = replace(recipe, device=_device(recipe))
     for graph in recipe.graphs.values():
         build(graph.plan, recipe.device)
-    return hand_over(model, recipe, report, _engine(model, recipe, state))
+    engine = _engine(model, recipe, state)
+    if engine and recipe.skipping:
+        engine = SkippingEngine(engine, recipe.contract, recipe.skipping)
+    return hand_over(model, recipe, report, engine)
 
 
 def dynamo_engine(model: Model, recipe: Recipe, pieces: Pieces | None = None) -> DynamoEngine:

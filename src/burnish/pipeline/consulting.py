@@ -60,7 +60,7 @@ class Consultation:
         options, wins = self._options, {}
         is_asked = bool(options.llm or options.start_from)
         with self.guarded("The agents' solutions are not used"):
-            may_use = options.uses_solutions and options.dynamic is None  # a solution is for one shape
+            may_use = options.uses_solutions and not options.varies  # a solution is for one shape
             if not may_use or not (is_asked or any(self._store.problems("nodes"))):
                 return None
             survey = Survey(tuning, self._example.device, options.frozen)

@@ -64,7 +64,7 @@ def _covered(captured: Captured, observe: _Observer, ranges: Ranges) -> Captured
     for points in _variants(observe, ranges, captured.notes):
         own = {tuple(sizes.values()) for sizes in points}
         sample = [batch.sizes for batch in ranges.sample if tuple(batch.sizes.values()) in own]
-        buckets = buckets_of(points, sample if ranges.sample else None)
+        buckets = buckets_of(points, sample if ranges.sample and not ranges.adjust else None)  # or its parts run
         for bucket in buckets:
             captured.sites |= _sites(bucket, observe, ranges)
         captured.checked += [ranges.batch(bucket.unseen) for bucket in buckets]

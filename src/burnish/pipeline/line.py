@@ -29,6 +29,7 @@ from burnish.pipeline.options import Options
 from burnish.pipeline.race import AIDED, BURNISH, UNAIDED, UNREWRITTEN, Race, baselines
 from burnish.pipeline.ranges import Ranges
 from burnish.pipeline.tuning import Tuning, left_to_pytorch, tune, without_rewrites
+from burnish.pipeline.unpadding import Unpadding
 from burnish.runtime.guards import Contract
 from burnish.runtime.optimized import Engine, Optimized
 from burnish.runtime.recipe import Export, Recipe
@@ -47,7 +48,8 @@ def run(
 ) -> Optimized:
     """Optimises a model. Given a `judge` for its device, it uses those warm workers and leaves them running."""
     example = Example(model, args, kwargs)
-    ranges = None if options.dynamic is None else Ranges.of(options.dynamic, example)
+    unpadding = None if options.skip_padding is None else Unpadding(options.skip_padding, options.dynamic, example)
+    ranges = unpadding.ranges if unpadding else None if options.dynamic is None else Ranges.of(options.dynamic, example)
     device, frozen, tell = example.device, options.frozen, listener or (lambda _: None)
     no_toolchain = runtime.missing_toolchain(device)
     with ExitStack() as borrowing, ExitStack() as searching:
@@ -57,6 +59,8 @@ def run(
             judge = searching.enter_context(Judge(device))  # its workers start while the model is captured
         borrowing.enter_context(example.borrowed(options.precision))
         eager = eager_recipe(example, options, ranges)
+        if unpadding:
+            unpadding.examine(eager.contract)
 
         tell(Progress("capture"))
         captured = capture_ranges(example, frozen, ranges) if ranges else capture(example, frozen)
@@ -73,7 +77,7 @@ def run(
             runtime.warm_up(device)
 
         tell(Progress("check", "assembling"))
-        race = Race(example, options, eager, captured.checked, captured.sampled)
+        race = Race(example, options, eager, captured.checked, captured.sampled, unpadding)
         own, assemble = UNAIDED if aided else BURNISH, partial(assembled, example, captured, eager)
         frugal = bool(unaided.cuts) and race.enter_within_eagers_memory(own, partial(assemble, unaided))
         if aided:

@@ -32,6 +32,7 @@ class Options:
     studies: bool = False  # report the floor, and the time of the default schedules
     ablates: bool = False  # where rewrites made a difference, race a plan without them too
     dynamic: Dynamic | None = None  # which dimensions vary, and how far; or a sample of real batches
+    skip_padding: str | int | None = None  # the argument that marks the real tokens; after "~", the padded ones
 
     def __post_init__(self) -> None:
         seconds_of(self.budget, "The budget")
@@ -43,14 +44,18 @@ class Options:
             raise BurnishError("Interactive use needs an LLM whose plans you would approve. Name one.")
         if self.llm and self.llm.policy not in (None, *POLICIES):
             raise BurnishError(f"The policy is {self.llm.policy!r}. Use one of {', '.join(POLICIES)}.")
-        if self.dynamic is not None and (self.llm or self.start_from):
-            raise BurnishError("A solution is written for one shape, so `dynamic` rules out `llm` and `start_from`.")
+        if self.varies and (self.llm or self.start_from):
+            raise BurnishError("A solution is written for one shape, so varying sizes rule out `llm` and `start_from`.")
         if not self.uses_solutions and (self.llm or self.start_from):
             raise BurnishError("--no-solutions (solutions=False) rules out --llm and --start-from. Leave one out.")
 
     @property
     def seconds(self) -> float:
         return seconds_of(self.budget, "The budget")
+
+    @property
+    def varies(self) -> bool:
+        return self.dynamic is not None or self.skip_padding is not None
 
     @property
     def races(self) -> bool:

@@ -24,10 +24,12 @@ from burnish.engines import baseline_engine, baseline_model
 from burnish.judge import check_callables, hold, interleave, peak_bytes, released, speedup
 from burnish.pipeline.example import Batch, Example
 from burnish.pipeline.options import Options
+from burnish.pipeline.unpadding import Unpadding
 from burnish.runtime.graphs import pooled_bytes
 from burnish.runtime.misses import Misses
 from burnish.runtime.optimized import Engine, Guarded
 from burnish.runtime.recipe import Baseline, Recipe
+from burnish.runtime.skipping import SkippingEngine
 
 BURNISH, EAGER = "burnish", "eager"
 # Where agents' solutions are in the plan, the compiler's own plan races too. Whichever is kept is called BURNISH.
@@ -88,6 +90,8 @@ def baselines(example: Example, options: Options) -> list[Baseline]:
     dtypes = {node.spec.dtype for node in example.results.walk() if node.spec}
     if options.precision == "bf16" and not dtypes & {torch.bfloat16, torch.float16}:
         found += [replace(baseline, autocast=True) for baseline in (Baseline("eager"), *found)]
+    if options.skip_padding is not None:
+        found = [replace(baseline, skips_padding=True) for baseline in (Baseline("eager"), *found)]
     return found
 
 
@@ -105,11 +109,13 @@ class Race:
         recipe: Recipe,
         checked: Sequence[Batch] = (),
         sampled: Sequence[Batch] = (),
+        unpadding: Unpadding | None = None,
     ) -> None:
         self.entrants = {EAGER: Entrant(example.model, recipe, None)}
         self.faults: dict[str, Fault] = {}  # of those that are not used
         self.is_aided = False  # whether the plan with solutions was kept
         self._example, self._options, self._recipe = example, options, recipe
+        self._unpadding, self._checked = unpadding, checked
         self._own = Batch(example.args, example.kwargs)
         self._batches, self._timed = [self._own, *checked, *sampled], list(sampled or checked or [self._own])
         self._mean = statistics.fmean if sampled else statistics.geometric_mean
@@ -152,7 +158,7 @@ class Race:
         engine = baseline_engine(model, recipe, compiling)
         guarded = Guarded(model, recipe, engine, "count")
         entrant = Entrant(guarded, recipe, engine, guarded.misses)
-        if self._options.bare_baselines:
+        if self._options.bare_baselines and not self._unpadding:
             call = baseline_model(model, recipe)
             if baseline.mode != EAGER:
                 bare = compiled(call, baseline.mode, baseline.freezing, True, compiling, recipe.contract.specs)
@@ -168,12 +174,13 @@ class Race:
         """By default of all entrants, on all batches."""
         example = self._example
         standing = {name: each for name, each in self.entrants.items() if name != EAGER and name in (names or [name])}
-        under_autocast = MethodType(partial(_autocast_call, example.device.kind), example.reference)
+        reference = self._unpadding.reference if self._unpadding else example.reference
+        under_autocast = MethodType(partial(_autocast_call, example.device.kind), reference)
         for batch in batches or self._batches:
             # Autocast also stores bfloat16, which Burnish may not. In a benchmark that must not cost PyTorch its place.
             excused = {name: entrant for name, entrant in standing.items() if entrant.is_bare and entrant.autocasts}
             others = {name: entrant for name, entrant in standing.items() if name not in excused}
-            verdicts = self._verdicts(example.reference, others, batch) | self._verdicts(under_autocast, excused, batch)
+            verdicts = self._verdicts(reference, others, batch) | self._verdicts(under_autocast, excused, batch)
             for name, verdict in verdicts.items():
                 self._hear(name, verdict, batch)
             standing = {name: entrant for name, entrant in standing.items() if entrant.counts}
@@ -319,9 +326,19 @@ class Race:
                 self.faults[name] = Fault(f"is not used: {where}, {fault}.", evidence, batch)
                 break
         else:
-            self.entrants[name] = entrant
             entrant.pooled_bytes = max(0, self._pooled_bytes() - pooled)
+            self.entrants[name] = entrant if name == EAGER else self._skipping(entrant)
         example.free_memory()
+
+    def _skipping(self, entrant: Entrant) -> Entrant:
+        """The same with padding skipped, if that was asked for."""
+        if not (self._unpadding and entrant.engine):
+            return entrant
+        skipping = self._unpadding.fitted(entrant.call, self._checked)
+        recipe = replace(entrant.recipe, skipping=skipping)
+        engine = SkippingEngine(entrant.engine, recipe.contract, skipping)
+        guarded = Guarded(self._example.model, recipe, engine, "count")
+        return replace(entrant, call=guarded, recipe=recipe, engine=engine, misses=guarded.misses)
 
     def _peak(self, name: str) -> int | None:
         example, entrant = self._example, self.entrants.get(name)

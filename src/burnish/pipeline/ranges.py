@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -32,9 +32,11 @@ class Ranges:
     specs: tuple[Spec, ...]  # of the arguments' tensors, in the ranges' symbols
     example: Batch
     sample: tuple[Batch, ...] = ()
+    adjust: Callable[[Batch], Batch] | None = None  # of batches that are made up, where padding is skipped
 
     @staticmethod
-    def of(dynamic: Dynamic, example: Example) -> Ranges:
+    def of(dynamic: Dynamic, example: Example, like: int = 0) -> Ranges:
+        """A text alone describes the tensor at position `like`."""
         tensors = Flat((example.args, example.kwargs)).tensors
         if isinstance(dynamic, list | tuple):
             return _from_sample(dynamic, example)
@@ -45,9 +47,9 @@ class Ranges:
             )
         bounds: dict[str, tuple[int, int, int]] = {}
         if isinstance(dynamic, str):
-            named = _everywhere(dynamic, tensors, _paths(example), bounds)
+            named = _everywhere(dynamic, tensors, like, _paths(example), bounds)
         else:
-            named = _by_argument(dynamic, tensors, _paths(example), bounds)
+            named = _by_argument(dynamic, example, bounds)
         return _checked(named, bounds, example)
 
     @property
@@ -56,7 +58,8 @@ class Ranges:
 
     def batch(self, sizes: Sizes) -> Batch:
         """The example, cut short or repeated."""
-        return self.copy(replace(self.example, sizes=sizes, label=label(self.ranges, sizes)))
+        made = self.copy(replace(self.example, sizes=sizes, label=label(self.ranges, sizes)))
+        return self.adjust(made) if self.adjust else made
 
     def copy(self, batch: Batch) -> Batch:
         """Laid out as the example is. The model may write to it."""
@@ -70,13 +73,15 @@ _Named = dict[tuple[int, int], str]  # from a tensor among the arguments, and a 
 _Bounds = dict[str, tuple[int, int, int]]  # from a name to the least size, the greatest, and the step
 
 
-def _everywhere(pattern: str, tensors: Sequence[Tensor], paths: Sequence[tuple[str, ...]], bounds: _Bounds) -> _Named:
-    """It describes the first tensor. Others vary where they have the same size in the same place."""
+def _everywhere(
+    pattern: str, tensors: Sequence[Tensor], like: int, paths: Sequence[tuple[str, ...]], bounds: _Bounds
+) -> _Named:
+    """It describes one tensor. Others vary where they have the same size in the same place."""
     if not tensors:
         raise BurnishError("`dynamic` is given, but there is no tensor among the example's arguments.")
-    first = tensors[0]
+    first = tensors[like]
     names, from_end = _parsed(pattern, bounds)
-    _placed(names, from_end, first, paths[0][0])
+    _placed(names, from_end, first, paths[like][0])
     return {
         (at, dim % tensor.ndim): name
         for at, tensor in enumerate(tensors)
@@ -85,16 +90,21 @@ def _everywhere(pattern: str, tensors: Sequence[Tensor], paths: Sequence[tuple[s
     }
 
 
-def _by_argument(
-    patterns: Mapping[Any, Any], tensors: Sequence[Tensor], paths: Sequence[tuple[str, ...]], bounds: _Bounds
-) -> _Named:
+def named_tensors(key: str | int, example: Example, option: str) -> list[int]:
+    """The positions, among the arguments' tensors, of those that a parameter's name, a position or a path leads to."""
+    paths, inside = _paths(example), (f"{key}.", f"{key}[")
+    meant = [at for at, each in enumerate(paths) if any(path == str(key) or path.startswith(inside) for path in each)]
+    if not meant:
+        known = ", ".join(each[0] for each in paths)
+        raise BurnishError(f"`{option}` names {key!r}, which holds no tensor. The example's tensors are: {known}.")
+    return meant
+
+
+def _by_argument(patterns: Mapping[Any, Any], example: Example, bounds: _Bounds) -> _Named:
+    tensors, paths = Flat((example.args, example.kwargs)).tensors, _paths(example)
     named: _Named = {}
     for key, pattern in patterns.items():
-        inside = (f"{key}.", f"{key}[")
-        meant = [at for at, each in enumerate(paths) if any(p == str(key) or p.startswith(inside) for p in each)]
-        if not meant:
-            known = ", ".join(each[0] for each in paths)
-            raise BurnishError(f"`dynamic` names {key!r}, which holds no tensor. The example's tensors are: {known}.")
+        meant = named_tensors(key, example, "dynamic")
         if not isinstance(pattern, str):
             raise BurnishError(f"`dynamic` gives a {type(pattern).__name__} for {key!r}, and needs a text. {_FORM}")
         for at in meant:

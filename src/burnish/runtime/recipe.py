@@ -34,17 +34,35 @@ class Graph:
 
 
 @dataclass(frozen=True)
+class ResultAxes:
+    batch: int
+    lengths: tuple[int, ...]
+    order: tuple[int, ...]  # of all its dimensions in memory
+
+
+@dataclass(frozen=True)
+class Skipping:
+    """How padded tokens are skipped."""
+
+    mask: int  # its position among the arguments' tensors
+    marks_padding: bool  # by being nonzero there; otherwise it marks the real tokens
+    results: tuple[ResultAxes, ...]
+    call_tokens: float = 0.0  # as many as could be computed in the time that one more call costs
+
+
+@dataclass(frozen=True)
 class Baseline:
     """A way to call `torch.compile`, or the model itself."""
 
     mode: Literal["eager", "default", "reduce-overhead", "max-autotune"] = "default"
     freezing: bool = False
     autocast: bool = False  # to bfloat16, with the results cast back
+    skips_padding: bool = field(default=False, metadata={"sparse": True})
 
     @property
     def name(self) -> str:
         way = {"eager": "eager", "default": "torch.compile"}.get(self.mode, f"torch.compile {self.mode}")
-        return way + " freezing" * self.freezing + " autocast" * self.autocast
+        return way + " freezing" * self.freezing + " autocast" * self.autocast + " unpadded" * self.skips_padding
 
 
 @dataclass(frozen=True)
@@ -61,6 +79,7 @@ class Recipe:
     export: Export | None = None
     baseline: Baseline | None = None
     granted: Precision = field(default_factory=Precision)  # what the user asked for by name
+    skipping: Skipping | None = field(default=None, metadata={"sparse": True})
 
     @property
     def kernels(self) -> tuple[Kernel, ...]:
