@@ -38,16 +38,16 @@ def trace_varying(
 
     def with_numbers(*tensors: Tensor) -> Any:
         traced = sizes | {
-            symbol.name: ruler.shape[0] for symbol, ruler in zip(free, tensors[len(specs) :], strict=True)
+            symbol.name: ruler.shape[1] for symbol, ruler in zip(free, tensors[len(specs) :], strict=True)
         }
         given = iter(tensors)
         return function(*(next(given) if isinstance(each, Spec) else evaluate(each, traced) for each in inputs))
 
     def fakes() -> list[Tensor]:
-        """The tracer follows only sizes that are read off a tensor, so each symbol gets one."""
+        """The tracer follows only sizes that are read off a tensor, so each symbol gets an empty one."""
         laid_out: list[Any] = [spec_at(spec, sizes) for spec in specs]
         tensors = [torch.empty_strided(one.shape, one.strides, dtype=one.dtype, device=one.device) for one in laid_out]
-        return [*tensors, *map(torch.empty, free.values())]
+        return [*tensors, *(torch.empty(0, size) for size in free.values())]
 
     plan = to_plan(graph_of(with_numbers, fakes, shapes if free else None, origin), weights, free)
     plan = replace(plan, inputs=plan.inputs[: len(specs)]).canonical()
