@@ -13,9 +13,16 @@ from burnish.pipeline import tuning
 from burnish.search import Outcome
 
 
+class Sorted(nn.Module):
+    """It stays with PyTorch, and so keeps the regions apart."""
+
+    def forward(self, x):
+        return x.sort().values
+
+
 def model():
-    layers = nn.Linear(8, 9), nn.Sigmoid(), nn.Linear(9, 10), nn.Tanh(), nn.Linear(10, 11), nn.Softplus()
-    return nn.Sequential(*layers).eval()
+    layers = nn.Linear(8, 9), nn.Sigmoid(), Sorted(), nn.Linear(9, 10), nn.Tanh(), Sorted(), nn.Linear(10, 11)
+    return nn.Sequential(*layers, nn.Softplus()).eval()
 
 
 @pytest.fixture

@@ -18,8 +18,8 @@ def test_the_peak_is_the_most_that_is_held_at_once(device):
 
 
 def test_an_arena_that_would_raise_the_peak_above_eagers_is_left_out(tuned, tmp_path):
-    model = nn.Sequential(nn.Linear(8, 64), nn.ReLU(True), nn.Linear(64, 64), nn.ReLU(True), nn.Linear(64, 64))
-    x, cpu = torch.randn(8192, 8), Device.of("cpu")
+    model = nn.Sequential(nn.Linear(8, 512), nn.ReLU(True), nn.Linear(512, 512), nn.ReLU(True), nn.Linear(512, 512))
+    x, cpu = torch.randn(1024, 8), Device.of("cpu")
     fast = tuned(model, x, frozen=True)
     assert [each.peak_bytes for each in fast.report.contenders] == [4 * MIB, 4 * MIB]
     fast.save(tmp_path / "bundle")
