@@ -8,7 +8,8 @@ from dataclasses import replace
 from functools import partial
 
 from burnish.core.report import Listener, Progress
-from burnish.pipeline.race import Fault, Race
+from burnish.pipeline.entrants import Fault
+from burnish.pipeline.race import Race
 from burnish.pipeline.tuning import Tuning
 from burnish.runtime.optimized import Engine
 from burnish.runtime.recipe import Recipe

@@ -6,14 +6,12 @@ import math
 import statistics
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import partial
 from types import MethodType
 from typing import Any
 
-import torch
-
-from burnish.capture import Interceptor, Scope, State, autocast, compiled
+from burnish.capture import Interceptor, Scope, autocast, compiled
 from burnish.capture.internals import measuring_inside
 from burnish.core.errors import first_line
 from burnish.core.precision import Precision
@@ -22,11 +20,12 @@ from burnish.core.sizes import volume
 from burnish.core.verdict import Speedup, Timing, Verdict
 from burnish.engines import baseline_engine, baseline_model
 from burnish.judge import check_callables, hold, interleave, peak_bytes, released, speedup
+from burnish.pipeline.entrants import Entrant, Fault
+from burnish.pipeline.entrants import baselines as baselines
 from burnish.pipeline.example import Batch, Example
 from burnish.pipeline.options import Options
 from burnish.pipeline.unpadding import Unpadding
 from burnish.runtime.graphs import pooled_bytes
-from burnish.runtime.misses import Misses
 from burnish.runtime.optimized import Engine, Guarded
 from burnish.runtime.recipe import Baseline, Recipe
 from burnish.runtime.skipping import SkippingEngine
@@ -39,60 +38,6 @@ _WARM_UP_CALLS = 3  # Inductor's CUDA graphs run once, record once, and only the
 _DRAWN_BATCHES = 2
 _SLACK_BYTES = 1 << 20  # not worth any speed
 _RACE_SECONDS = {"cpu": 1.0, "cuda": 0.3}
-
-
-@dataclass(frozen=True)
-class Fault:
-    predicate: str  # of a sentence about the entrant
-    evidence: str = ""  # a sentence, if it was wrong; empty if it only missed, or could not be judged
-    batch: Batch | None = None
-
-
-@dataclass
-class Entrant:
-    """What is raced, and what the user gets if it wins."""
-
-    call: Callable[..., Any]
-    recipe: Recipe
-    engine: Engine | None
-    misses: Misses = field(default_factory=lambda: Misses("count"))
-    is_bare: bool = False
-    verdict: Verdict | None = None
-    timing: Timing | None = None
-    heats: list[Timing] = field(default_factory=list)  # of which that is the mean, one for each batch
-    pooled_bytes: int = 0  # that its CUDA graphs keep
-    peak_bytes: int | None = None
-
-    @property
-    def seconds(self) -> float | None:
-        return self.timing.seconds if self.timing else None
-
-    @property
-    def counts(self) -> bool:
-        return self.verdict is None or self.verdict.passed
-
-    @property
-    def autocasts(self) -> bool:
-        return bool(self.recipe.baseline and self.recipe.baseline.autocast)
-
-    @property
-    def is_worth_timing(self) -> bool:
-        """A baseline that is too coarse, or wrong only on a fresh draw, cannot win, but its time is of interest."""
-        is_nearly_right = self.autocasts or (self.verdict and self.verdict.seed is not None)
-        return self.counts or bool(self.recipe.baseline and is_nearly_right)
-
-
-def baselines(example: Example, options: Options) -> list[Baseline]:
-    modes: list[Any] = ["default"] + ["reduce-overhead"] * (example.device.kind == "cuda")
-    modes += ["max-autotune"] * options.max_autotune
-    can_freeze = options.frozen and bool(State(example.model).tensors)
-    found = [Baseline(mode, freezing) for freezing in (False, True)[: 1 + can_freeze] for mode in modes]
-    dtypes = {node.spec.dtype for node in example.results.walk() if node.spec}
-    if options.precision == "bf16" and not dtypes & {torch.bfloat16, torch.float16}:
-        found += [replace(baseline, autocast=True) for baseline in (Baseline("eager"), *found)]
-    if options.skip_padding is not None:
-        found = [replace(baseline, skips_padding=True) for baseline in (Baseline("eager"), *found)]
-    return found
 
 
 class Race:
