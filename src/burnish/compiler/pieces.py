@@ -92,5 +92,5 @@ def _on_frozen_weights(plan: Plan) -> tuple[Call, ...]:
 
 
 def _cut(plan: Plan, problem: Problem, lower_matmuls: bool = True) -> list[Call | Plan]:
-    parts = partition(plan, problem.device, lower_matmuls, rewrites=False, chains=False)
+    parts = partition(plan, problem.device, lower_matmuls, rewrites=False, is_whole=False)
     return [part if isinstance(part, Call) else in_place_of(part, part.reference, plan.specs) for part in parts]

@@ -10,10 +10,12 @@ from burnish.compiler.ir.index import product
 from burnish.compiler.ir.node import find
 from burnish.compiler.ir.values import FLOAT, Load
 from burnish.compiler.lower import Lowering, lower
+from burnish.compiler.lower.by_channels import is_for_winograd
 from burnish.compiler.lower.convolution import is_matrix
+from burnish.compiler.lower.operands import SHORTEST_DEPTH
 from burnish.compiler.lower.recipe import Recipe
 from burnish.compiler.lower.site import Tensor
-from burnish.compiler.lower.sweeps import Convolution
+from burnish.compiler.lower.sweeps import Convolution, Sweep
 from burnish.compiler.schedule.tiling import FULL_WIDTH
 from burnish.core.problem import Problem
 
@@ -46,14 +48,15 @@ def recipes_for(problem: Problem) -> list[str]:
 
 def _for_convolution(problem: Problem, whole: Convolution) -> list[Recipe]:
     if problem.device.kind == "cpu":
-        return [Recipe("sliding")]
+        return _for_cpu_convolution(problem, whole)
     filters = whole.shape[2].typical
     if not is_matrix(whole) or filters * whole.phases < FEWEST_FILTERS:
         return [Recipe("summed")]
     ways = ["direct"]
     if whole.x.dtype != FLOAT or problem.precision.tf32_convolution or problem.precision.bf16:
         is_reread = whole.terms > whole.channels or whole.phases > 1
-        ways.insert(0 if is_reread and whole.work > WORTH_SPLITTING else 1, "channels_last")
+        is_ready = whole.x.dtype != FLOAT and whole.has_channels_last and whole.channels % SHORTEST_DEPTH == 0
+        ways.insert(0 if is_reread and whole.work > WORTH_SPLITTING and not is_ready else 1, "channels_last")
     few = [Recipe("summed")] * (whole.terms <= MOST_SUMMED)
     if whole.phases == 1:
         plain = [Recipe(way) for way in ways]
@@ -65,6 +68,18 @@ def _for_convolution(problem: Problem, whole: Convolution) -> list[Recipe]:
     best = next((count for count in counts[1:] if widths[count] >= FULL_WIDTH), counts[-1])
     order = sorted(counts, key=lambda count: (not count, abs(count - best)))
     return [*(Recipe(ways[0], count) for count in order), *(Recipe(way, best) for way in ways[1:]), *few]
+
+
+def _for_cpu_convolution(problem: Problem, whole: Convolution) -> list[Recipe]:
+    if not whole.writes_channels_last or any(type(sweep) is not Sweep for sweep in whole.sweeps):
+        return [Recipe("sliding")]
+    if not is_matrix(whole) or whole.shape[2].typical < problem.device.lanes:
+        return [Recipe("summed"), Recipe("sliding")]
+    ways = ["packed", "sliding"]
+    if is_for_winograd(whole) and whole.channels >= NARROW and whole.x.dtype == FLOAT:
+        pixels = product([whole.shape[0], *whole.shape[3:]]).typical
+        ways.insert(0 if problem.frozen and pixels >= FEW_USES else 1, "winograd")
+    return list(map(Recipe, ways))
 
 
 def _blocks(whole: Convolution) -> list[int]:

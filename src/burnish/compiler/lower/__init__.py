@@ -95,7 +95,8 @@ def _lower_call(call: Call, plan: Plan, values: dict[str, Any], lowering: Loweri
         buffer_of(plan, name) for name in takewhile(plan.specs.__contains__, call.writes)
     ]  # the rest are no tensors
     require(results)
-    site = Site(lowering, tuple(result.shape for result in results), tuple(result.dtype for result in results))
+    shapes, dtypes = zip(*((result.shape, result.dtype) for result in results), strict=True)
+    site = Site(lowering, shapes, dtypes, len(shapes[0]) > 3 and Tensor.over(results[0]).has_channels_last)
     require(site.dtype in COMPUTED_AS)
     args, kwargs = map_refs((call.args, call.kwargs), lambda ref: values[ref.name])
     return dict(zip(call.writes, lower_operator(site, call.operator, args, kwargs), strict=False))

@@ -18,6 +18,7 @@ import torch
 from burnish.compiler.ir.index import Index, product, unflatten
 from burnish.compiler.ir.reducers import MAX, SUM, Contraction
 from burnish.compiler.ir.values import FLOAT, Fallback, Mask, Value, masked, padded, where
+from burnish.compiler.lower.by_channels import packed, winograd
 from burnish.compiler.lower.matmul import permitted, prologue
 from burnish.compiler.lower.movement import read_padded
 from burnish.compiler.lower.narrowing import sampled_unscale, to_half, unscale_for
@@ -56,8 +57,9 @@ def convolution(
     sweeps = tuple(map(Sweep, site.shape[2:], (extent.typical for extent in weight.shape[2:]), *numbers))
     if transposed:
         filters, sweeps = _turned(filters, sweeps)
-    x = prologue(lowering, x).reshaped([x.shape[0], ONE * groups, x.shape[1] // groups, *x.shape[2:]])
-    whole = Convolution(x, filters, sweeps)
+    x = prologue(lowering, x, last=[1] * x.has_channels_last)
+    x = x.reshaped([x.shape[0], ONE * groups, x.shape[1] // groups, *x.shape[2:]])
+    whole = Convolution(x, filters, sweeps, site.has_channels_last)
     lowering.convolutions.append(whole)
 
     way, whole = _arranged(whole, lowering.recipe)
@@ -65,7 +67,7 @@ def convolution(
     value = WAYS[way](lowering, whole, at)
     if bias is not None:
         value = value + bias.reshaped(filters.shape[:2])[at[1:3]]
-    last = (1, 2) if way == "summed" and x.has_channels_last else ()
+    last = (1, 2) if way != "sliding" and (site.has_channels_last or x.has_channels_last) else ()
     (sums,) = lowering.add((lowering.temporary("convolution", whole.shape, site.dtype, last), at, value))
 
     def named(at: Point) -> Point:
@@ -168,7 +170,14 @@ def _channels_last(lowering: Lowering, whole: Convolution, at: Point) -> Value:
     return checked(lowering, whole, at, sums) if whole.phases > 1 else sums
 
 
-WAYS: dict[str, Way] = {"summed": _summed, "direct": _direct, "channels_last": _channels_last, "sliding": sliding}
+WAYS: dict[str, Way] = {
+    "summed": _summed,
+    "direct": _direct,
+    "channels_last": _channels_last,
+    "sliding": sliding,
+    "packed": packed,
+    "winograd": winograd,
+}
 
 
 def packed_filters(

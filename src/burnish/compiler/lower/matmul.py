@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
@@ -198,12 +198,12 @@ def _operand(lowering: Lowering, x: Tensor) -> Tensor:
     return prologue(lowering, x.transposed()).transposed() if is_transposed(x) else prologue(lowering, x)
 
 
-def prologue(lowering: Lowering, x: Tensor) -> Tensor:
+def prologue(lowering: Lowering, x: Tensor, last: Collection[int] = ()) -> Tensor:
     """Gives a computed operand a nest of its own, so that fusion can weigh repeating it against storing it."""
     value = x[x.anywhere]
     if isinstance(value, Load) and not find([value], Lookup):
         return x
-    return lowering.store(x, lowering.temporary("operand", x.shape, x.dtype))
+    return lowering.store(x, lowering.temporary("operand", x.shape, x.dtype, last))
 
 
 def panels(lowering: Lowering, x: Tensor) -> Tensor:

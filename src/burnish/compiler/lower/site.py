@@ -167,6 +167,7 @@ class Site:
     lowering: Lowering
     shapes: tuple[Shape, ...]
     dtypes: tuple[torch.dtype, ...]
+    has_channels_last: bool = False  # the first result
 
     @property
     def shape(self) -> Shape:

@@ -172,6 +172,7 @@ class Convolution:
     x: Tensor
     filters: Tensor
     sweeps: tuple[Sweep, ...]
+    writes_channels_last: bool = False
 
     @property
     def shape(self) -> Shape:
@@ -182,6 +183,11 @@ class Convolution:
     def channels(self) -> int:
         """That one filter reads."""
         return self.x.shape[2].typical
+
+    @property
+    def has_channels_last(self) -> bool:
+        images, groups, channels, *pixels = self.x.shape
+        return self.x.reshaped([images, groups * channels, *pixels]).has_channels_last
 
     @property
     def terms(self) -> int:

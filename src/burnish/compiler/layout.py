@@ -1,0 +1,100 @@
+"""Carries images with their channels last from one convolution to the next, as the matrix units want them.
+
+Each such value gets a twin in that layout. Whatever cannot take a twin reads a copy of it with the original's name and
+strides, so results look as they do in eager. Copies that nothing reads are dropped, and the rest fuse into neighbours.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import torch
+
+from burnish.compiler.ir.index import Index, dense_strides
+from burnish.compiler.rewrite.graph import kind_of
+from burnish.core.plan import Call, Plan, Ref, Spec
+
+FEWEST_CONVOLUTIONS = 3  # with fewer, the copies in and out cost what the layout gains
+FEWEST_FILTERS = 32  # else pixels fill vectors better than filters do
+# With the elementwise operators, those whose results lie as their operands do.
+_FOLLOWERS = ("batch_norm", "max_pool", "avg_pool", "upsample_nearest", "upsample_bilinear", "cat")
+
+
+def with_channels_last(plan: Plan, is_lowered: Callable[[Call], bool]) -> Plan:
+    calls = [step for step in plan.steps if isinstance(step, Call)]
+    is_pure = not any(call.operator._schema.is_mutable or "as_strided" in call.op for call in calls)
+    if not is_pure or sum(_wants_it(call, plan) for call in calls) < FEWEST_CONVOLUTIONS:
+        return plan
+    twins = _Twins(plan)
+    for call in calls:
+        if (_wants_it(call, plan) or twins.can_follow(call)) and is_lowered(call):
+            twins.move(call)
+        else:
+            twins.steps.append(call)
+    return replace(plan, steps=tuple(twins.steps), specs=twins.specs).pruned()
+
+
+class _Twins:
+    def __init__(self, plan: Plan) -> None:
+        self.steps: list[Call] = []
+        self.specs = dict(plan.specs)
+        self._plan = plan
+        self._twins: dict[str, str] = {}
+        self._carried: set[str] = set()  # the values whose twins came first
+
+    def can_follow(self, call: Call) -> bool:
+        kind = kind_of(call)
+        is_elementwise = torch.Tag.pointwise in call.operator.tags and "memory_format" not in call.kwargs
+        if call.is_view or not (is_elementwise or any(word in kind for word in _FOLLOWERS)):
+            return False
+        return not self._carried.isdisjoint(call.reads) and _is_plain_image(call.writes[0], self._plan)
+
+    def move(self, call: Call) -> None:
+        reads, writes = (
+            [name for name in names if _is_plain_image(name, self._plan)] for names in (call.reads, call.writes)
+        )
+        for name in reads:
+            if name not in self._twins:
+                self._copy(name, self._new(name), torch.channels_last, call)
+        names = {name: self._twins[name] for name in reads} | {name: self._new(name) for name in writes}
+        self.steps.append(call.renamed(lambda name: names.get(name, name)))
+        for name in writes:
+            self._copy(names[name], name, torch.contiguous_format, call)
+        self._carried.update(writes)
+
+    def _new(self, name: str) -> str:
+        twin = f"{name}_last"
+        while twin in self.specs:
+            twin += "_"
+        spec, self._twins[name] = self.specs[name], twin
+        shape = _indices(spec.shape, self._plan)
+        batch, *pixels, channel = dense_strides([shape[0], *shape[2:], shape[1]])
+        self.specs[twin] = replace(spec, strides=tuple(stride.size for stride in (batch, channel, *pixels)))
+        return twin
+
+    def _copy(self, source: str, target: str, form: torch.memory_format, near: Call) -> None:
+        self.steps.append(Call("aten.clone.default", (Ref(source),), {"memory_format": form}, (target,), near.origin))
+
+
+def _wants_it(call: Call, plan: Plan) -> bool:
+    if kind_of(call) != "convolution" or call.args[6] or not _is_plain_image(call.writes[0], plan):
+        return False
+    filters = plan.specs[call.writes[0]].shape[1]
+    return isinstance(filters, int) and filters >= FEWEST_FILTERS
+
+
+def _is_plain_image(name: str, plan: Plan) -> bool:
+    """Whether it is contiguous, and would be laid out otherwise with its channels last."""
+    spec: Spec | None = plan.specs.get(name)
+    if spec is None or len(spec.shape) != 4 or spec.shape[1] == 1 or set(spec.shape[2:]) == {1}:
+        return False
+    try:
+        shape, strides = _indices(spec.shape, plan), _indices(spec.strides, plan)
+    except ValueError:
+        return False
+    return all(n.constant == 1 or a is b for n, a, b in zip(shape, strides, dense_strides(shape), strict=True))
+
+
+def _indices(sizes: tuple[int | str, ...], plan: Plan) -> list[Index]:
+    return [Index.parse(size, plan.symbols) for size in sizes]

@@ -1,0 +1,75 @@
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from compiling import TARGETS, check, left_to_pytorch, problems, traced
+
+from burnish.compiler import Compiler
+
+
+def weights(*shapes):
+    return [torch.randn(shape) / math.prod(shape[1:]) ** 0.5 for shape in shapes]
+
+
+def network(x, stem, squeeze, middle, depthwise):
+    x = F.max_pool2d(F.conv2d(x, stem, stride=2, padding=1).relu(), 3, 1, 1)
+    branch = F.conv2d(F.conv2d(x, squeeze).relu(), middle, padding=1)
+    joined = torch.cat([x + branch, branch], 1)
+    return F.conv2d(joined.tanh(), depthwise, padding=1, groups=64), branch, joined.flatten(2)
+
+
+def operands():
+    return [torch.randn(2, 3, 10, 13), *weights((32, 3, 3, 3), (32, 32, 1, 1), (32, 32, 3, 3), (64, 1, 3, 3))]
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_channels_stay_last_between_convolutions_and_results_look_as_in_eager(target):
+    plan = check(network, operands(), target, rounding=2**-11 * (target == "cuda"))
+    assert not left_to_pytorch(plan)
+    _, (_, second, *_) = problems(traced(network, operands(), "cpp"), "cpp")
+    assert second.reference.specs[second.reference.inputs[0]].strides[1] == 1
+
+
+def test_pytorch_may_take_any_region_of_such_a_plan():
+    def library(problem):
+        return type("Reference", (), {"plan": problem.reference})
+
+    check(network, operands(), "cpp", choose=library)
+
+
+def test_an_operator_that_stays_with_pytorch_sees_the_layout_that_it_was_traced_with():
+    def function(x, *filters):
+        for weight in filters:
+            x = F.conv2d(x, weight).sort(-1).values
+        return x
+
+    plan = check(function, [torch.randn(1, 32, 4, 5), *weights(*[(32, 32, 1, 1)] * 3)], "cpp")
+    assert left_to_pytorch(plan) == ["aten.sort.default"] * 3
+
+
+@pytest.mark.parametrize(
+    ("recipe", "image", "weight", "options"),
+    [
+        ("packed", (2, 19, 7, 9), (40, 19, 1, 1), {}),
+        ("packed", (2, 19, 7, 9), (40, 19, 3, 2), {"stride": 2}),
+        ("packed", (1, 3, 12, 9), (33, 3, 5, 5), {"stride": (2, 1), "padding": (2, 1)}),
+        ("packed", (1, 10, 9, 9), (36, 5, 3, 3), {"dilation": 2, "padding": 1, "groups": 2}),
+        ("winograd", (2, 35, 7, 10), (20, 35, 3, 3), {"padding": 1}),
+        ("winograd", (1, 32, 9, 6), (48, 32, 3, 3), {"padding": (0, 2)}),
+        ("summed", (2, 20, 7, 9), (20, 1, 3, 3), {"padding": 1, "groups": 20}),
+    ],
+)
+def test_a_cpus_recipes_for_channels_last(recipe, image, weight, options):
+    """An infinity or a NaN reaches the results whose windows hold it, and no others."""
+
+    def function(x, weight, bias):
+        y = F.conv2d(x, weight, bias, **options)
+        return torch.where(y.isfinite(), y.relu(), -1.0)
+
+    def choose(problem):
+        return next(one for one in Compiler().propose(problem) if one.settings["recipe"] == recipe)
+
+    x = torch.randn(image).contiguous(memory_format=torch.channels_last)
+    x[0, 1, 2, 3], x[0, 2, -1, 0] = math.nan, math.inf
+    check(function, [x, *weights(weight), torch.randn(weight[0])], "cpp", choose=choose)
