@@ -8,10 +8,10 @@ from torch.nn import functional as F
 from burnish.capture import trace
 from burnish.core.device import H100, Device
 from burnish.core.errors import BurnishError
+from burnish.core.loops import Loop
 from burnish.core.plan import Spec, Symbol
 from burnish.core.problem import Problem
 from burnish.exchange import rolling
-from burnish.exchange.loops import Loop
 from burnish.exchange.problem_file import problem_source
 
 CPU = Device.of("cpu")

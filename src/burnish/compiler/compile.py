@@ -14,6 +14,7 @@ from burnish.compiler.ir.values import Buffer
 from burnish.compiler.keyed import Keyed, keyed
 from burnish.compiler.lower import Lowering, lower
 from burnish.compiler.lower.cells import RECUR, lower_recurrence
+from burnish.compiler.lower.steps import STEPS, lower_steps
 from burnish.compiler.meeting import to_meeting
 from burnish.compiler.pieces import pieces_of
 from burnish.compiler.recurrence import Recurrence
@@ -25,6 +26,8 @@ from burnish.compiler.tiles import Program, to_tiles
 from burnish.core.device import Device
 from burnish.core.plan import Call, Launch, Plan, Spec, Step
 from burnish.core.problem import Problem
+
+_RECURRENCES = {RECUR: lower_recurrence, STEPS: lower_steps}
 
 
 @dataclass(frozen=True)
@@ -103,9 +106,9 @@ def _fused(
     choices: list[str] = []
     pieces = pieces_of(problem, rewrites)
     for piece, lowering.recipe in pieces.to_lower(recipes):
-        if isinstance(piece, Call) and piece.op == RECUR:
+        if isinstance(piece, Call) and piece.op in _RECURRENCES:
             earlier = len(lowering.nests)
-            loop = lower_recurrence(piece, pieces.plan, lowering)
+            loop = _RECURRENCES[piece.op](piece, pieces.plan, lowering)
             steps += [*map(model.arranged, lowering.nests[earlier:]), loop]
             continue
         if isinstance(piece, Call):

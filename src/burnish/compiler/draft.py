@@ -1,8 +1,8 @@
-"""Writes the calls that take the place of one. It works out their specs itself, so sizes may be symbolic."""
+"""Writes the calls that take the place of others. It works out their specs itself, so sizes may be symbolic."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -15,21 +15,34 @@ Sizes = Sequence[Index]
 
 
 class Draft:
-    """All values have the type and the device of the replaced call's first result."""
+    """All new values have the type and the device of the one that they are `like`."""
 
-    def __init__(self, reference: Plan, instead_of: Call) -> None:
-        self._reference, self._call = reference, instead_of
+    def __init__(self, reference: Plan, instead_of: Sequence[Call], like: str) -> None:
+        self._reference, self._replaced, self._like = reference, instead_of, reference.specs[like]
         self._steps: list[Call] = []
         self._specs = dict(reference.specs)
 
-    def finished(self, results: Sequence[Ref]) -> Plan:
-        names = {}
-        for name, result in zip(self._call.writes, results, strict=True):
-            is_alike = self._has_strides(result, self.strides(Ref(name)))
-            names[(result if is_alike else self._copied(result)).name] = name
+    @property
+    def last(self) -> Call:
+        return self._steps[-1]
+
+    def so_far(self, outputs: Sequence[Ref]) -> Plan:
+        names = tuple(output.name for output in outputs)
+        return replace(self._reference, steps=tuple(self._steps), outputs=names, specs=self._specs)
+
+    def finished(self, results: Mapping[str, Ref]) -> Plan:
+        """The new calls stand where the first old one stood. `results` are by the names that they take over."""
+        names: dict[str, str] = {}
+        taken = set(self._reference.specs)  # a result shares memory with no old value, and with no other result
+        for name, result in results.items():
+            if self._memory(result) in taken or not self._has_strides(result, self.strides(Ref(name))):
+                result = self._copied(result)
+            taken.add(self._memory(result))
+            names[result.name] = name
         specs = self._specs | {old: self._specs[new] for old, new in names.items()}
-        steps = (new for step in self._reference.steps for new in (self._steps if step is self._call else [step]))
-        return replace(self._reference, steps=tuple(steps), specs=specs).renamed(names).pruned()
+        new = {id(call): () for call in self._replaced} | {id(self._replaced[0]): self._steps}
+        steps = tuple(each for step in self._reference.steps for each in new.get(id(step), [step]))
+        return replace(self._reference, steps=steps, specs=specs).renamed(names).pruned()
 
     def shape(self, x: Ref) -> tuple[Index, ...]:
         return tuple(Index.parse(size, self._reference.symbols) for size in self._specs[x.name].shape)
@@ -40,7 +53,19 @@ class Draft:
     def add(self, op: str, args: tuple[Any, ...], *shapes: Sizes, **kwargs: Any) -> list[Ref]:
         """A call whose results are contiguous."""
         results = [self._value(shape, dense_strides(shape)) for shape in shapes]
-        self._steps.append(Call(op, args, kwargs, tuple(result.name for result in results), self._call.origin))
+        self._steps.append(Call(op, args, kwargs, tuple(result.name for result in results), self._replaced[0].origin))
+        return results
+
+    def again(self, call: Call, times: int) -> list[Ref]:
+        """A call of the reference's, on new operands with so many times the rows."""
+        results = []
+        for old in map(Ref, call.writes):
+            shape, strides = self.shape(old), self.strides(old)
+            if times > 1:
+                shape = shape[0] * times, *shape[1:]
+                strides = self.strides(call.args[0]) if call.is_view else dense_strides(shape)
+            results.append(self._value(shape, strides))
+        self._steps.append(replace(call, writes=tuple(result.name for result in results)))
         return results
 
     def linear(self, rows: Ref, weights: Ref) -> Ref:
@@ -66,6 +91,19 @@ class Draft:
         """Along its first dimension."""
         return self._view("aten.select.int", (x, 0, index), self.shape(x)[1:], self.strides(x)[1:])
 
+    def sliced(self, x: Ref, start: int, stop: int) -> Ref:
+        """Along its first dimension."""
+        shape = Index.of(stop - start), *self.shape(x)[1:]
+        return (
+            x
+            if shape == self.shape(x)
+            else self._view("aten.slice.Tensor", (x, 0, start, stop), shape, self.strides(x))
+        )
+
+    def _memory(self, x: Ref) -> str:
+        view = next((call for call in self._steps if call.is_view and x.name in call.writes), None)
+        return self._memory(view.args[0]) if view else x.name
+
     def _copied(self, x: Ref) -> Ref:
         return self.add("aten.clone.default", (x,), self.shape(x), memory_format=torch.contiguous_format)[0]
 
@@ -74,10 +112,10 @@ class Draft:
 
     def _view(self, op: str, args: tuple[Any, ...], shape: Sizes, strides: Sizes) -> Ref:
         view = self._value(shape, strides)
-        self._steps.append(Call(op, args, {}, (view.name,), self._call.origin))
+        self._steps.append(Call(op, args, {}, (view.name,), self._replaced[0].origin))
         return view
 
     def _value(self, shape: Sizes, strides: Sizes) -> Ref:
-        name, like = f"made{len(self._specs)}", self._specs[self._call.writes[0]]
-        self._specs[name] = replace(like, shape=tuple(n.size for n in shape), strides=tuple(n.size for n in strides))
+        name, sizes = f"made{len(self._specs)}", tuple(n.size for n in shape)
+        self._specs[name] = replace(self._like, shape=sizes, strides=tuple(n.size for n in strides))
         return Ref(name)

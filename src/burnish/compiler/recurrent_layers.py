@@ -13,7 +13,7 @@ import torch
 from burnish.compiler.draft import Draft
 from burnish.compiler.ir.index import Index
 from burnish.compiler.lower import Unsupported, buffer_of
-from burnish.compiler.lower.cells import CELLS, RECUR
+from burnish.compiler.lower.cells import CELLS, RECUR, used_in
 from burnish.compiler.lower.movement import MOST_JOINED
 from burnish.core.plan import Call, Plan, Ref
 from burnish.core.problem import Problem
@@ -95,7 +95,7 @@ def spelled(problem: Problem, rules: Collection[str]) -> Plan | None:
 
 
 def _find(plan: Plan) -> tuple[Call, _Layers] | None:
-    used = {name for step in plan.steps for name in step.reads}.union(plan.outputs)
+    used = used_in(plan)
     calls = (step for step in plan.steps if isinstance(step, Call) and has_spelling(step, plan, used))
     return next(((call, layers) for call in calls if (layers := _Layers.of(call))), None)
 
@@ -103,7 +103,7 @@ def _find(plan: Plan) -> tuple[Call, _Layers] | None:
 class _Spelling:
     def __init__(self, reference: Plan, call: Call, layers: _Layers) -> None:
         self._call, self._layers = call, layers
-        self._draft = Draft(reference, instead_of=call)
+        self._draft = Draft(reference, [call], like=call.writes[0])
 
     def plan(self, at_once: int) -> Plan:
         layers, lanes = self._layers, at_once * self._layers.directions
@@ -111,7 +111,8 @@ class _Spelling:
         for first in range(0, len(layers.sets), lanes):
             x, *states = (self._projecting if layers.projects else self._plain)(x, first, lanes)
             ends.append(states)
-        return self._draft.finished([self._time_first(x), *map(self._draft.joined, zip(*ends, strict=True))])
+        results = self._time_first(x), *map(self._draft.joined, zip(*ends, strict=True))
+        return self._draft.finished(dict(zip(self._call.writes, results, strict=True)))
 
     def _plain(self, x: Ref, first: int, lanes: int) -> list[Ref]:
         """The layers from this set of parameters on: the top one's output, and the last states of all."""

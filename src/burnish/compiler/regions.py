@@ -17,6 +17,7 @@ from burnish.compiler.ir.index import product
 from burnish.compiler.layout import with_channels_last
 from burnish.compiler.lower import Lowering, lower_alone
 from burnish.compiler.lower.site import Tensor
+from burnish.compiler.recurrent_loops import rolled
 from burnish.compiler.rewrite import CLEARLY_LESS, Rewritten, partners, rewritten
 from burnish.compiler.scalars import with_scalars_on
 from burnish.compiler.spellings import has_spelling
@@ -36,6 +37,7 @@ class _Group:
     matmuls: int = 0
     epoch: int = 0  # how many calls that write to an argument come before it
     sources: set[str] = field(default_factory=set)  # what it reads, seen through views
+    is_loop: bool = False  # then it is complete
     operands: list[tuple[Tensor, Tensor]] = field(default_factory=list)  # of its matmuls
 
     @property
@@ -45,7 +47,8 @@ class _Group:
     def can_take(self, other: _Group) -> bool:
         has_room = not (self.matmuls and other.matmuls) and self.matmuls + other.matmuls < _SPELLED
         fits = has_room and len(self.calls) + len(other.calls) <= MOST_CALLS
-        return self.lowered and other.lowered and self.epoch == other.epoch and fits
+        is_open = self.lowered and other.lowered and not (self.is_loop or other.is_loop)
+        return is_open and self.epoch == other.epoch and fits
 
     def take(self, other: _Group) -> None:
         self.calls += other.calls
@@ -67,8 +70,9 @@ def partition(
     A plan that is not a whole graph keeps its layouts, and its chains are cut in two.
     """
     plan = with_scalars_on(device, plan.pruned())
-    groups, views = _grown_forwards(plan, device, lower_matmuls)
-    if is_whole and lower_matmuls:
+    loops = [loop.calls for loop in rolled(plan, device)] if rewrites and lower_matmuls else []
+    groups, views = _grown_forwards(plan, device, lower_matmuls, loops)
+    if is_whole and lower_matmuls and not loops:
         plan, groups, views = _in_best_layout(plan, groups, views, device)
     groups = _joined_to_consumers(groups)
     needed = {_source(name, views) for name in plan.outputs}
@@ -107,7 +111,9 @@ def in_place_of(region: Region, plan: Plan, taken: Collection[str] = ()) -> Plan
     return plan.renamed(names)
 
 
-def _grown_forwards(plan: Plan, device: Device, lower_matmuls: bool) -> tuple[list[_Group], dict[str, Call]]:
+def _grown_forwards(
+    plan: Plan, device: Device, lower_matmuls: bool, loops: Sequence[Sequence[Call]]
+) -> tuple[list[_Group], dict[str, Call]]:
     """Each call joins the latest group that it reads from, if it can. That makes epilogues, in a valid order."""
     used = {name for step in plan.steps for name in step.reads} | set(plan.outputs)
     pinned = _addressed_directly(plan)
@@ -116,8 +122,15 @@ def _grown_forwards(plan: Plan, device: Device, lower_matmuls: bool) -> tuple[li
     writer: dict[str, int] = {}
     lowerings: dict[str, Lowering | None] = {}  # a model's layers repeat the same calls
     epoch = 0
+    free = (loop for loop in loops if pinned.isdisjoint(name for call in loop for name in call.writes))
+    loop_of = {id(call): loop for loop in free for call in loop}
     for call in plan.steps:
         assert isinstance(call, Call)
+        if loop := loop_of.get(id(call)):
+            if call is loop[0]:
+                groups.append(_whole_loop(loop, views, epoch))
+                writer.update(dict.fromkeys(groups[-1].writes, len(groups) - 1))
+            continue
         if (likeness := _likeness(call, plan, used)) not in lowerings:
             lowerings[likeness] = lower_alone(call, plan, used, device)
         alone = None if pinned.intersection(call.writes) else lowerings[likeness]
@@ -148,10 +161,18 @@ def _in_best_layout(
     left = {group.calls[0].writes for group in groups if not group.lowered}
     laid_out = with_channels_last(plan, lambda call: call.writes not in left)
     if laid_out is not plan:
-        new_groups, new_views = _grown_forwards(laid_out, device, lower_matmuls=True)
+        new_groups, new_views = _grown_forwards(laid_out, device, True, [])
         if all(group.lowered or group.calls[0].writes in left for group in new_groups):
             return laid_out, new_groups, new_views
     return plan, groups, views
+
+
+def _whole_loop(loop: Sequence[Call], views: dict[str, Call], epoch: int) -> _Group:
+    """Its views join the others."""
+    views.update({name: call for call in loop if call.is_view for name in call.writes})
+    calls = [call for call in loop if not call.is_view]
+    sources = {_source(name, views) for call in calls for name in call.reads}
+    return _Group(calls, lowered=True, epoch=epoch, sources=sources, is_loop=True)
 
 
 def _likeness(call: Call, plan: Plan, used: Collection[str]) -> str:

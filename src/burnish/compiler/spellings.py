@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
-from burnish.compiler import recurrent_layers
+from burnish.compiler import recurrent_layers, recurrent_loops
 from burnish.core.plan import Call, Plan
 from burnish.core.problem import Problem
 
@@ -15,10 +15,10 @@ def has_spelling(call: Call, plan: Plan, used: Collection[str]) -> bool:
 
 
 def spelled(problem: Problem, rules: Collection[str] = ()) -> Plan | None:
-    """The region's plan with its one such call spelled out, or None if it has none."""
-    return recurrent_layers.spelled(problem, rules)
+    """With the region's one such call or its unrolled loop spelled out. None if it has neither."""
+    return recurrent_layers.spelled(problem, rules) or recurrent_loops.spelled(problem)
 
 
 def forms(problem: Problem) -> list[tuple[str, ...]]:
-    """The sets of rules that choose among its spellings, the likeliest first. Empty if no rule does."""
-    return recurrent_layers.forms(problem)
+    """The sets of rules that choose among its spellings, the likeliest first. Empty if it has none."""
+    return [()] if recurrent_loops.spelled(problem) else recurrent_layers.forms(problem)

@@ -14,11 +14,11 @@ from burnish.capture.recurrent import REAL_NAMES
 from burnish.core import source
 from burnish.core.errors import BurnishError
 from burnish.core.literal import LITERAL
+from burnish.core.loops import MOST_UNPACKED
 from burnish.core.plan import Call, Plan, Ref, Spec, Step
 from burnish.runtime import internals, operators
 
 ATEN = "aten = torch.ops.aten"
-MOST_UNPACKED = 8  # more results of one call are held as a list
 
 
 class Listing:

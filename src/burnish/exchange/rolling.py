@@ -6,9 +6,9 @@ from collections.abc import Iterator, Sequence
 from types import SimpleNamespace
 from typing import Any
 
+from burnish.core.loops import Loop, columns, loops_of, operands, with_operands
 from burnish.core.plan import Plan, Ref, Step
 from burnish.exchange.listing import Listing
-from burnish.exchange.loops import Loop, columns, loops_of, operands, with_operands
 
 
 def body(listing: Listing) -> list[str]:

@@ -75,9 +75,12 @@ CELLS = {
 
 def lower_recurrence(call: Call, plan: Plan, lowering: Lowering) -> Recurrence:
     """The nests that arrange its weights are added to the lowering's. Results that nothing reads are not stored."""
-    used = {name for step in plan.steps for name in step.reads}.union(plan.outputs)
     args = map_refs(call.args, lambda ref: Tensor.over(buffer_of(plan, ref.name)))
-    return _recurrence(lowering, [buffer_of(plan, name) for name in call.writes], used, *args)
+    return _recurrence(lowering, [buffer_of(plan, name) for name in call.writes], used_in(plan), *args)
+
+
+def used_in(plan: Plan) -> set[str]:
+    return {name for step in plan.steps for name in step.reads}.union(plan.outputs)
 
 
 def _recurrence(
@@ -109,10 +112,10 @@ def _recurrence(
     lowest, highest = (Mask.of([margin]) if is_stack else EVERYWHERE for margin in (-lane, lane + 1 - lanes))
     place = row * steps + moment if drive_by_batch else moment * rows + row
 
-    factors = {STATE: (own, _weights(lowering, [each[STATE] for each in sets], cell))}
+    factors = {STATE: (own, arranged_weights(lowering, [each[STATE] for each in sets]))}
     if is_stack:
         nothing = Tensor(sets[0][STATE].shape, drive.dtype, lambda _: cast(0, FLOAT))
-        factors[INPUT] = below, _weights(lowering, [nothing, *(each[INPUT] for each in sets[1:])], cell)
+        factors[INPUT] = below, arranged_weights(lowering, [nothing, *(each[INPUT] for each in sets[1:])])
     biases = _biases(lowering, [each[2:] for each in sets], cell, units) if has_biases else None
     reducer, _ = permitted(lowering, drive.dtype, lowering.precision.tf32_convolution)  # which is cuDNN's flag
 
@@ -140,10 +143,10 @@ def _recurrence(
     return Recurrence(needed, carried, initial, updated, own, below if is_stack else None, *axes)
 
 
-def _weights(lowering: Lowering, lanes: Sequence[Tensor], cell: Cell) -> Tensor:
+def arranged_weights(lowering: Lowering, lanes: Sequence[Tensor]) -> Tensor:
     """[lane, gate, unit, depth], in float32 and as the device reads them best."""
-    units = lanes[0].shape[-1]
-    stack = _stacked(lowering, [each.reshaped((Index.of(cell.gates), units, units)) for each in lanes])
+    results, units = lanes[0].shape
+    stack = _stacked(lowering, [each.reshaped((results // units, units, units)) for each in lanes])
     return panels(lowering, stack) if lowering.device.kind == "cpu" else lowering.copy("weights", aligned(stack), FLOAT)
 
 

@@ -42,6 +42,10 @@ class Recurrences:
     def neighbours(self, loop: Recurrence, schedule: Schedule) -> list[Schedule]:
         return [other for other in self._ranked(loop) if other != schedule][:MOST_NEIGHBOURS]
 
+    def beats_launches(self, loop: Recurrence) -> bool:
+        """Whether it is likely quicker than kernels of their own for each step."""
+        return bool(self._ranked(loop))
+
     def fits(self, loop: Recurrence, schedule: Schedule) -> bool:
         raise NotImplementedError
 
@@ -100,6 +104,7 @@ class CpuRecurrences(Recurrences):
 FEWEST_MATRIX_ROWS = 8
 MOST_PLAIN_ROWS = 4  # that one thread multiplies by the weights that it holds
 SPARE_REGISTERS = 32  # of a thread, for addresses and the cell
+LAUNCHES_CYCLES = 8000  # of two small kernels in a CUDA graph
 STEP_CYCLES, RELAY_CYCLES = 400, 1200  # that any step takes, and that it takes more to pass a state through the cache
 
 
@@ -171,6 +176,9 @@ class GpuRecurrences(Recurrences):
         tiles = {loop.lane: 1, loop.row: schedule.rows, loop.unit: schedule.columns}
         walked = {loop.time: Tiling(loop.time, 1), loop.depth: Tiling(loop.depth, Team(loop, schedule).width)}
         return {axis: Tiling(axis, tile, 1) for axis, tile in tiles.items()} | walked
+
+    def beats_launches(self, loop: Recurrence) -> bool:
+        return self._cycles(loop, self.default(loop)) < LAUNCHES_CYCLES
 
     def teams(self, team: Team) -> int:
         """How many run at once."""

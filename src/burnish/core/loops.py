@@ -11,10 +11,10 @@ import numpy as np
 
 from burnish.core.literal import LITERAL
 from burnish.core.plan import Call, Plan, Ref, Step
-from burnish.exchange.listing import MOST_UNPACKED
 
 Operand = Ref | int
 
+MOST_UNPACKED = 8  # in a listing, more results of one call are held as a list
 _LONGEST_PERIOD = 1024
 _FEWEST_TURNS, _FEWEST_SAVED = 4, 12  # less than that is easier to read as it is
 _RUNS_TRIED = 8
