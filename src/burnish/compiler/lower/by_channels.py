@@ -24,7 +24,7 @@ def packed(lowering: Lowering, whole: Convolution, at: Point) -> Value:
     if any(sweep.padding for sweep in sweeps) or not whole.has_channels_last:
         firsts, extents = map(list, zip(*(sweep.reach for sweep in sweeps), strict=True))
         shifted = Tensor(
-            (*x.shape[:3], *extents),  # type: ignore[arg-type]
+            (*x.shape[:3], *extents),
             FLOAT,
             lambda at: read_padded(
                 whole.x, (*at[:3], *(i + first for i, first in zip(at[3:], firsts, strict=True))), 0
