@@ -139,3 +139,16 @@ def test_ranges_that_make_no_sense(refused, problem):
     assert "another argument" in refused("optimize", problem(), "--dynamic", "a=1..4", "--dynamic", "x: a=1..4")
     assert "lies outside" in refused("optimize", problem(), "--dynamic", "rows=1..4")
     assert "holds no tensor" in refused("optimize", problem(), "--dynamic", "y: rows=1..40")
+
+
+def test_the_flag_that_a_profile_names_skips_the_padding(burnish, tmp_path, monkeypatch):
+    monkeypatch.setattr("burnish.runtime.missing_toolchain", lambda device: "There is no compiler.")
+    (tmp_path / "padded.py").write_text(
+        "import torch\nlayer = torch.nn.Linear(4, 4)\n"
+        "def model(x, hidden): return layer(x).masked_fill(hidden[..., None], 0).sum(1)\n"
+        "def build(): return model, (torch.randn(3, 16, 4), torch.arange(16) >= torch.tensor([[16], [4], [9]]))"
+    )
+    words = [f"{tmp_path / 'padded.py'}:build", "--json", "--device", "cpu"]
+    mask = json.loads(burnish("profile", *words).stdout)["padding"]["skip_padding"]
+    report = json.loads(burnish("optimize", *words, "--force", "--skip-padding", mask).stdout)
+    assert (mask, report["winner"], report["ranges"][0]) == ("~1", "burnish", "batch=1..3")

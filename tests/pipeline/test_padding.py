@@ -34,17 +34,17 @@ def share(flops):
     return pytest.approx(1 - sum(map(flops, LENGTHS)) / (len(LENGTHS) * flops(12)))
 
 
-@pytest.mark.parametrize("seen", [IS_TOKEN.long(), IS_TOKEN.flip(1)], ids=["right", "left"])
-def test_the_mask_is_told_from_segments_and_attention_counts_by_the_square(seen):
+@pytest.mark.parametrize(("seen", "option"), [(IS_TOKEN.long(), "seen"), (IS_TOKEN.flip(1), None)])
+def test_the_mask_is_told_from_segments_and_attention_counts_by_the_square(seen, option):
     kinds = (torch.arange(12) >= 2).long().repeat(3, 1)
     found = padding(Encoder(), torch.randint(50, (3, 12)), kinds, seen=seen)
-    assert found == Padding("seen", 36, 15, share(lambda n: 2 * n * WIDTH**2 + 4 * n**2 * WIDTH))
+    assert found == Padding("seen", 36, 15, share(lambda n: 2 * n * WIDTH**2 + 4 * n**2 * WIDTH), option)
 
 
 def test_a_mask_that_marks_the_padding_of_sequences_that_come_first():
     layer = nn.TransformerEncoderLayer(WIDTH, 2, 16).eval()
     found = padding(layer, torch.randn(12, 3, WIDTH), None, ~IS_TOKEN)
-    assert (found.argument, found.padded) == ("argument 2", 15)
+    assert (found.argument, found.padded, found.skip_padding) == ("argument 2", 15, "~2")
     assert found.flops_share == share(lambda n: 2 * n * WIDTH * (4 * WIDTH + 32) + 4 * n**2 * WIDTH)
 
 

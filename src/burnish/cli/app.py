@@ -42,6 +42,7 @@ def optimize(
     sequence: flags.Sequence = None,
     image: flags.Image = None,
     dynamic: flags.Dynamic = None,
+    skip_padding: flags.SkipPadding = None,
     llm: flags.Llm = None,
     llm_time: flags.LlmTime = str(LLM.time),
     llm_tokens: flags.LlmTokens = LLM.tokens,
@@ -78,6 +79,7 @@ def optimize(
             uses_solutions=not no_solutions,
             rewrites=not no_rewrites,
             dynamic=flags.dynamic(dynamic),
+            skip_padding=skip_padding,
         )
         sys.exit(commands.optimize(subject.request(), options, start_from, out, json))
 

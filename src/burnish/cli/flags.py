@@ -34,6 +34,10 @@ Dynamic = Annotated[
         metavar="RANGES", help='Sizes that vary: "batch=1..64, length=8..512". Or repeat it, as "NAME: RANGES".'
     ),
 ]
+SkipPadding = Annotated[
+    str | None,
+    typer.Option(metavar="MASK", help="Skip the tokens where this argument is zero. Their results become 0."),
+]
 JsonOut = Annotated[Path | None, typer.Option(help="Save the result in this new JSON file.")]
 BundleOut = Annotated[Path | None, typer.Option(help="Save the result as a bundle in this new folder.")]
 

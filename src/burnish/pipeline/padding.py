@@ -27,6 +27,7 @@ class Padding:
     positions: int
     padded: int
     flops_share: float | None  # what running each row at its own length would save; None if that cannot be told
+    skip_padding: str | None = None  # what that option takes for this mask, if it can skip this padding
 
 
 def find_padding(example: Example, captured: Captured) -> Padding | None:
@@ -36,7 +37,10 @@ def find_padding(example: Example, captured: Captured) -> Padding | None:
         for is_padding in _readings(mask):
             suspect = _Suspect(example, arguments, mask, is_padding)
             if suspect.is_ignored():
-                return Padding(suspect.name, mask.numel(), int(is_padding.sum()), suspect.flops_share(captured))
+                share = suspect.flops_share(captured)
+                return Padding(
+                    suspect.name, mask.numel(), int(is_padding.sum()), share, suspect.option if share else None
+                )
     return None
 
 
@@ -60,6 +64,15 @@ class _Suspect:
     def name(self) -> str:
         named = {f"argument {position}": value for position, value in enumerate(self.example.args)}
         return State(named | self.example.kwargs).paths.get(id(self.mask), "an argument")
+
+    @property
+    def option(self) -> str | None:
+        """Only the padding at the end of a row is skipped, by a mask that is zero on one side."""
+        arguments = [*enumerate(self.example.args), *self.example.kwargs.items()]
+        key = next((key for key, value in arguments if value is self.mask), None)
+        if key is None or self.mask.all() or (self.is_padding.int().diff() < 0).any():
+            return None
+        return f"~{key}" if self.mask[self.is_padding].any() else str(key)
 
     def is_ignored(self) -> bool:
         tensors = self.arguments.tensors

@@ -39,7 +39,8 @@ def profile_table(profile: Profile) -> RenderableType:
 def _padding(padding: Padding) -> str:
     count = f"{padding.padded:,} of {padding.positions:,} positions ({padding.padded / padding.positions:.0%})"
     work = "" if padding.flops_share is None else f", and they take {padding.flops_share:.0%} of the FLOPs"
-    return f"By {padding.argument}, {count} are padding{work}. Batch inputs of like length to spare that work."
+    skip = f", or optimise with --skip-padding '{padding.skip_padding}'" if padding.skip_padding else ""
+    return f"By {padding.argument}, {count} are padding{work}. To spare that, batch inputs of like length{skip}."
 
 
 def _row(entry: Entry) -> tuple[str, ...]:
