@@ -203,11 +203,12 @@ def test_results_that_nothing_reads_are_not_stored(kept):
     assert plan.steps[-1].writes == plan.outputs
 
 
-def test_frozen_weights_are_arranged_once():
-    function, tensors = layers("lstm", count=2, bidirectional=True)
+def test_frozen_weights_are_arranged_once_and_equal_layers_have_one_kernel():
+    function, tensors = layers("lstm", count=3, bidirectional=True)
     plan = compiled(lambda *xs: function(*xs)[0], tensors, "interpreter", frozen=True, weights=range(3, len(tensors)))
     names = [step.kernel.name for step in runtime.hoist(plan)[1].steps if isinstance(step, Launch)]
-    assert names == ["matmul_kernel", "recurrence_kernel"] * 2
+    assert names == ["matmul_kernel", "recurrence_kernel"] * 3
+    assert sum(kernel.name == "recurrence_kernel" for kernel in plan.kernels) == 1
 
 
 @pytest.mark.parametrize(

@@ -56,3 +56,8 @@ class Recurrence(Nest):
         """Room for one state, so many times over: [slot, lane, row, unit]."""
         shape = (Index.of(slots), self.lane.extent, self.row.extent, self.unit.extent)
         return Buffer(f"{self.name}_{name}", shape, dense_strides(shape), dtype)
+
+
+def axes_of(steps: Index, lanes: Index, rows: Index, units: Index) -> list[Axis]:
+    """In the order of a recurrence's fields. Each numbers its own, so that equal layers have one kernel."""
+    return [Axis((number,), extent) for number, extent in enumerate((steps, lanes, rows, units, units))]

@@ -145,7 +145,8 @@ class _Spelling:
         units = draft.shape(layers.hx[-1])[-1]
         shapes = [(steps, batch, units * layers.directions), *[(Index.of(len(sets)), batch, units)] * len(layers.hx)]
         flags = layers.has_biases, layers.bidirectional, by_batch
-        return draft.add(RECUR, (layers.cell, drive, tuple(onsets), layers.hx, first, sum(sets, ()), *flags), *shapes)
+        initial = tuple(draft.sliced(state, first, first + len(sets)) for state in layers.hx)
+        return draft.add(RECUR, (layers.cell, drive, tuple(onsets), initial, sum(sets, ()), *flags), *shapes)
 
     def _time_first(self, x: Ref) -> Ref:
         return self._draft.transposed(x) if self._layers.batch_first else x

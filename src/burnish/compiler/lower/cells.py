@@ -18,18 +18,18 @@ from burnish.compiler.lower.matmul import panels, permitted
 from burnish.compiler.lower.movement import cat
 from burnish.compiler.lower.operands import aligned
 from burnish.compiler.lower.site import ONE, Lowering, Point, Site, Tensor, address, reduced
-from burnish.compiler.recurrence import Recurrence
+from burnish.compiler.recurrence import Recurrence, axes_of
 from burnish.compiler.tiles import Var
 from burnish.core.plan import Call, Plan, map_refs
 
 # Its lanes are the two directions of a layer, or else layers one above another. `params` has a set for each, in
-# PyTorch's order, and their initial states are those of `hx` from `first` on. `drive` is the lowest layer's input times
-# its weights, with a row for each step of each sequence. `onsets`, if there are any, stand for the first state: they
-# are what it adds to each lane's first step. It gives the highest layer's output with time first, and all last states.
+# PyTorch's order. `drive` is the lowest layer's input times its weights, with a row for each step of each sequence.
+# `onsets`, if there are any, stand for the first of `hx`: they are what it adds to each lane's first step. It gives the
+# highest layer's output with time first, and all last states.
 RECUR = "burnish.recur.default"
 _LIBRARY = torch.library.Library("burnish", "FRAGMENT")
 _LIBRARY.define(
-    "recur(str cell, Tensor drive, Tensor[] onsets, Tensor[] hx, int first, Tensor[] params, bool has_biases, "
+    "recur(str cell, Tensor drive, Tensor[] onsets, Tensor[] hx, Tensor[] params, bool has_biases, "
     "bool bidirectional, bool drive_by_batch) -> Tensor[]"
 )
 
@@ -91,7 +91,6 @@ def _recurrence(
     drive: Tensor,
     onsets: Sequence[Tensor],
     hx: Sequence[Tensor],
-    first: int,
     params: Sequence[Tensor],
     has_biases: bool,
     bidirectional: bool,
@@ -100,7 +99,7 @@ def _recurrence(
     cell, (output, *last), size = CELLS[name], results, 4 if has_biases else 2
     sets = [params[start : start + size] for start in range(0, len(params), size)]
     (lanes, rows, units), steps = last[0].shape, output.shape[0]
-    axes = [lowering.axes.new(extent) for extent in (steps, lanes, rows, units, units)]
+    axes = axes_of(steps, lanes, rows, units)
     time, lane, row, unit, depth = map(Index.of, axes)
     is_stack = len(sets) > 1 and not bidirectional
     carried = tuple(Var(f"state{number}", FLOAT, frozenset(axes[:4])) for number in range(len(hx)))
@@ -139,7 +138,7 @@ def _recurrence(
     for buffer, value in zip(last, updated, strict=True):
         stores.append(Store(buffer, address(buffer, (lane, row, unit)), value, None, EVERYWHERE))
     needed = tuple(store for store in stores if store.buffer.name in used)
-    initial = tuple(cast(0, FLOAT) if onsets and not n else x[lane + first, row, unit] for n, x in enumerate(hx))
+    initial = tuple(cast(0, FLOAT) if onsets and not n else x[lane, row, unit] for n, x in enumerate(hx))
     return Recurrence(needed, carried, initial, updated, own, below if is_stack else None, *axes)
 
 

@@ -16,7 +16,7 @@ from burnish.compiler.lower.cells import arranged_weights, used_in
 from burnish.compiler.lower.matmul import permitted
 from burnish.compiler.lower.operators import lower_operator
 from burnish.compiler.lower.site import Lowering, Site, Tensor, address, reduced, require
-from burnish.compiler.recurrence import Recurrence
+from burnish.compiler.recurrence import Recurrence, axes_of
 from burnish.compiler.tiles import Var
 from burnish.core.plan import Call, Plan, map_refs
 
@@ -34,7 +34,7 @@ def lower_steps(call: Call, plan: Plan, lowering: Lowering) -> Recurrence:
     results, count = [buffer_of(plan, name) for name in call.writes], len(initial)
     (rows, units), all_rows = results[-1].shape, results[0].shape[0]
     require(units.constant and units.low > 1 and all(x.shape == (rows, units) for x in initial))
-    axes = [lowering.axes.new(extent) for extent in (all_rows // rows, Index.of(1), rows, units, units)]
+    axes = axes_of(all_rows // rows, Index.of(1), rows, units)
     time, lane, row, unit, depth = map(Index.of, axes)
     carried = tuple(Var(f"state{number}", torch.float32, frozenset(axes[:4])) for number in range(count))
     own = Var("own", torch.float32, frozenset([*axes[:3], axes[4]]))
