@@ -41,9 +41,9 @@ def cells(x, h, c, *weights):
 
 def invented(x, h, gate, fresh, context, decay):
     """A cell that no library has, over a part of the sequence."""
-    for t in range(1, STEPS + 1):
+    for step in [x[:, t] for t in range(1, STEPS + 1)]:
         keep = (h @ gate + context).sigmoid() * decay.exp()
-        h = keep * h + (1 - keep) * F.silu(h @ fresh + x[:, t] * 2)
+        h = keep * h + (1 - keep) * F.silu(h @ fresh + step * 2)
     return h
 
 

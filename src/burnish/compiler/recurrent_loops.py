@@ -116,29 +116,35 @@ class _Rolling:
         for column in columns(copies):
             first, is_constant = column[0], len(set(column)) == 1
             if isinstance(first, int) and not is_constant:
-                require(kind_of(call) == "select" and column[:2] == (call.args[2], first + 1) and first >= 0)
-                require(call.args[:2] == copies[-1].args[:2] and len({each.reads for each in copies}) == 1)
-                self._inputs[call.writes[0]] = call.args
+                self._take_input(call.writes[0], [each.writes[0] for each in copies])
             elif isinstance(first, Ref):
                 given.append(first if is_constant or first.name in self._each else self._varying(column))
         args, kwargs = map_refs((call.args, call.kwargs), lambda _: given.pop(0))
         return replace(call, op=call.op.replace("unsafe_split", "split"), args=args, kwargs=kwargs)
 
     def _varying(self, column: tuple[Ref, ...]) -> Ref:
-        """A state, or the parts of a tensor that was unbound before the loop."""
+        """A state, or the parts of a tensor that was taken apart before the loop."""
         first, second = column[:2]
         require(self._kind_of(first.name) == self._kind_of(second.name))
         if second.name in self._each:
             self._states[name := f"{first.name}_then_{second.name}"] = _State(first, second.name)
             self._specs[name] = self._specs[second.name]
             return Ref(name)
-        source = self._writers.get(first.name)
-        require(source and kind_of(source) == "unbind" and not source.kwargs)
-        assert source
-        require(source.writes == tuple(each.name for each in column))
-        self._inputs[name := f"{first.name}_and_on"] = source.args[0], (*source.args, 0)[1], 0
+        self._take_input(name := f"{first.name}_and_on", [each.name for each in column])
         self._specs[name] = self._specs[first.name]
         return Ref(name)
+
+    def _take_input(self, name: str, parts: list[str]) -> None:
+        """They must lie one after another in one tensor."""
+        source, dim, start = self._inputs[name] = self._place(parts[0])
+        require(isinstance(start, int) and start >= 0)
+        require(all(self._place(x) == (source, dim, start + turn) for turn, x in enumerate(parts)))
+
+    def _place(self, name: str) -> tuple[Ref, int, int]:
+        call = self._writers.get(name)
+        if not call or call.kwargs or kind_of(call) not in ("select", "unbind"):
+            raise Unsupported
+        return call.args if kind_of(call) == "select" else (call.args[0], (*call.args, 0)[1], call.writes.index(name))
 
     def _gathering(self, later: list[Call]) -> list[Call]:
         """The calls that join one value of every turn, in order."""
