@@ -13,6 +13,7 @@ from itertools import groupby
 from burnish.compiler.spellings import has_spelling
 from burnish.core.device import Device
 from burnish.core.literal import LITERAL
+from burnish.core.loops import loops_of
 from burnish.core.plan import Call, Plan
 from burnish.core.problem import Region
 from burnish.core.roofline import work
@@ -45,7 +46,8 @@ def spans_of(plan: Plan, parts: Sequence[Part], device: Device) -> list[Span]:
     for run in [*([index] for index in graph.pure), *graph.clusters(), *loops]:
         region = graph.region(run)
         is_one_turn = any(loop[0] <= run[0] and run[-1] <= loop[-1] and run != loop for loop in loops)
-        is_offered = run in loops or (len(region.reference.steps) <= _MOST_CALLS and not is_one_turn)
+        is_loop = run in loops or (len(run) == 1 and bool(loops_of(region.reference)))  # the compiler may take it whole
+        is_offered = is_loop or (len(region.reference.steps) <= _MOST_CALLS and not is_one_turn)
         found[run[0], region.reference.key] = Span(region, range(run[0], run[-1] + 1), is_offered)
     if whole := graph.whole():
         everything = range(graph.working[0], graph.working[-1] + 1)
