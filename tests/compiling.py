@@ -8,7 +8,7 @@ from torch.utils._pytree import tree_leaves
 
 from burnish import runtime
 from burnish.capture import trace
-from burnish.compiler import Compiler, assemble, partition
+from burnish.compiler import Compiler, arranged, assemble, partition
 from burnish.core.device import H100, Device
 from burnish.core.plan import Call
 from burnish.core.precision import Precision
@@ -35,7 +35,7 @@ def placed(tensors, target):
 
 def traced(function, tensors, target, **options):
     plan = trace(function, *tensors, **options)
-    return moved(plan, str(H100)) if target == "interpreter" else plan
+    return arranged(moved(plan, str(H100)) if target == "interpreter" else plan, device_of(target))
 
 
 def problems(plan, target, frozen=False, tf32=False):

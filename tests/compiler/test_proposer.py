@@ -103,7 +103,7 @@ def test_a_fault_under_one_recipe_costs_only_that_candidate(monkeypatch):
 def test_products_share_a_region_that_is_no_worse_off_than_its_parts(example, parts):
     model, x = example()
     plan = model.problem(x).reference
-    apart, (whole,) = regions(plan, rewrites=False, frozen=True, is_whole=False), regions(plan, frozen=True)
+    apart, (whole,) = regions(plan, rewrites=False, frozen=True, chains=False), regions(plan, frozen=True)
     assert len(apart) == parts
     problem = Problem(whole.reference, CPU, frozen=True)
     joined = Compiler().propose(problem)[0]

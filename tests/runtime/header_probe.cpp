@@ -133,7 +133,7 @@ template <int ROWS, int TAPS> void convolution() {
 
 int main(int, char** arguments) {
     FLOAT(sqrt_) FLOAT(floor_) FLOAT(ceil_) FLOAT(trunc_) FLOAT(round_) FLOAT(sin_) FLOAT(cos_)
-    FLOAT(exp_) FLOAT(expm1_) FLOAT(log_) FLOAT(log1p_) FLOAT(tanh_) FLOAT(erf_)
+    FLOAT(exp_) FLOAT(fade_) FLOAT(expm1_) FLOAT(log_) FLOAT(log1p_) FLOAT(tanh_) FLOAT(erf_)
     BINARY(pow_, float, float) BINARY(fmod_, float, float) UNARY(logical_not, bool, bool)
     NUMBER(float) NUMBER(int32_t) NUMBER(int64_t) INTEGER(int32_t) INTEGER(int64_t)
     STORAGE(bf16, float) STORAGE(f16, float) STORAGE(int8_t, int32_t) STORAGE(uint8_t, int32_t)

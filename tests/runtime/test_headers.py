@@ -106,6 +106,12 @@ def test_functions_are_within_two_ulps(probe):
         assert torch.equal(got[0, finite].signbit(), nearest[finite].signbit()), name
 
 
+def test_the_quick_exponential_is_within_two_ulps_until_it_vanishes(probe):
+    x = -values("float").abs()
+    got, truth = probe("fade_ float", torch.float32, x), x.double().exp().where(~(x < -87), 0)
+    torch.testing.assert_close(got.double(), truth.expand(2, -1), rtol=2**-22, atol=0, equal_nan=True)
+
+
 def test_rounding_is_exact(probe):
     x = values("float")
     x = x[~x.isnan()]

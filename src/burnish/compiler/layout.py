@@ -6,7 +6,6 @@ strides, so results look as they do in eager. Copies that nothing reads are drop
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import replace
 
 import torch
@@ -21,14 +20,13 @@ FEWEST_FILTERS = 32  # else pixels fill vectors better than filters do
 _FOLLOWERS = ("batch_norm", "max_pool", "avg_pool", "upsample_nearest", "upsample_bilinear", "cat")
 
 
-def with_channels_last(plan: Plan, is_lowered: Callable[[Call], bool]) -> Plan:
+def with_channels_last(plan: Plan) -> Plan:
     calls = [step for step in plan.steps if isinstance(step, Call)]
-    is_pure = not any(call.operator._schema.is_mutable or "as_strided" in call.op for call in calls)
-    if not is_pure or sum(_wants_it(call, plan) for call in calls) < FEWEST_CONVOLUTIONS:
+    if sum(_wants_it(call, plan) for call in calls) < FEWEST_CONVOLUTIONS:
         return plan
     twins = _Twins(plan)
     for call in calls:
-        if (_wants_it(call, plan) or twins.can_follow(call)) and is_lowered(call):
+        if _wants_it(call, plan) or twins.can_follow(call):
             twins.move(call)
         else:
             twins.steps.append(call)
@@ -46,7 +44,12 @@ class _Twins:
     def can_follow(self, call: Call) -> bool:
         kind = kind_of(call)
         is_elementwise = torch.Tag.pointwise in call.operator.tags and "memory_format" not in call.kwargs
-        if call.is_view or not (is_elementwise or any(word in kind for word in _FOLLOWERS)):
+        if (
+            call.is_view
+            or call.has_effects
+            or not call.op.startswith("aten.")
+            or not (is_elementwise or any(word in kind for word in _FOLLOWERS))
+        ):
             return False
         return not self._carried.isdisjoint(call.reads) and _is_plain_image(call.writes[0], self._plan)
 

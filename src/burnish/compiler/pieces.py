@@ -12,6 +12,7 @@ from burnish.compiler.lower.recipe import Recipe
 from burnish.compiler.recipes import LIBRARY, recipes_for
 from burnish.compiler.regions import in_place_of, partition
 from burnish.compiler.rewrite import rewritten
+from burnish.compiler.rewrite.graph import kind_of
 from burnish.compiler.rewrite.patterns import PRODUCTS
 from burnish.compiler.spellings import spelled
 from burnish.core.plan import Call, Plan, needed_steps, op_names
@@ -23,7 +24,7 @@ from burnish.core.roofline import work
 class Pieces:
     plan: Plan
     parts: tuple[Call | Problem, ...]  # in order, and in the plan's names
-    is_chain: bool = False  # whether the plan's two matmuls can also be one kernel
+    chain: tuple[Call | Plan, ...] = ()  # the same work, if its two matmuls can also be one kernel
 
     @cached_property
     def _products(self) -> dict[int, list[str]]:
@@ -37,7 +38,7 @@ class Pieces:
     def options(self) -> list[list[str]]:
         """What `Settings.recipe` may be, and then each of `Settings.other_recipes`."""
         largest, *rest = list(self._products.values()) or [["direct"]]
-        return [[str(CHAINED)] * self.is_chain + largest, *rest]
+        return [[str(CHAINED)] * bool(self.chain) + largest, *rest]
 
     def recipes(self, first: str, others: Sequence[str]) -> tuple[str, ...]:
         """One for each product. One that is left out follows the first if it is like it, or else takes its own best."""
@@ -47,8 +48,8 @@ class Pieces:
 
     def to_lower(self, recipes: Sequence[str]) -> Iterator[tuple[Call | Plan, Recipe]]:
         """Each call that stays with PyTorch, and each plan that does not, with its recipe."""
-        if self.is_chain and recipes[0] == str(CHAINED):
-            yield self.plan, CHAINED
+        if self.chain and recipes[0] == str(CHAINED):
+            yield from ((part, CHAINED) for part in self.chain)
             return
         chosen = dict(zip(self._products, recipes, strict=False))
         for place, part in enumerate(self.parts):
@@ -69,15 +70,23 @@ def pieces_of(problem: Problem, rules: Sequence[str]) -> Pieces:
 def _pieces(question: Keyed[Problem], rules: tuple[str, ...]) -> Pieces:
     problem = question.value
     plan = spelled(problem, rules) or rewritten(problem, rules).plan
-    if plan is problem.reference and sum(name in PRODUCTS for name in op_names(plan)) <= 1:
-        return Pieces(plan, (problem,))
-    early = _on_frozen_weights(plan) if problem.frozen and plan is not problem.reference else ()
+    early = _on_frozen_weights(plan) if problem.frozen else ()
+    if plan is problem.reference and not _prepares_an_operand(early, plan):
+        early = ()
+        if _products(plan) <= 1:
+            return Pieces(plan, (problem,))
     prepared = tuple(name for call in early for name in call.writes)
     late = tuple(call for call in plan.steps if call.writes[0] not in prepared)
-    rest = _cut(replace(plan, inputs=plan.inputs + prepared, weights=plan.weights + prepared, steps=late), problem)
+    whole = replace(plan, inputs=plan.inputs + prepared, weights=plan.weights + prepared, steps=late)
+    rest = _cut(whole, problem)
     parts = (*early, *(part if isinstance(part, Call) else replace(problem, reference=part) for part in rest))
     specs = {name: spec for part in (*rest, plan) if isinstance(part, Plan) for name, spec in part.specs.items()}
-    return Pieces(replace(plan, specs=specs), parts, plan is problem.reference and is_chain(plan, problem.device))
+    is_one_kernel = _products(problem.reference) == _products(whole) == 2 and is_chain(whole, problem.device)
+    return Pieces(replace(plan, specs=specs), parts, (*early, whole) if is_one_kernel else ())
+
+
+def _products(plan: Plan) -> int:
+    return sum(name in PRODUCTS for name in op_names(plan))
 
 
 def _on_frozen_weights(plan: Plan) -> tuple[Call, ...]:
@@ -91,6 +100,16 @@ def _on_frozen_weights(plan: Plan) -> tuple[Call, ...]:
     return needed_steps(calls, [call.writes[0] for call in computed])  # type: ignore[return-value]
 
 
+def _prepares_an_operand(early: Sequence[Call], plan: Plan) -> bool:
+    """Whether one of the plan's other calls is a product that reads a matrix made by these."""
+    made = {name for call in early for name in call.writes}
+    calls = [step for step in plan.steps if isinstance(step, Call) and step.writes[0] not in made]
+    for call in calls:
+        made.update(call.writes if call.is_view and call.reads[0] in made else ())
+    operands = {name for call in calls if kind_of(call) in PRODUCTS for name in call.reads}
+    return made.isdisjoint(plan.outputs) and any(len(plan.specs[name].shape) > 1 for name in made & operands)
+
+
 def _cut(plan: Plan, problem: Problem, lower_matmuls: bool = True) -> list[Call | Plan]:
-    parts = partition(plan, problem.device, lower_matmuls, rewrites=False, is_whole=False)
+    parts = partition(plan, problem.device, lower_matmuls, rewrites=False, chains=False)
     return [part if isinstance(part, Call) else in_place_of(part, part.reference, plan.specs) for part in parts]

@@ -14,7 +14,6 @@ from functools import partial
 
 from burnish.compiler.chains import is_chain, is_narrow
 from burnish.compiler.ir.index import product
-from burnish.compiler.layout import with_channels_last
 from burnish.compiler.lower import Lowering, lower_alone
 from burnish.compiler.lower.site import Tensor
 from burnish.compiler.recurrent_loops import rolled
@@ -63,22 +62,17 @@ def partition(
     lower_matmuls: bool = True,
     rewrites: bool = True,
     frozen: bool = False,
-    is_whole: bool = True,
+    chains: bool = True,
 ) -> tuple[Call | Region, ...]:
-    """The regions, and the calls that stay with PyTorch, in an order in which they can run.
-
-    A plan that is not a whole graph keeps its layouts, and its chains are cut in two.
-    """
+    """The regions, and the calls that stay with PyTorch, in an order in which they can run."""
     plan = with_scalars_on(device, plan.pruned())
     loops = [loop.calls for loop in rolled(plan, device)] if rewrites and lower_matmuls else []
     groups, views = _grown_forwards(plan, device, lower_matmuls, loops)
-    if is_whole and lower_matmuls and not loops:
-        plan, groups, views = _in_best_layout(plan, groups, views, device)
     groups = _joined_to_consumers(groups)
     needed = {_source(name, views) for name in plan.outputs}
     if rewrites and lower_matmuls:
         groups = _joined_for_rewrites(plan, groups, needed, views, partial(Problem, device=device, frozen=frozen))
-    if is_whole and lower_matmuls:
+    if chains and lower_matmuls:
         groups = _joined_in_chains(plan, groups, needed, views, device)
     parts: list[Call | Region] = []
     for group in reversed(groups):
@@ -152,19 +146,6 @@ def _grown_forwards(
             groups.append(new)
         writer.update(dict.fromkeys(call.writes, latest))
     return groups, views
-
-
-def _in_best_layout(
-    plan: Plan, groups: list[_Group], views: dict[str, Call], device: Device
-) -> tuple[Plan, list[_Group], dict[str, Call]]:
-    """Only if every new value stays among regions, since the calls between them are still the original plan's."""
-    left = {group.calls[0].writes for group in groups if not group.lowered}
-    laid_out = with_channels_last(plan, lambda call: call.writes not in left)
-    if laid_out is not plan:
-        new_groups, new_views = _grown_forwards(laid_out, device, True, [])
-        if all(group.lowered or group.calls[0].writes in left for group in new_groups):
-            return laid_out, new_groups, new_views
-    return plan, groups, views
 
 
 def _whole_loop(loop: Sequence[Call], views: dict[str, Call], epoch: int) -> _Group:

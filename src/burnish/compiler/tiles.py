@@ -134,8 +134,7 @@ class Program:
 
 
 def to_tiles(nest: Nest, schedule: Schedule, tilings: Tilings) -> Program:
-    is_long_chain = nest.prologue and any(tilings[axis].is_looped for axis in nest.matmuls[0].reduce.axes)
-    stores = (in_one_pass(nest) if is_long_chain else nest).stores
+    stores = (in_one_pass(nest) if nest.prologue else nest).stores
     jobs = [_Job(store.free, (store,), lambda known, store=store: [_resolved(store, known)]) for store in stores]  # type: ignore[misc]
     builder = _Builder(nest, schedule, tilings)
     body = builder.span(nest) + builder.block(jobs, frozenset(), {})
@@ -284,7 +283,7 @@ class _Builder:
         before: list[Statement] = []
         after: list[Statement] = []
         results: Known = {}
-        for relative in dict.fromkeys(filter(None, map(_followed, nodes))):
+        for relative in dict.fromkeys(filter(None, map(self._followed, nodes))):
             peak, decay = (self._var(label, FLOAT, relative.free - relative.axes) for label in ("peak", "decay"))
             before.append(Assign((peak,), relative.reducer.identity(relative.state)))
             self._peaks[relative] = peak, decay
@@ -315,13 +314,25 @@ class _Builder:
         return (var,)
 
     def _relative(self, node: Relative, body: list[Statement], known: Known) -> State:
-        (peak, decay), score = self._peaks[node], _resolved(node.state[0], known)
+        """`fade` is a quick `exp` of what is not positive."""
+        score = _resolved(node.state[0], known)
         (highest,) = self._folded(Reduce(node.reducer, node.axes, node.state), (score,), body, node.axes)
-        base, weights = self._var("base", FLOAT, peak.free), self._var("weights", FLOAT, node.free)
-        shift = OnlineSoftmax.shift(new := op("max", peak, highest))
-        body.append(Assign((base, decay, peak), (shift, op("fast_exp", peak - shift), new)))
-        body.append(Assign((weights,), (op("fast_exp", score - base),)))
+        base, weights = self._var("base", FLOAT, node.free - node.axes), self._var("weights", FLOAT, node.free)
+        if node in self._peaks:
+            peak, decay = self._peaks[node]
+            shift = OnlineSoftmax.shift(highest := op("max", peak, highest))
+            body.append(Assign((base, decay, peak), (shift, op("fade", peak - shift), highest)))
+        else:
+            body.append(Assign((base,), (OnlineSoftmax.shift(highest),)))
+        body.append(Assign((weights,), (op("fade", score - base),)))
         return (weights,)
+
+    def _followed(self, node: Node) -> Relative | None:
+        """The factor of a looped sum's terms that it must keep up with."""
+        if not isinstance(node, Reduce) or isinstance(node, Relative) or node.axes.isdisjoint(self._looped):
+            return None
+        terms = walk(node.state, lambda below: () if isinstance(below, Reduce) else below.children)
+        return next((below for below in terms if isinstance(below, Relative)), None)
 
     def _scan(self, node: Scan, body: list[Statement], known: Known) -> State:
         (axis,), reducer = node.axes, node.reducer
@@ -360,7 +371,7 @@ class _Builder:
 
         def update(known: Known) -> list[Statement]:
             body: list[Statement] = []
-            if relative := _followed(node):
+            if relative := self._followed(node):
                 body.append(Assign(vars, (vars[0] * self._peaks[relative][1],)))
             state = _all_resolved(node.state, known)
             if matmul:
@@ -392,14 +403,6 @@ class _Builder:
 
     def _var(self, label: str, dtype: torch.dtype, axes: frozenset[Axis]) -> Var:
         return Var(f"{label}{next(self._names)}", dtype, axes)
-
-
-def _followed(node: Node) -> Relative | None:
-    """The factor of a sum's terms that it must keep up with."""
-    if not isinstance(node, Reduce) or isinstance(node, Relative):
-        return None
-    terms = walk(node.state, lambda below: () if isinstance(below, Reduce) else below.children)
-    return next((below for below in terms if isinstance(below, Relative)), None)
 
 
 def _all_resolved(values: State, known: Known) -> State:

@@ -14,7 +14,7 @@ from burnish.core.verdict import Timing, Verdict
 from burnish.judge import Judge
 from burnish.pipeline.spans import replacing
 from burnish.pipeline.survey import Piece, Survey
-from burnish.pipeline.tuning import Cut, Tuning
+from burnish.pipeline.tuning import Tuning
 from burnish.search import Node, Store
 
 _FINALISTS, _MOST_TRIED = 3, 9  # of one piece: at a time, and in all
@@ -30,7 +30,7 @@ class Win:
 
 def with_wins(tuning: Tuning, survey: Survey, wins: Mapping[Piece, Win]) -> Tuning:
     chosen = survey.chosen({piece: win.saved_seconds for piece, win in wins.items()})
-    cuts = tuple(Cut(cut.site, replacing(cut.site.plan, cut.parts, spans)) for cut, spans in chosen.items())
+    cuts = tuple(replace(cut, parts=replacing(cut.plan, cut.parts, spans)) for cut, spans in chosen.items())
     by_key = {piece.problem.reference.key: win for piece, win in wins.items()}
     winners = {**tuning.winners, **{key: win.candidate for key, win in by_key.items()}}
     reports = {**tuning.reports, **{key: win.report for key, win in by_key.items()}}

@@ -79,7 +79,8 @@ def profile(
         timed: dict[str, _Timed] = {}
         counts: Counter[str] = Counter()
         for site in (site for site in captured.sites.values() if site.count):
-            for part, region, operands in visit(site.plan, Cut.of(site, device, frozen).parts, site.inputs, device):
+            cut = Cut.of(site, device, frozen)
+            for part, region, operands in visit(cut.plan, cut.parts, site.inputs, device):
                 if op_names(plan := region.reference):
                     timed.setdefault(plan.key, _Timed(plan, isinstance(part, Region), stopwatch(plan, operands)))
                     counts[plan.key] += site.count

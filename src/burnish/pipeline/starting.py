@@ -21,7 +21,7 @@ from burnish.search import Lineage
 def whole(survey: Survey) -> Piece:
     for piece in survey.pieces:
         cut, span = piece.places[0]
-        if span.region.writes == cut.site.plan.outputs and len(span.parts) == len(cut.parts) and survey.is_one_graph:
+        if span.region.writes == cut.plan.outputs and len(span.parts) == len(cut.parts) and survey.is_one_graph:
             return piece
     raise BurnishError(
         "A solution to start from replaces the whole model, so that must be one graph which changes nothing, draws no "
@@ -41,11 +41,11 @@ def enter(case: Case, solution: Solution, original: Original) -> str:
 def original(piece: Piece, example: Example, source: str) -> Original:
     """The piece's inputs are known among the model's tensors and its arguments by their memory."""
     cut, span = piece.places[0]
-    given = dict(zip(cut.site.plan.inputs, cut.site.inputs, strict=True))
+    given = dict(zip(cut.plan.inputs, cut.site.inputs, strict=True))
     held, arguments = State(example.model).tensors, Flat(example.args).tensors
     weights, positions = [], []
     for name in span.region.reads:
-        if name in cut.site.plan.weights:
+        if name in cut.plan.weights:
             weights.append(tuple(path for path, tensor in held.items() if _is_same(tensor, given[name])))
         elif places := [index for index, tensor in enumerate(arguments) if _is_same(tensor, given[name])]:
             positions.append(next((place for place in places if place not in positions), places[0]))

@@ -59,7 +59,7 @@ class Piece:
         """After what the compiler leaves to PyTorch, if anything."""
         (cut, span), reference = self.places[0], self.problem.reference
         calls = [part for index in span.parts if isinstance(part := cut.parts[index], Call)]
-        ops = op_names(as_region(cut.site.plan, calls).reference) or op_names(reference)
+        ops = op_names(as_region(cut.plan, calls).reference) or op_names(reference)
         words = [re.sub(r"\W", "_", op).strip("_") for op in list(dict.fromkeys(ops))[:2]]
         return "-".join([*words, reference.key[:6]])
 
@@ -72,7 +72,7 @@ class Survey:
         self._tuning, self._device = tuning, device
         pieces: dict[str, Piece] = {}
         for cut in tuning.cuts:
-            for span in spans_of(cut.site.plan, cut.parts, device):
+            for span in spans_of(cut.plan, cut.parts, device):
                 reference = span.region.reference
                 piece = pieces.setdefault(reference.key, Piece(problem_of(reference, device, frozen, tuning.precision)))
                 piece.places.append((cut, span))

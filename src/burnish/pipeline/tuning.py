@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from burnish.compiler import Compiler, assemble, partition
+from burnish.compiler import Compiler, arranged, assemble, partition
 from burnish.core.device import Device
 from burnish.core.plan import Call, Plan, op_names
 from burnish.core.precision import Precision
@@ -27,20 +27,22 @@ class Cut:
     """A captured plan, cut into regions and the calls that stay with PyTorch."""
 
     site: Site
+    plan: Plan  # the site's, as it was arranged
     parts: tuple[Call | Region, ...]
 
     @staticmethod
     def of(site: Site, device: Device, frozen: bool = False, rewrites: bool = True) -> Cut:
         with released(device):
-            return Cut(site, partition(site.plan, device, rewrites=rewrites, frozen=frozen))
+            plan = arranged(site.plan, device, frozen, rewrites)
+            return Cut(site, plan, partition(plan, device, rewrites=rewrites, frozen=frozen))
 
     def assembled(self, winners: Mapping[str, Candidate]) -> Plan:
-        return assemble(self.site.plan, self.parts, {key: winner.plan for key, winner in winners.items()})
+        return assemble(self.plan, self.parts, {key: winner.plan for key, winner in winners.items()})
 
     def values(self, names: Collection[str], device: Device) -> dict[str, Any]:
         """What those that the parts read hold in the example."""
         found: dict[str, Any] = {}
-        for _, region, operands in visit(self.site.plan, self.parts, self.site.inputs, device):
+        for _, region, operands in visit(self.plan, self.parts, self.site.inputs, device):
             found |= {name: value for name, value in zip(region.reads, operands, strict=True) if name in names}
             if len(found) == len(names):
                 break
@@ -146,7 +148,7 @@ def _first_operands(
     places = [(at, part.reference.key) for at, part in enumerate(cut.parts) if isinstance(part, Region)]
     firsts = {key: at for at, key in reversed(places) if key not in known}
     found = {}
-    visits = visit(cut.site.plan, cut.parts[: max(firsts.values(), default=-1) + 1], inputs, device, sizes)
+    visits = visit(cut.plan, cut.parts[: max(firsts.values(), default=-1) + 1], inputs, device, sizes)
     for at, (_, region, operands) in enumerate(visits):
         if firsts.get(key := region.reference.key) == at:
             found[key] = region.reference, as_specified(pinned(region.reference, sizes), operands)
@@ -200,5 +202,5 @@ def left_to_pytorch(cuts: Iterable[Cut]) -> dict[str, int]:
     counts: Counter[str] = Counter()
     for cut in cuts:
         calls = [part for part in cut.parts if isinstance(part, Call)]
-        counts.update(op_names(as_region(cut.site.plan, calls).reference) * cut.site.count)
+        counts.update(op_names(as_region(cut.plan, calls).reference) * cut.site.count)
     return dict(counts.most_common())

@@ -38,7 +38,7 @@ INFIX["fast_quotient"] = "/"
 CALLS = {
     **{name: name for name in ["lt", "le", "eq", "ne", "trunc_div", "trunc_mod", "shift_left", "shift_right"]},
     **{name: f"{name}_" for name in ["abs", "sqrt", "rsqrt", "floor", "ceil", "trunc", "round", "pow", "fmod"]},
-    **{name: f"{name}_" for name in ["exp", "expm1", "log", "log1p", "tanh", "erf", "sin", "cos"]},
+    **{name: f"{name}_" for name in ["exp", "fade", "expm1", "log", "log1p", "tanh", "erf", "sin", "cos"]},
     **{"max": "maximum", "min": "minimum", "not": "logical_not", "where": "select", "fast_exp": "exp_"},
 }
 

@@ -32,7 +32,7 @@ CALLS = {
     **{name: f"libdevice.{name}" for name in ["fmod", "trunc", "rsqrt"]},
     **{name: f"tl.{name}" for name in ["abs", "floor", "ceil", "where"]},
     **{"round": "libdevice.rint", "sqrt": "tl.sqrt_rn", "div": "tl.div_rn"},
-    **{"fast_exp": "libdevice.fast_expf", "fast_quotient": "libdevice.fast_dividef"},
+    **{"fast_exp": "libdevice.fast_expf", "fade": "libdevice.fast_expf", "fast_quotient": "libdevice.fast_dividef"},
 }
 # Triton's own max and min drop NaN.
 COMBINERS = {

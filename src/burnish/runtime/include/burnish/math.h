@@ -78,6 +78,17 @@ BURNISH_INLINE floats exp_(floats x) {
     return floats(mask(result) & ~vanishes);
 }
 
+// e^x for x <= 0, or zero where that is denormal. The polynomial is evaluated in two halves, which halves its latency.
+BURNISH_INLINE floats fade_(floats x) {
+    using namespace detail;
+    mask vanishes = x < -87.0f;
+    Reduced reduced = reduce_by_ln2(floats(mask(x) & ~vanishes), BIAS);
+    floats r = reduced.r, square = r * r, scale = floats(mask(power_of_two(reduced.exponent)) & ~vanishes);
+    floats even = polynomial(square, 0.49999994f, 0.041668262f, 0.0013820995f);
+    floats odd = polynomial(square, 0.16666521f, 0.008368673f);
+    return multiply_add(multiply_add(multiply_add(odd, r, even), square, r), scale, scale);
+}
+
 BURNISH_INLINE floats expm1_(floats x) {
     using namespace detail;
     Reduced reduced = reduce_by_ln2(at_most(at_least(x, splat(-20.0f)), splat(89.0f)), BIAS - 1);
@@ -123,6 +134,7 @@ BURNISH_INLINE float ceil_(float x) { return ceil_(splat(x))[0]; }
 BURNISH_INLINE float trunc_(float x) { return trunc_(splat(x))[0]; }
 BURNISH_INLINE float round_(float x) { return round_(splat(x))[0]; }
 BURNISH_INLINE float exp_(float x) { return exp_(splat(x))[0]; }
+BURNISH_INLINE float fade_(float x) { return fade_(splat(x))[0]; }
 BURNISH_INLINE float expm1_(float x) { return expm1_(splat(x))[0]; }
 BURNISH_INLINE float log_(float x) { return log_(splat(x))[0]; }
 BURNISH_INLINE float log1p_(float x) { return log1p_(splat(x))[0]; }
