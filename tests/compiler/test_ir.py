@@ -12,8 +12,8 @@ from burnish.compiler.ir.reducers import MAX, SUM, OnlineSoftmax
 from burnish.compiler.ir.values import FLOAT, Buffer, const, op
 from burnish.compiler.lower.movement import read_padded
 from burnish.compiler.lower.site import Lowering, Tensor
+from burnish.compiler.placing import to_tiles
 from burnish.compiler.schedule import model_of
-from burnish.compiler.tiles import to_tiles
 from burnish.core.plan import Plan, Spec
 
 

@@ -17,12 +17,13 @@ from burnish.compiler.lower.cells import RECUR, lower_recurrence
 from burnish.compiler.lower.steps import STEPS, lower_steps
 from burnish.compiler.meeting import to_meeting
 from burnish.compiler.pieces import pieces_of
+from burnish.compiler.placing import to_tiles
 from burnish.compiler.recurrence import Recurrence
 from burnish.compiler.schedule import Schedule, model_of
 from burnish.compiler.schedule.recurrences import recurrences_on
 from burnish.compiler.schedule.stages import in_stages
 from burnish.compiler.stepping import to_steps
-from burnish.compiler.tiles import Program, to_tiles
+from burnish.compiler.tiles import Program
 from burnish.core.device import Device
 from burnish.core.plan import Call, Launch, Plan, Spec, Step
 from burnish.core.problem import Problem

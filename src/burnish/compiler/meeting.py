@@ -14,8 +14,9 @@ from burnish.compiler.ir.index import Axis, Coordinate, Index
 from burnish.compiler.ir.nest import Nest, Store, volume
 from burnish.compiler.ir.node import Node, replace_nodes
 from burnish.compiler.ir.values import EVERYWHERE, INT, Buffer, Load, Reduce, const
+from burnish.compiler.placing import to_tiles
 from burnish.compiler.schedule.tiling import Schedule, Tiling, Tilings, power_of_two_above, programs
-from burnish.compiler.tiles import Program, Var, to_tiles
+from burnish.compiler.tiles import Program, Var
 
 
 @dataclass(frozen=True)

@@ -10,10 +10,11 @@ from burnish.compiler.ir.node import Node, replace_nodes
 from burnish.compiler.ir.values import EVERYWHERE, FLOAT, INT, Buffer, Load, Mask, Value, const, op, position, where
 from burnish.compiler.lower.narrowing import to_tf32
 from burnish.compiler.lower.site import address
+from burnish.compiler.placing import to_tiles
 from burnish.compiler.recurrence import Recurrence
 from burnish.compiler.schedule.recurrences import CpuRecurrences, GpuRecurrences, Team
 from burnish.compiler.schedule.tiling import Schedule
-from burnish.compiler.tiles import Assign, Dot, Loop, Program, Statement, Var, to_tiles
+from burnish.compiler.tiles import Assign, Dot, Loop, Program, Statement, Var
 from burnish.core.device import Device
 
 

@@ -1,0 +1,141 @@
+"""Groups of calls, which become regions, and the pass over a graph that first forms them."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from burnish.compiler.lower import Lowering, lower_alone
+from burnish.compiler.lower.site import Tensor
+from burnish.compiler.spellings import has_spelling
+from burnish.core.device import Device
+from burnish.core.plan import Call, Plan
+from burnish.core.problem import Region
+
+# Past this, fusing saves little more, and kernels grow slow to compile.
+MOST_CALLS = 48
+_SPELLED = 3  # the matmuls that a call with a spelling counts as: more than a chain's, so that it stays alone
+
+
+@dataclass(eq=False)
+class Group:
+    calls: list[Call]
+    lowered: bool
+    matmuls: int = 0
+    epoch: int = 0  # how many calls that write to an argument come before it
+    sources: set[str] = field(default_factory=set)  # what it reads, seen through views
+    is_loop: bool = False  # then it is complete
+    operands: list[tuple[Tensor, Tensor]] = field(default_factory=list)  # of its matmuls
+
+    @property
+    def writes(self) -> set[str]:
+        return {name for call in self.calls for name in call.writes}
+
+    def can_take(self, other: Group) -> bool:
+        has_room = not (self.matmuls and other.matmuls) and self.matmuls + other.matmuls < _SPELLED
+        fits = has_room and len(self.calls) + len(other.calls) <= MOST_CALLS
+        is_open = self.lowered and other.lowered and not (self.is_loop or other.is_loop)
+        return is_open and self.epoch == other.epoch and fits
+
+    def take(self, other: Group) -> None:
+        self.calls += other.calls
+        self.matmuls += other.matmuls
+        self.sources |= other.sources
+        self.operands += other.operands
+
+
+def grown_forwards(
+    plan: Plan, device: Device, lower_matmuls: bool, loops: Sequence[Sequence[Call]]
+) -> tuple[list[Group], dict[str, Call]]:
+    """Each call joins the latest group that it reads from, if it can. That makes epilogues, in a valid order."""
+    used = {name for step in plan.steps for name in step.reads} | set(plan.outputs)
+    pinned = _addressed_directly(plan)
+    groups: list[Group] = []
+    views: dict[str, Call] = {}
+    writer: dict[str, int] = {}
+    lowerings: dict[str, Lowering | None] = {}  # a model's layers repeat the same calls
+    epoch = 0
+    free = (loop for loop in loops if pinned.isdisjoint(name for call in loop for name in call.writes))
+    loop_of = {id(call): loop for loop in free for call in loop}
+    for call in plan.steps:
+        assert isinstance(call, Call)
+        if loop := loop_of.get(id(call)):
+            if call is loop[0]:
+                groups.append(_whole_loop(loop, views, epoch))
+                writer.update(dict.fromkeys(groups[-1].writes, len(groups) - 1))
+            continue
+        if (likeness := _likeness(call, plan, used)) not in lowerings:
+            lowerings[likeness] = lower_alone(call, plan, used, device)
+        alone = None if pinned.intersection(call.writes) else lowerings[likeness]
+        if alone is not None and call.is_view:
+            views.update(dict.fromkeys(call.writes, call))
+            continue
+        matmuls = alone.products if alone else 0
+        lowered = alone is not None and matmuls <= 2 * lower_matmuls
+        if lower_matmuls and has_spelling(call, plan, used) and not pinned.intersection(call.writes):
+            matmuls, lowered = _SPELLED, True
+        epoch += call.operator._schema.is_mutable
+        new = Group([call], lowered, matmuls, epoch, {source_of(name, views) for name in call.reads})
+        new.operands += alone.matmuls if alone and lowered else ()
+        latest = max((writer[name] for name in new.sources if name in writer), default=None)
+        if latest is not None and not matmuls and groups[latest].can_take(new):
+            groups[latest].take(new)
+        else:
+            latest = len(groups)
+            groups.append(new)
+        writer.update(dict.fromkeys(call.writes, latest))
+    return groups, views
+
+
+def _whole_loop(loop: Sequence[Call], views: dict[str, Call], epoch: int) -> Group:
+    """Its views join the others."""
+    views.update({name: call for call in loop if call.is_view for name in call.writes})
+    calls = [call for call in loop if not call.is_view]
+    sources = {source_of(name, views) for call in calls for name in call.reads}
+    return Group(calls, lowered=True, epoch=epoch, sources=sources, is_loop=True)
+
+
+def _likeness(call: Call, plan: Plan, used: Collection[str]) -> str:
+    """Equal for calls that differ only in the names of their tensors."""
+    names = {name: f"v{number}" for number, name in enumerate(call.reads + call.writes) if name in plan.specs}
+    renamed = call.renamed(lambda name: names.get(name, name))
+    return repr((renamed, [plan.specs[name] for name in names], [name in used for name in call.writes]))
+
+
+def _addressed_directly(plan: Plan) -> set[str]:
+    """What `as_strided` reaches. Its offsets count from the start of a storage that only PyTorch lays out alike."""
+    names: set[str] = set()
+    for call in reversed(plan.steps):
+        if isinstance(call, Call) and ("as_strided" in call.op or (call.is_view and names.intersection(call.writes))):
+            names.add(call.reads[0])
+    return names
+
+
+def region_of(plan: Plan, group: Group, needed: set[str], views: Mapping[str, Call]) -> Region:
+    reads = (name for call in group.calls for name in call.reads)
+    members = {plan.places[call.writes[0]]: call for call in group.calls + views_behind(reads, views)}
+    calls = tuple(members[place] for place in sorted(members))
+    written = [name for call in calls for name in call.writes]
+    inputs = tuple(dict.fromkeys(n for call in calls for n in call.reads if n not in written and n in plan.specs))
+    outputs = tuple(name for name in written if name in needed)
+    weights = tuple(name for name in inputs if name in plan.weight_set)
+    reference = replace(plan, inputs=inputs, steps=calls, outputs=outputs, weights=weights)
+    return Region(reference.canonical(), inputs, outputs)
+
+
+def views_behind(names: Iterable[str], views: Mapping[str, Call]) -> list[Call]:
+    """The views that make these values, each after its own source."""
+    found: dict[int, Call] = {}
+    for name in names:
+        chain = []
+        while name in views:
+            chain.append(views[name])
+            name = views[name].reads[0]
+        found.update((id(call), call) for call in reversed(chain))
+    return list(found.values())
+
+
+def source_of(name: str, views: Mapping[str, Call]) -> str:
+    while name in views:
+        name = views[name].reads[0]
+    return name
