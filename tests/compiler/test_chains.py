@@ -4,12 +4,25 @@ from dataclasses import replace
 import pytest
 import torch
 import torch.nn.functional as F
-from compiling import TARGETS, assert_like_eager, check, device_of, left_to_pytorch, placed, problems, run, traced
+from compiling import (
+    TARGETS,
+    assert_like_eager,
+    check,
+    compiled,
+    device_of,
+    left_to_pytorch,
+    placed,
+    problems,
+    run,
+    traced,
+)
 
+from burnish import runtime
 from burnish.compiler import Compiler, assemble
 from burnish.compiler.compile import Settings, compile_problem
 from burnish.compiler.schedule import model_of
 from burnish.compiler.tiles import Dot, Loop, statements
+from burnish.core.device import H100
 
 ROWS, KEYS = 70, 300
 
@@ -147,6 +160,26 @@ def test_infinities_and_nan_reach_the_rows_that_they_reach_in_eager(function, ta
     check(function, tensors, target)
 
 
+@pytest.mark.parametrize("target", TARGETS[1:])
+def test_float16_weights_that_only_their_total_keeps_in_range(target):
+    def scaled_up(q, k, v):
+        return (q @ k.mT * 0.01).softmax(-1) * 1e3 * 1e2 @ (v * 0.01)
+
+    check(scaled_up, operands(heads=1, dtype=torch.float16), target)
+    assert dots(chain_of(plain, placed(operands(dtype=torch.float16), target), target)[2]) == 2
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_programs_do_not_share_keys_whose_peak_both_the_weights_and_the_epilogue_use(target):
+    def choose(problem):
+        _, settings, kernel = chain_of(with_logsumexp, tensors, target)
+        split = replace(kernel.program.schedule, split=1)
+        return compile_problem(problem, replace(settings, schedules={kernel.name: split}))
+
+    tensors = placed(operands(rows=20, keys=600, heads=1), target)
+    check(with_logsumexp, tensors, target, choose=choose)
+
+
 def hidden_by_data(q, k, v, keep):
     return (q @ k.mT).masked_fill(keep == 0, -math.inf).softmax(-1) @ v
 
@@ -193,6 +226,13 @@ def test_every_neighbouring_schedule_of_a_chain_is_right(function, target):
         chosen = compile_problem(problem, replace(settings, schedules={kernel.name: schedule})).plan
         whole = assemble(plan, parts, {problem.reference.key: chosen})
         assert_like_eager(run(whole, tensors, target), function, tensors)
+
+
+def test_a_wide_mask_has_room_in_shared_memory():
+    tensors = [torch.empty(8, 12, 512, 128, dtype=torch.bfloat16, device="meta") for _ in range(3)]
+    keep = torch.empty(8, 1, 512, 512, dtype=torch.int64, device="meta")
+    resources = runtime.resources(compiled(hidden_by_data, [*tensors, keep], "interpreter"), H100)
+    assert H100.local_bytes / 2 < max(used.shared_bytes for used in resources.values()) <= H100.local_bytes
 
 
 def test_matmuls_stay_apart_if_the_scores_are_needed_or_the_sides_are_wide():

@@ -11,10 +11,10 @@ from dataclasses import dataclass
 import torch
 
 from burnish.compiler.ir.index import Axis
-from burnish.compiler.ir.nest import Nest
+from burnish.compiler.ir.nest import Matmul, Nest
 from burnish.compiler.ir.node import Node, find, rewrite, walk
-from burnish.compiler.ir.reducers import MAX, SUM, Contraction, OnlineSoftmax, Plain
-from burnish.compiler.ir.values import FLOAT, Const, Op, Part, Reduce, Relative, Value, const, op, where
+from burnish.compiler.ir.reducers import MAX, SUM, OnlineSoftmax, Plain
+from burnish.compiler.ir.values import BOOL, FLOAT, Const, Op, Part, Reduce, Relative, Value, const, op, where
 from burnish.compiler.lower.narrowing import ROUNDINGS
 
 ONE = const(1, FLOAT)
@@ -45,10 +45,10 @@ def in_one_pass(nest: Nest) -> Nest:
         is_sum = isinstance(reducer, Plain) and reducer.operation == "add"
         if not is_sum or not (factored := _factored(term, axes)):
             return None
-        is_half = isinstance(reducer, Contraction) and reducer.operands == torch.float16
-        if is_half and not _relatives(factored.inside):  # unscaled, its terms could leave float16's range
+        total = Reduce(reducer, axes, (factored.inside,))
+        if (matmul := Matmul.of(total)) and not all(_fits(first, matmul.operands) for first, _ in matmul.products):
             return None
-        return factored.finished(Reduce(reducer, axes, (factored.inside,)).parts[0])
+        return factored.finished(total.parts[0])
 
     return rewrite(nest, online)
 
@@ -74,10 +74,28 @@ def _factored(term: Value, axes: frozenset[Axis]) -> _Term | None:
             return _Term(a.inside, (*a.after, ("where", keep)))
         case Op("where", (drop, Const(0), x)):
             return _factored(where(~drop, x, 0), axes)
-        case Op(name, (x,)) if (name in ROUNDINGS or name == "narrow") and (a := _factored(x, axes)):
-            if name != "narrow" or _relatives(a.inside):  # rounding to so many bits does not mind a scale
+        case Op(name, (x,), _, through) if (name in ROUNDINGS or name == "narrow") and (a := _factored(x, axes)):
+            if _fits(a.inside, through or FLOAT):  # rounding to so many bits does not mind a scale
                 return _Term(term.rebuilt(lambda _: a.inside), a.after)  # type: ignore[arg-type]
     return None
+
+
+def _fits(value: Value, dtype: torch.dtype) -> bool:
+    """Whether it stays in the type's range without the factors that were taken out of it."""
+    return dtype in (FLOAT, torch.bfloat16) or (bool(_relatives(value)) and _is_at_most_one(value))
+
+
+def _is_at_most_one(value: Value) -> bool:
+    match value:
+        case Part(Relative()):
+            return True
+        case Const(number):
+            return abs(number) <= 1
+        case Op("cast", (x,)):
+            return x.dtype == BOOL
+        case Op("mul" | "narrow", parts):
+            return all(map(_is_at_most_one, parts))
+    return False
 
 
 def _exponential(exponent: Value, axes: frozenset[Axis]) -> _Term | None:

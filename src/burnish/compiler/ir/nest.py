@@ -152,7 +152,7 @@ class Nest(Node):
     def splittable(self) -> frozenset[Axis]:
         """Reduced axes that programs can divide among them, each leaving a partial state for a second stage."""
         last = [reduce for reduce in self.outermost if not reduce.free & self.reduced]
-        inner = (reduce.axes for reduce in self.reduces if reduce not in last)
+        inner = (reduce.axes for reduce in self.reduces if reduce not in last or reduce in self.prologue)
         common = frozenset.intersection(*(reduce.axes for reduce in last)) if last else frozenset()
         return common.difference(self.shared, *inner)
 

@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from burnish.compiler.ir.nest import Nest, volume
+from burnish.compiler.ir.node import find
+from burnish.compiler.ir.values import Load
 from burnish.compiler.schedule.gpu_matmul import GpuMatmuls, operand_bytes
 from burnish.compiler.schedule.model import scaled
 from burnish.compiler.schedule.tiling import LANES_IN_A_WARP, Schedule, elements, power_of_two_above, programs
@@ -38,6 +40,9 @@ class GpuChains(GpuMatmuls):
         width = sum(tilings[inner.depth].tile for inner in nest.inner)
         sums = rows * (columns + depth) * min(len(outer.products), 2)
         staged = (rows * width + schedule.stages * depth * (width + columns)) * operand_bytes(outer)
+        staged += max(schedule.stages - 1, 1) * sum(
+            elements(tilings, load.free) * load.buffer.dtype.itemsize for load in _beside_the_scores(nest)
+        )
         is_plain = not (schedule.unroll or schedule.swap or schedule.tma or schedule.overlap) and schedule.warps <= 8
         return is_plain and sums <= MOST_SUMS * schedule.warps * LANES_IN_A_WARP and staged <= self.device.local_bytes
 
@@ -50,3 +55,10 @@ class GpuChains(GpuMatmuls):
         yield from (scaled(schedule, **{knob: 0.5}) for knob in ("depth", "rows", "columns", "split"))
         yield from (scaled(schedule, **{knob: 2}) for knob in ("rows", "warps", "split"))
         yield self._split_to_fill(nest, schedule, 2 * self.device.cores)
+
+
+def _beside_the_scores(chain: Nest) -> set[Load]:
+    """Masks and biases. Their tiles are fetched ahead into shared memory, as the operands' are."""
+    outer = chain.matmuls[0]
+    operands = find([*(inner.reduce for inner in chain.inner), *(second for _, second in outer.products)], Load)
+    return {load for load in chain.loads if outer.depth in load.free}.difference(operands)
