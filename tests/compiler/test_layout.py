@@ -1,10 +1,12 @@
 import math
+from dataclasses import replace
 
 import pytest
 import torch
 import torch.nn.functional as F
-from compiling import TARGETS, check, left_to_pytorch, problems, traced
+from compiling import TARGETS, check, device_of, left_to_pytorch, problems, traced
 
+from burnish import runtime
 from burnish.compiler import Compiler
 
 
@@ -36,6 +38,50 @@ def test_pytorch_may_take_any_region_of_such_a_plan():
         return type("Reference", (), {"plan": problem.reference})
 
     check(network, operands(), "cpp", choose=library)
+
+
+def written_in_part(x):
+    x = x * 2
+    x[:, :4] = 0
+    return x
+
+
+BETWEEN = {
+    "a gate for each channel": lambda x: x.mean((2, 3), keepdim=True).sigmoid() * x,
+    "a gate for each pixel": lambda x: x.amax(1, keepdim=True) * x,
+    "an operand without a batch": lambda x: x[0].flip(0) + x,
+    "a transposed operand": lambda x: (x.mT.contiguous().mT + x).contiguous(),
+    "masked_fill": lambda x: x.masked_fill(x > 1, 0),
+    "where": lambda x: torch.where(x[0, 0] > 0, x, 0),
+    "zeros around": lambda x: F.pad(x, (1, 0, 0, 1)),
+    "edges around": lambda x: F.pad(x, (1, 0, 0, 1), mode="replicate"),
+    "a slice": lambda x: x[:, :, 1:],
+    "one channel joined": lambda x: torch.cat([x[:, 1:].relu(), x[:, :1]], 1),
+    "a slice joined": lambda x: torch.cat([x, x[:, :, 1:]], 2),
+    "a write": written_in_part,
+    "resampling": lambda x: F.avg_pool2d(F.interpolate(F.interpolate(x, scale_factor=2), 9, mode="bilinear"), 2),
+    "adaptive pools": lambda x: F.adaptive_max_pool2d(F.adaptive_avg_pool2d(x, 4), 3),
+}
+
+
+@pytest.mark.parametrize("batch", [1, 2])
+@pytest.mark.parametrize("between", BETWEEN)
+def test_pytorch_lays_out_every_value_as_foretold(between, batch):
+    """Else the judge would refuse every kernel for the region that ends there."""
+
+    def function(x, *filters):
+        for weight in filters:
+            x = BETWEEN[between](F.conv2d(x, weight))
+        return x, F.conv2d(F.conv2d(F.conv2d(x.relu().contiguous(), weight), weight), weight)
+
+    tensors = [torch.randn(batch, 1, 8, 7), *weights((32, 1, 3, 3), *[(32, 32, 1, 1)] * 2)]
+    plan = traced(function, tensors, "cpp")
+    names = tuple(name for step in plan.steps for name in step.writes)
+    assert any(name.endswith("_last") for name in names)
+    results = runtime.Executable(replace(plan, outputs=names), device_of("cpp"))(*tensors)
+    for name, result in zip(names, results, strict=True):
+        pairs = zip(result.shape, result.stride(), plan.specs[name].strides, strict=True)
+        assert all(size == 1 or real == foretold for size, real, foretold in pairs), name
 
 
 def test_an_operator_that_stays_with_pytorch_sees_the_layout_that_it_was_traced_with():

@@ -6,18 +6,19 @@ strides, so results look as they do in eager. Copies that nothing reads are drop
 
 from __future__ import annotations
 
+import re
 from dataclasses import replace
 
 import torch
 
 from burnish.compiler.ir.index import Index, dense_strides
 from burnish.compiler.rewrite.graph import kind_of
-from burnish.core.plan import Call, Plan, Ref, Spec
+from burnish.core.plan import Call, Plan, Ref
 
 FEWEST_CONVOLUTIONS = 3  # with fewer, the copies in and out cost what the layout gains
 FEWEST_FILTERS = 32  # else pixels fill vectors better than filters do
 # With the elementwise operators, those whose results lie as their operands do.
-_FOLLOWERS = ("batch_norm", "max_pool", "avg_pool", "upsample_nearest", "upsample_bilinear", "cat")
+_FOLLOWERS = re.compile("batch_norm|max_pool|avg_pool|upsample_nearest|upsample_bilinear|^constant_pad_nd$|^cat$")
 
 
 def with_channels_last(plan: Plan) -> Plan:
@@ -42,16 +43,15 @@ class _Twins:
         self._carried: set[str] = set()  # the values whose twins came first
 
     def can_follow(self, call: Call) -> bool:
-        kind = kind_of(call)
-        is_elementwise = torch.Tag.pointwise in call.operator.tags and "memory_format" not in call.kwargs
-        if (
-            call.is_view
-            or call.has_effects
-            or not call.op.startswith("aten.")
-            or not (is_elementwise or any(word in kind for word in _FOLLOWERS))
-        ):
+        """Only where PyTorch too would put the result's channels last, as a region's kernels must match it."""
+        if call.is_view or call.has_effects or not call.op.startswith("aten.") or self._carried.isdisjoint(call.reads):
             return False
-        return not self._carried.isdisjoint(call.reads) and _is_plain_image(call.writes[0], self._plan)
+        kind, plan = kind_of(call), self._plan
+        is_elementwise = torch.Tag.pointwise in call.operator.tags and kind != "masked_fill"
+        if not (is_elementwise or _FOLLOWERS.search(kind)) or "memory_format" in call.kwargs:
+            return False
+        deciding = call.reads if kind == "cat" else [name for name in call.reads if _has_a_layout(name, plan)][:1]
+        return all(_is_plain_image(name, plan) for name in (*deciding, call.writes[0]))
 
     def move(self, call: Call) -> None:
         reads, writes = (
@@ -81,16 +81,23 @@ class _Twins:
 
 
 def _wants_it(call: Call, plan: Plan) -> bool:
-    if kind_of(call) != "convolution" or call.args[6] or not _is_plain_image(call.writes[0], plan):
+    if kind_of(call) != "convolution" or call.args[6]:
+        return False
+    if not (_is_plain_image(call.reads[0], plan) and _is_plain_image(call.writes[0], plan)):
         return False
     filters = plan.specs[call.writes[0]].shape[1]
     return isinstance(filters, int) and filters >= FEWEST_FILTERS
 
 
+def _has_a_layout(name: str, plan: Plan) -> bool:
+    """Whether it has several channels and several pixels."""
+    shape = plan.specs[name].shape if name in plan.specs else ()
+    return len(shape) >= 3 and shape[-3] != 1 and set(shape[-2:]) != {1}
+
+
 def _is_plain_image(name: str, plan: Plan) -> bool:
     """Whether it is contiguous, and would be laid out otherwise with its channels last."""
-    spec: Spec | None = plan.specs.get(name)
-    if spec is None or len(spec.shape) != 4 or spec.shape[1] == 1 or set(spec.shape[2:]) == {1}:
+    if not _has_a_layout(name, plan) or len((spec := plan.specs[name]).shape) != 4:
         return False
     try:
         shape, strides = _indices(spec.shape, plan), _indices(spec.strides, plan)
