@@ -61,8 +61,9 @@ def test_the_strides_of_every_slice_and_view_are_foretold():
         lambda x, a, b, c, _: (F.linear(x, a), F.linear(x, b).sum(), F.linear(x, c).relu()),
         lambda x, a, b, c, _: sum(F.linear(x, each).flatten().cumsum(0)[-1] for each in (a, b, c)),
         lambda x, a, b, c, _: F.linear(x, a).sum() + F.silu(F.linear(x * 2, b)) * F.linear(x * 2, c),
+        lambda x, a, b, c, _: sum(F.linear(x, each).select_scatter(x[..., 0], 2, 0).sum() for each in (a, b, c)),
     ],
-    ids=["a result of the model", "a view across rows", "a gate"],
+    ids=["a result of the model", "a view across rows", "a gate", "a write into a part"],
 )
 def test_projections_stay_apart(function):
     assert products(merged(function, operands())) == 3

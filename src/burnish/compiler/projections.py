@@ -130,5 +130,6 @@ class _Graph:
 
 
 def _takes_any_strides(call: Call) -> bool:
+    """And gives a dense result, which a write into part of a copy does not."""
     is_plain = call.op.startswith("aten.") and not (call.is_view or call.operator._schema.is_mutable)
-    return is_plain and "group_norm" not in call.op
+    return is_plain and kind_of(call) != "copy" and not any(word in call.op for word in ("group_norm", "_scatter"))
