@@ -51,6 +51,7 @@ BETWEEN = {
     "a gate for each pixel": lambda x: x.amax(1, keepdim=True) * x,
     "an operand without a batch": lambda x: x[0].flip(0) + x,
     "a transposed operand": lambda x: (x.mT.contiguous().mT + x).contiguous(),
+    "untagged activations": lambda x: F.prelu(F.hardswish(x), x[0, :, 0, 0]),
     "masked_fill": lambda x: x.masked_fill(x > 1, 0),
     "where": lambda x: torch.where(x[0, 0] > 0, x, 0),
     "zeros around": lambda x: F.pad(x, (1, 0, 0, 1)),

@@ -17,8 +17,8 @@ from burnish.core.plan import Call, Plan, Ref
 
 FEWEST_CONVOLUTIONS = 3  # with fewer, the copies in and out cost what the layout gains
 FEWEST_FILTERS = 32  # else pixels fill vectors better than filters do
-# With the elementwise operators, those whose results lie as their operands do.
-_FOLLOWERS = re.compile("batch_norm|max_pool|avg_pool|upsample_nearest|upsample_bilinear|^constant_pad_nd$|^cat$")
+# With those that PyTorch tags as elementwise, the operators whose results lie as their operands do.
+_FOLLOWERS = re.compile("batch_norm|(max|avg)_pool|upsample_(nearest|bilinear)|constant_pad|hardswish|prelu|^cat$")
 
 
 def with_channels_last(plan: Plan) -> Plan:
