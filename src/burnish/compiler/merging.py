@@ -90,7 +90,9 @@ def _may_chain(inner: Group, outer: Group) -> bool:
     operands = inner.operands + outer.operands
     if not (inner.matmuls == outer.matmuls == 1 and len(operands) == 2 and inner.epoch == outer.epoch):
         return False
-    return is_narrow(operands) and 2 * _results(inner) >= _results(outer)
+    # Plain layers of one width have little between them, and apart they are equal regions that are tuned once.
+    is_batched = operands[0][0].rank > 2
+    return is_narrow(operands) and _results(inner) * (3 if is_batched else 1) > _results(outer)
 
 
 def _results(group: Group) -> int:

@@ -66,7 +66,7 @@ def _reuses_weights(plan: Plan) -> bool:
     """A quick test, which a stack of layers fails."""
     calls = [step for step in plan.steps if isinstance(step, Call)]
     viewed = {call.writes[0]: call.reads[0] for call in calls if kind_of(call) in ("t", "transpose", "permute")}
-    uses = Counter(viewed.get(name := call.args[-1].name, name) for call in calls if kind_of(call) in _PRODUCTS)
+    uses = Counter(viewed.get(name := call.reads[-1], name) for call in calls if kind_of(call) in _PRODUCTS)
     return max(uses.values(), default=0) >= FEWEST_STEPS
 
 
