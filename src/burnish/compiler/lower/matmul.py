@@ -14,7 +14,7 @@ from burnish.compiler.ir.reducers import SUM, Chained, Contraction, Reducer
 from burnish.compiler.ir.values import FLOAT, Fallback, Load, Lookup, Value, narrow, op, where
 from burnish.compiler.lower.halves import product_of_halves
 from burnish.compiler.lower.movement import read_padded
-from burnish.compiler.lower.narrowing import to_tf32
+from burnish.compiler.lower.narrowing import nearest_tf32, to_tf32
 from burnish.compiler.lower.operands import aligned, in_shares, innermost, is_transposed
 from burnish.compiler.lower.site import ONE, ZERO, Lowering, Point, Rules, Shape, Site, Tensor, reduced, require
 from burnish.core.device import Device
@@ -122,7 +122,7 @@ def _parts(lowering: Lowering, a: Tensor, b: Tensor) -> Product:
 
     def split(x: Value) -> tuple[Value, Value]:
         """What two parts cannot hold becomes NaN, which sends its tiles to the exact sum."""
-        high = op("bitcast", (op("bitcast", x) + 0x1000) & -0x2000)
+        high = nearest_tf32(x)
         return high, where((abs(x) < SMALLEST_IN_PARTS) & x.ne(0), math.nan, x - high)
 
     def product(at: Point) -> Value:

@@ -23,16 +23,19 @@ SAMPLES = 4096
 HEADROOM = 16  # how far above the peak of the samples float16 still reaches
 
 
+def nearest_tf32(value: Value) -> Value:
+    """Of a finite value that is not next to the largest."""
+    return op("bitcast", (op("bitcast", value) + 0x1000) & -0x2000)
+
+
 def to_tf32(value: Value) -> Value:
     """Rounded, since a matrix unit would cut the bits off, and so bias every sum."""
-    rounded = op("bitcast", (op("bitcast", value) + 0x1000) & -0x2000)
-    return where(abs(value) < 2.0**127, rounded, value)
+    return where(abs(value) < 2.0**127, nearest_tf32(value), value)
 
 
 def _high_part(value: Value) -> Value:
     """An infinity goes whole into the low part, which meets only high parts: no zero of a low part turns it to NaN."""
-    rounded = op("bitcast", (op("bitcast", value) + 0x1000) & -0x2000)
-    return where(abs(value) < 2.0**127 * 1.999, rounded, 0)
+    return where(abs(value) < 2.0**127 * 1.999, nearest_tf32(value), 0)
 
 
 # Operations that stand for their bit tricks until they are printed, so that rules can see that they only round.
