@@ -242,3 +242,9 @@ def test_matmuls_stay_apart_if_the_scores_are_needed_or_the_sides_are_wide():
     assert regions(plain, operands()) == 1
     assert regions(lambda q, k, v: ((shares := (q @ k.mT).softmax(-1)) @ v, shares), operands()) == 2
     assert regions(plain, operands(head=300)) == 2
+
+
+@pytest.mark.parametrize(("heads", "rows"), [(2, 64), (48, 64), (132, 128)])
+def test_a_chains_tile_is_tall_only_if_that_leaves_no_multiprocessor_idle(heads, rows):
+    _, _, kernel = chain_of(plain, operands(rows=128, keys=128, heads=heads), "interpreter")
+    assert kernel.program.schedule.rows == rows

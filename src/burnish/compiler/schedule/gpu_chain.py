@@ -20,10 +20,10 @@ class GpuChains(GpuMatmuls):
     def _for_chain(self, nest: Nest) -> Schedule:
         """The largest tile that fits and leaves no multiprocessor idle, or else the least that a warp group takes."""
         options = [option for option in self._chain_options(nest) if self._chain_fits(nest, option)]
-        busy = (option for option in options if programs(self.tilings(nest, option)) >= self.device.cores)
-        small = (option for option in options if option.rows <= WARPGROUP_ROWS)
-        best = next(busy, None) or next(small, Schedule(16, 16, 16))
-        return best if best.rows >= WARPGROUP_ROWS or not options else options[0]
+        for option in options:
+            if option.rows <= WARPGROUP_ROWS or programs(self.tilings(nest, option)) >= self.device.cores:
+                return option
+        return Schedule(16, 16, 16)
 
     def _chain_options(self, nest: Nest) -> Iterator[Schedule]:
         outer = nest.matmuls[0]
