@@ -1,5 +1,6 @@
 """Programs that capture must get right, through export and through Dynamo."""
 
+import gc
 import random
 from collections import OrderedDict, namedtuple
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from burnish import GuardError
+from burnish.capture import pieces
 
 Pair = namedtuple("Pair", "low high")
 
@@ -221,6 +223,26 @@ def test_recurrent_layers_stay_whole(unsearched, frozen, layer, device):
     model.weight_hh_l0 = nn.Parameter(model.weight_hh_l0 * 2)
     fast.refresh()
     assert_close(fast(x), model(x), check_stride=True)
+
+
+def test_garbage_that_a_model_refers_to_weakly_outlives_tracing(unsearched, monkeypatch):
+    model, x = nn.LSTM(3, 4).eval(), torch.randn(3, 2, 3)
+    fast = unsearched(model, x, frozen=False)
+    replaced = [model.weight_hh_l0]  # the layer keeps a weak reference to it until its next call
+    model.weight_hh_l0 = nn.Parameter(model.weight_hh_l0 * 2)
+    split = pieces.split
+
+    def split_amid_garbage(*args):  # between Dynamo's reading of the model and its writing of guards
+        cycle = [replaced.pop()]
+        cycle.append(cycle)
+        del cycle
+        if gc.isenabled():
+            gc.collect()
+        return split(*args)
+
+    monkeypatch.setattr(pieces, "split", split_amid_garbage)
+    assert_close(fast(x), model(x))
+    assert not replaced and gc.isenabled()
 
 
 def test_results_have_eagers_strides_when_tracing_takes_another_path(unsearched):

@@ -20,6 +20,7 @@ from burnish.capture.split import Function, split
 from burnish.capture.state import State
 from burnish.capture.tracer import trace
 from burnish.capture.varying import trace_varying
+from burnish.core.garbage import not_collecting
 from burnish.core.plan import Plan, Size, Spec, Symbol, digest
 from burnish.core.sizes import Variant
 from burnish.core.tree import is_plain_tensor
@@ -108,7 +109,8 @@ class Pieces:
     ) -> None:
         @contextmanager
         def converting() -> Iterator[None]:
-            with tracing(), internals.every_size_apart():
+            # Dynamo fails if what it has read through a weak reference is gone when it writes the guard.
+            with tracing(), internals.every_size_apart(), not_collecting():
                 yield
 
         self.breaks: list[str] = []  # where and why the model's graph breaks

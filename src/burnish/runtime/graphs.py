@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import threading
 import warnings
 from collections import Counter
@@ -14,6 +13,7 @@ from typing import Any
 import torch
 
 from burnish.core.errors import BuildError
+from burnish.core.garbage import not_collecting
 from burnish.core.plan import Call, Plan, Spec
 from burnish.core.sizes import Sizes
 from burnish.runtime import internals, operators
@@ -208,25 +208,13 @@ def _capture(run: Callable[[], tuple[Any, ...]], pool: Any) -> tuple[Any, tuple[
     if not pool:
         torch.cuda.empty_cache()  # a recording cannot reclaim cached memory
     graph = torch.cuda.CUDAGraph()
-    with _not_collecting():
+    with not_collecting():  # destroying another graph in the middle of a recording would spoil it
         graph.capture_begin(pool, capture_error_mode="thread_local")
         try:
             return graph, run()
         finally:
             graph.capture_end()
             internals.drop_cublas_workspaces()
-
-
-@contextmanager
-def _not_collecting() -> Iterator[None]:
-    """Destroying another graph in the middle of a recording would spoil it."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 @contextmanager
