@@ -150,3 +150,18 @@ def test_results_of_a_tail_last(monkeypatch, frozen):
     run = Executable(with_a_large_result(card, monkeypatch), card.device, [w] if frozen else None, cuda_graph=True)
     assert run.source.count("def run") == 2
     assert_close([run(x, *[w] * (not frozen)) for x in inputs], [(x * 8, x * 2**20 + w) for x in inputs])
+
+
+@pytest.mark.gpu
+def test_threads_that_wait_for_their_results_are_not_disturbed_by_each_others_recordings():
+    def serve(_):
+        run = Executable(card.plan("x", [card.add("x", "x", "y")], "y"), card.device, cuda_graph=True, proven=True)
+        with torch.cuda.stream(torch.cuda.Stream()):
+            return [run(x)[0].cpu() for _ in range(20)][-1]
+
+    card = Target("triton", "cuda")
+    x = card.randn()
+    wanted = (x * 2).cpu()
+    serve(0)  # builds the kernel
+    with ThreadPoolExecutor(4) as threads:
+        assert_close(list(threads.map(serve, range(40))), [wanted] * 40)

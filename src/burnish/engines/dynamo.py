@@ -90,12 +90,12 @@ class DynamoEngine(UnderDynamo):
     def _prepared(self, graph: Graph, weights: list[Tensor]) -> Runner:
         key = (id(graph), *map(id, weights))
         if key not in self._runners:  # the weights must live for their ids to hold
-            self._runners[key] = Runner(graph, self._recipe.device, weights, self._shelf), weights
+            self._runners[key] = Runner(graph, self._recipe.device, weights, self._shelf, proven=True), weights
         return self._runners[key][0]
 
 
 def _live(graph: Graph, device: Device) -> Function:
-    runner = Runner(graph, device, None)
+    runner = Runner(graph, device, None, proven=True)
     return lambda *inputs: runner(inputs)
 
 

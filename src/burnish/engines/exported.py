@@ -55,7 +55,7 @@ class ExportEngine:
         held = [_find(tensors, paths, plan.specs[name]) for paths, name in zip(export.held, names, strict=True)]
         # A detached tensor keeps the memory that kernels expect, even if the model is then cast or moved.
         weights, others = divide(graph, [*[None] * count, *(tensor.detach() for tensor in held)])  # type: ignore[list-item]
-        runner = Runner(graph, self._recipe.device, weights, shelf)
+        runner = Runner(graph, self._recipe.device, weights, shelf, proven=True)
         return _Bound(runner, held, others[count:], overlap_test(plan), builder(export.results, self._classes))
 
 

@@ -18,12 +18,17 @@ class Runner:
     """A plan spells out the casts that autocast made while it was traced, so it runs with autocast off."""
 
     def __init__(
-        self, graph: Graph, device: Device, frozen_weights: Sequence[Tensor] | None, shelf: Shelf | None = None
+        self,
+        graph: Graph,
+        device: Device,
+        frozen_weights: Sequence[Tensor] | None,
+        shelf: Shelf | None = None,
+        proven: bool = False,
     ) -> None:
-        """If the graph has a variant, the last of a call's inputs is its sizes."""
+        """If the graph has a variant, the last of a call's inputs is its sizes. A recipe's graph is `proven`."""
         way: dict[str, Any] = {"takes_sizes": graph.variant is not None, "shelf": shelf, "frugal": graph.frugal}
         with without_autocast():
-            self._run = Executable(graph.plan, device, frozen_weights, graph.cuda_graph, **way).run
+            self._run = Executable(graph.plan, device, frozen_weights, graph.cuda_graph, proven=proven, **way).run
 
     def __call__(self, inputs: Sequence[Any]) -> tuple[Any, ...]:
         if is_autocasting():

@@ -85,7 +85,7 @@ class VaryingEngine(DynamoEngine):
     def _run_of(self, graph: Graph) -> Callable[[list[Tensor], Sizes], Sequence[Any] | None]:
         """It gives None for inputs that overlap."""
         overlaps = overlap_test(graph.plan)
-        live = None if self._recipe.frozen else Runner(graph, self._recipe.device, None)
+        live = None if self._recipe.frozen else Runner(graph, self._recipe.device, None, proven=True)
 
         def run(tensors: list[Tensor], sizes: Sizes) -> Sequence[Any] | None:
             if overlaps and overlaps(tensors):

@@ -13,7 +13,7 @@ from burnish.core.errors import BuildError, BurnishError
 from burnish.core.plan import Plan, Spec, Step
 from burnish.core.sizes import pinned
 from burnish.runtime import tails, validation
-from burnish.runtime.graphs import Function, Replay, Replays, graphable
+from burnish.runtime.graphs import RECORDING, Function, Replay, Replays, graphable
 from burnish.runtime.hoist import hoist
 from burnish.runtime.kernels import build_native
 from burnish.runtime.program import Allocator, Program
@@ -25,6 +25,7 @@ class Executable:
 
     Live, it takes all of the plan's inputs. Given `frozen_weights`, in the order of `plan.weights`, it does the work
     on those once and takes only the other inputs. With `cuda_graph` the first call records, and may raise BuildError.
+    A `proven` plan has been recorded before, and is spared a precaution that would disturb other threads.
     An `allocator` is for checks: all that kernels write comes from it, and C++ kernels find NaN on the stack.
     `after_step` is for profiles: it is told of each step of a call as soon as that has been issued.
     With `takes_sizes` a call ends with the value of each symbol, by name; otherwise they are read off the inputs.
@@ -44,12 +45,13 @@ class Executable:
         takes_sizes: bool = False,
         shelf: Shelf | None = None,
         frugal: bool = False,
+        proven: bool = False,
     ) -> None:
         validation.check(plan)
         build_native(plan, device)
         self.plan, self.device, self.cuda_graph = plan, device, cuda_graph
         self._is_on_card = any(spec.device.startswith("cuda") for spec in plan.specs.values())
-        self._weights, self._takes_sizes = frozen_weights, takes_sizes
+        self._weights, self._takes_sizes, self._is_proven = frozen_weights, takes_sizes, proven
         prepare, steady = (None, plan) if frozen_weights is None else hoist(plan)
         if cuda_graph and not graphable(pinned(steady) if takes_sizes else steady):
             raise BuildError("The plan does something that a CUDA graph cannot replay. Run it without one.")
@@ -77,10 +79,12 @@ class Executable:
             constants = self._prepared(self._weights if weights is None else weights, shelf)
             run, *rest = (program.bind(constants) for program in self._programs)
         if self._prepare is not None and self._is_on_card:
-            torch.cuda.synchronize(self.device.index)  # any stream may read the new constants, or still read the old
+            with RECORDING:  # any stream may read the new constants, or still read the old
+                torch.cuda.synchronize(self.device.index)
         if self.cuda_graph:
             tail = partial(_finish, rest[0], len(self._is_weight)) if rest else None
-            run = (Replays if self._takes_sizes else Replay)(run, self._is_weight, self.device.index, tail)
+            kind = Replays if self._takes_sizes else Replay
+            run = kind(run, self._is_weight, self.device.index, tail, self._is_proven)
         self.run = self._on_device(run)
 
     def _prepared(self, weights: Sequence[torch.Tensor] | None, shelf: Shelf | None) -> tuple[Any, ...]:

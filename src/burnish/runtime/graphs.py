@@ -6,8 +6,9 @@ import threading
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import torch
@@ -24,6 +25,9 @@ Tail = Callable[[Sequence[Any], Sequence[Any]], tuple[Any, ...]]
 MOST_GRAPHS, MOST_BYTES = 128, 256 << 20  # for one plan whose sizes vary
 _CALLS_BEFORE_RECORDING = 2  # sizes that never come again are not worth it
 _CALLS_BEFORE_STARTING_AFRESH = 64 * MOST_GRAPHS  # that found no graph
+
+# A process records one graph at a time, and a wait for the whole device would spoil that one.
+RECORDING = threading.RLock()
 
 
 def graphable(plan: Plan) -> bool:
@@ -91,16 +95,19 @@ class Replay:
     """Records `run` at its first call, and again whenever a weight has moved: weights are read where they lie.
 
     The results are copied out of the graph's memory; or `tail`, given the inputs and those, makes the true ones.
+    Unless `run` is `proven` to be recordable it is tried first, in a mode that makes other threads' waits raise too.
     """
 
-    def __init__(self, run: Function, is_weight: Sequence[bool], index: int, tail: Tail | None = None) -> None:
-        self._run, self._index, self._tail = run, index, tail
+    def __init__(
+        self, run: Function, is_weight: Sequence[bool], index: int, tail: Tail | None = None, proven: bool = False
+    ) -> None:
+        self._run, self._index, self._tail, self._is_proven = run, index, tail, proven
         self._weights = [position for position, flag in enumerate(is_weight) if flag]
         self._arguments = [position for position, flag in enumerate(is_weight) if not flag]
         self._lock = threading.Lock()
         self._current_stream = internals.stream_getter()
         self._stream = torch.cuda.current_stream(index)  # the one that used the graphs' memory last
-        self._side = torch.cuda.Stream(index)  # the allocator reuses a pool's blocks only within one stream
+        self._users: set[int] = set()  # the streams that the allocator knows to use all of it
         self._addresses: list[int] | None = None
         self._recordings: dict[tuple[int, ...], _Recording] = {}  # by sizes
 
@@ -133,37 +140,40 @@ class Replay:
     def _change_stream(self) -> None:
         stream = torch.cuda.current_stream(self._index)
         stream.wait_stream(self._stream)
-        for recording in self._recordings.values():
-            for tensor in (*(slot for _, slot in recording.slots), *recording.results):
-                tensor.record_stream(stream)
         self._stream = stream
+        if stream.cuda_stream not in self._users:
+            self._users.add(stream.cuda_stream)
+            for recording in self._recordings.values():
+                for tensor in (*(slot for _, slot in recording.slots), *recording.results):
+                    tensor.record_stream(stream)
 
     def _record(self, inputs: Sequence[Any]) -> _Recording:
         """Recordings share their memory: only one is replayed at a time, and its results are used up at once."""
         pool = next((recording.graph.pool() for recording in self._recordings.values()), None)
-        with torch.inference_mode(False), torch.no_grad():
+        with RECORDING, torch.inference_mode(False), torch.no_grad():
             slots = {position: inputs[position].clone() for position in self._arguments}
             fixed = [slots.get(position, tensor) for position, tensor in enumerate(inputs)]
             self._stream.synchronize()
-            with torch.cuda.stream(self._side):
+            with torch.cuda.stream(side := _side_stream(self._index)):
                 try:
-                    graph, results = _capture(lambda: self._run(*fixed), pool)
+                    graph, results = _capture(lambda: self._run(*fixed), pool, self._is_proven)
                 except torch.OutOfMemoryError:
                     raise
                 except RuntimeError as error:
                     raise BuildError(f"The plan cannot be recorded as a CUDA graph: {error}") from error
                 finally:
-                    self._side.synchronize()
+                    side.synchronize()
+        self._is_proven = True
+        self._users.clear()
         return _Recording(graph, list(slots.items()), results)
 
 
 class Replays(Replay):
     """For a `run` whose last argument is its sizes. Those that it has no graph for are run step by step."""
 
-    def __init__(self, run: Function, is_weight: Sequence[bool], index: int, tail: Tail | None = None) -> None:
-        super().__init__(run, is_weight, index, tail)
-        self._unserved: Counter[tuple[int, ...]] = Counter()
-        self._unserved_calls, self._room = 0, MOST_BYTES
+    _unserved: Counter[tuple[int, ...]]  # the first call sets these, by forgetting
+    _unserved_calls: int
+    _room: int
 
     def _recording(self, inputs: Sequence[Any]) -> _Recording | None:
         sizes: Sizes = inputs[-1]
@@ -178,6 +188,8 @@ class Replays(Replay):
         try:
             recording = self._recordings[key] = self._record(inputs)
         except (BuildError, torch.OutOfMemoryError):
+            if not self._is_proven:
+                raise
             self._room = 0
             return None
         slots = sum(slot.nbytes for each in self._recordings.values() for _, slot in each.slots)
@@ -186,8 +198,7 @@ class Replays(Replay):
 
     def _forget(self) -> None:
         super()._forget()
-        self._unserved.clear()
-        self._unserved_calls, self._room = 0, MOST_BYTES
+        self._unserved, self._unserved_calls, self._room = Counter(), 0, MOST_BYTES
 
 
 def pooled_bytes(pool: tuple[int, int] | None = None) -> int:
@@ -196,12 +207,21 @@ def pooled_bytes(pool: tuple[int, int] | None = None) -> int:
     return sum(size for owner, size in pools if (owner == tuple(pool) if pool else owner != (0, 0)))
 
 
-def _capture(run: Callable[[], tuple[Any, ...]], pool: Any) -> tuple[Any, tuple[Any, ...]]:
-    """The precautions that other threads would notice are taken only for the first graph of a pool."""
+@cache
+def _side_stream(index: int) -> torch.cuda.Stream:
+    """Always the same, since the allocator reuses a block only within one stream.
+
+    PyTorch deals out 32 streams of each priority in turn, and what another thread did on this one would be recorded
+    in place of being run. So it has a priority that neither the default nor "high" stands for.
+    """
+    return torch.cuda.Stream(index, priority=-2)
+
+
+def _capture(run: Callable[[], tuple[Any, ...]], pool: Any, is_proven: bool) -> tuple[Any, tuple[Any, ...]]:
     run()  # libraries choose their algorithms and load their code
-    # A recording that fails half-way leaves the allocator and the generator unusable.
-    with nullcontext() if pool else _refusing_to_wait():
-        run()
+    if not is_proven:
+        with _refusing_to_wait():  # a recording that fails half-way leaves the allocator and the generator unusable
+            run()
     torch.cuda.current_stream().synchronize()
     # cuBLAS must take its workspace from the graph's own pool. `torch.compile` frees the shared one when it records.
     internals.drop_cublas_workspaces()

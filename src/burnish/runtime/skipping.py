@@ -35,8 +35,9 @@ class SkippingEngine:
         mask = tensors[self._skipping.mask]
         ends, arguments = ends_of(mask, self._skipping.marks_padding), Flat((args, kwargs))
         rebuild, wholes = builder(arguments.tree, arguments.classes), dict[int, Tensor]()
-        for rows, length in grouped(ends.tolist(), self._lengths(mask.size(1)), self._skipping.call_tokens):
-            index = torch.tensor(rows, device=mask.device)
+        groups = grouped(ends.tolist(), self._lengths(mask.size(1)), self._skipping.call_tokens)
+        # All before the first group runs, since a copy to a card waits for its work.
+        for index, length in [(torch.tensor(rows, device=mask.device), length) for rows, length in groups]:
             parts = self._cut(tensors, index, length)
             args, kwargs = rebuild(parts)
             results = Flat(self.inner(parts, args, kwargs, miss))
