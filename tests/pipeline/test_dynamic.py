@@ -125,6 +125,22 @@ def test_a_branch_on_a_size_gets_a_variant_of_its_own(traced, frozen, monkeypatc
         same(fast, branching, torch.randn(batch, length))
 
 
+@pytest.mark.parametrize(
+    "function",
+    [
+        pytest.param(lambda x: x / max(len(x) - 30, 1), id="a maximum as a number"),
+        pytest.param(lambda x: x[: max(len(x) - 3, 1)] * min(len(x), 13), id="a maximum as a size"),
+        pytest.param(lambda x: x[: math.ceil(len(x) / 2)] / math.sqrt(len(x)), id="a ceiling and a root"),
+        pytest.param(lambda x: x + int((len(x) - 20) / 3) + int(len(x) * 0.3), id="towards zero"),
+        pytest.param(lambda x: F.interpolate(x.T[None], scale_factor=1.5), id="a factor"),
+    ],
+)
+def test_arithmetic_on_a_size_holds_for_the_whole_range(traced, function):
+    fast = traced(function, torch.randn(8, 3), dynamic="n=2..40", frozen=False)
+    for rows in range(2, 41):
+        same(fast, function, torch.randn(rows, 3))
+
+
 def test_sizes_are_followed_across_a_graph_break_and_a_live_bundle_finds_its_plans(traced, monkeypatch, tmp_path):
     dynamic = {"x": "batch=1..7, length=3..14", 1: "batch"}
     fast = traced(broken, torch.randn(1, 4), torch.randn(1), dynamic=dynamic, frozen=False)
@@ -278,6 +294,8 @@ def test_bad_ranges_are_named(traced, dynamic, message):
 def test_a_size_at_which_the_model_fails_is_named(traced):
     with pytest.raises(BurnishError, match=r"The model fails at width=\d+ with RuntimeError"):
         traced(nn.Linear(4, 4), torch.randn(3, 4), dynamic="_, width=2..9")
+    with pytest.raises(BurnishError, match=r"the shapes are \((\d), 4\), \(\1,\)\. If one is wrong"):
+        traced(torch.mul, torch.randn(4, 4), torch.randn(4), dynamic="rows=2..9")
     with pytest.raises(BurnishError, match="one shape"):
         burnish.optimize(torch.sin, (torch.ones(3),), dynamic="n=2..9", llm="openai:model")
 

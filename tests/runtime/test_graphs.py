@@ -154,14 +154,13 @@ def test_results_of_a_tail_last(monkeypatch, frozen):
 
 @pytest.mark.gpu
 def test_threads_that_wait_for_their_results_are_not_disturbed_by_each_others_recordings():
-    def serve(_):
-        run = Executable(card.plan("x", [card.add("x", "x", "y")], "y"), card.device, cuda_graph=True, proven=True)
+    def serve(run):
         with torch.cuda.stream(torch.cuda.Stream()):
             return [run(x)[0].cpu() for _ in range(20)][-1]
 
     card = Target("triton", "cuda")
-    x = card.randn()
+    x, doubling = card.randn(), card.plan("x", [card.add("x", "x", "y")], "y")
+    runs = [Executable(doubling, card.device, cuda_graph=True, proven=True) for _ in range(40)]
     wanted = (x * 2).cpu()
-    serve(0)  # builds the kernel
     with ThreadPoolExecutor(4) as threads:
-        assert_close(list(threads.map(serve, range(40))), [wanted] * 40)
+        assert_close(list(threads.map(serve, runs)), [wanted] * 40)

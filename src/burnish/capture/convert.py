@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from torch import Tensor, fx
 
 from burnish.capture.internals import OpOverload, as_python
 from burnish.capture.recurrent import REAL_NAMES
+from burnish.capture.sizes import Speller, Unspeakable
 from burnish.capture.tidying import tidy
 from burnish.core.errors import first_line
 from burnish.core.literal import LITERAL
@@ -63,7 +64,7 @@ def to_plan(module: fx.GraphModule, weights: Collection[int], sizes: Mapping[Sym
 class _Converter:
     def __init__(self, module: fx.GraphModule, sizes: Mapping[Symbol, torch.SymInt]) -> None:
         self.module = module
-        self.symbols = {size.node.expr: symbol.name for symbol, size in sizes.items()}
+        self.speller = Speller(sizes)
         self.values: dict[fx.Node, Any] = {}  # what stands for each node among the arguments of a call
         self.specs: dict[str, Spec] = {}
         self.calls: list[Call] = []
@@ -79,10 +80,10 @@ class _Converter:
         elif node.target is operator.getitem:
             results, index = self.argument(node.args)
             self.values[node] = results[index]
-        elif isinstance(example, torch.SymInt):
-            self.values[node] = Ref(size) if isinstance(size := self.size(example), str) else size
-        elif isinstance(example, torch.SymFloat | torch.SymBool) and not isinstance(node.target, OpOverload):
-            self.values[node] = Ref(as_python(example.node.expr, self.symbols))
+        elif isinstance(example, torch.SymInt) or (
+            isinstance(example, torch.SymFloat | torch.SymBool) and not isinstance(node.target, OpOverload)
+        ):
+            self.values[node] = self.number(example)
         elif not isinstance(node.target, OpOverload):
             raise Inexpressible(f"it uses {getattr(node.target, '__name__', node.target)}, which is not an operator")
         elif node.target not in _METADATA_ASSERTS:
@@ -140,24 +141,14 @@ class _Converter:
         return value
 
     def size(self, size: int | torch.SymInt) -> Size:
-        if isinstance(size, int):
-            return size
-        expression = size.node.expr
-        return int(expression) if expression.is_number else self.spelled(expression)
+        try:
+            return self.speller.size(size)
+        except Unspeakable:
+            raise Inexpressible(f"it computes a size in a way that a plan cannot, as {size}") from None
 
-    def spelled(self, expression: Any) -> str:
-        """A SymPy expression in the small language of `Size`."""
-        if expression.is_number:
-            return str(int(expression))
-        if expression in self.symbols:
-            return self.symbols[expression]
-        kind = type(expression).__name__
-        terms = [self.spelled(term) if term.is_Atom else f"({self.spelled(term)})" for term in expression.args]
-        if kind in ("Pow", "PowByNatural"):
-            return "*".join(terms[:1] * int(expression.args[1]))
-        if kind == "Max" and terms[0] == "1" and len(terms) == 2:  # PyTorch's stride beside a size that may be zero
-            return terms[1]
-        signs = {"Add": " + ", "Mul": "*", "FloorDiv": "//", "CleanDiv": "//", "Mod": "%", "PythonMod": "%"}
-        if kind not in signs:
-            raise Inexpressible(f"it has a size of {expression}")
-        return signs[kind].join(terms)
+    def number(self, number: torch.SymInt | torch.SymFloat | torch.SymBool) -> Ref | int:
+        """As a size where it is one, since kernels can take those. Operators can take any formula."""
+        if isinstance(number, torch.SymInt):
+            with suppress(Unspeakable):
+                return Ref(size) if isinstance(size := self.speller.size(number), str) else size
+        return Ref(as_python(number.node.expr, self.speller.symbols))

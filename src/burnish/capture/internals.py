@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import inspect
 import logging
+import re
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -64,9 +65,14 @@ def hint(size: Any) -> int:
     return size.node.hint if isinstance(size, torch.SymInt) else size
 
 
+def holds(shapes: Any, relation: Any) -> bool:
+    """At the sizes that are being traced. Unless the ranges settle it, the answer becomes a guard."""
+    return bool(relation if relation in (sympy.true, sympy.false) else shapes.evaluate_expr(relation))
+
+
 def as_python(expression: Any, names: Mapping[Any, str]) -> str:
     renamed = expression.xreplace({variable: sympy.Symbol(name, integer=True) for variable, name in names.items()})
-    return PythonPrinter().doprint(renamed).replace("math.", "").replace("torch.sym_", "")
+    return re.sub(r"math\.|torch\._?sym_", "", PythonPrinter().doprint(renamed))
 
 
 @contextmanager

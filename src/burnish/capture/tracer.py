@@ -43,10 +43,10 @@ def trace(
             for position, example in enumerate(examples)
         ]
 
-    graph = graph_of(function, fakes, shapes, origin)
+    plan = to_plan(graph_of(function, fakes, shapes, origin), weights, sizes)
     if shapes and shapes.guards:
         raise Inexpressible(f"it does something else for some sizes in the range, unless {shapes.guards[0].expr}")
-    return to_plan(graph, weights, sizes)
+    return plan
 
 
 def graph_of(

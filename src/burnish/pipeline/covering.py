@@ -55,7 +55,9 @@ def capture_ranges(example: Example, frozen: bool, ranges: Ranges) -> Captured:
     try:
         _covered(captured, follower, ranges)
     except Inexpressible as obstacle:
-        raise BurnishError(f"The model cannot serve these ranges, because {obstacle}.") from None
+        raise BurnishError(
+            f"The model cannot serve these ranges, because {obstacle}. Leave that dimension out of `dynamic`."
+        ) from None
     note_obstacles(captured, follower.pieces, follower.failures)
     return captured
 
@@ -104,8 +106,8 @@ def _variants(observe: _Observer, ranges: Ranges, notes: list[str]) -> list[list
             is_hopeless = len({point[each.symbol] for point in left}) > MOST_VARIANTS - len(found)
             if pins[each.name] >= _MOST_PINS and is_hopeless and (shown or not ranges.sample):
                 raise Inexpressible(
-                    f"its Python needs the very value of {each.name}, as a loop over it does, so each would take a "
-                    "trace of its own. Leave that dimension out of `dynamic`"
+                    f"its Python needs the very value of {each.name}, as `range`, `math.log` and `torch.linspace` do, "
+                    "so each would take a trace of its own"
                 )
     if left:
         such = label(ranges.ranges, most_telling(left))

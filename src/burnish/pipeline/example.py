@@ -84,9 +84,11 @@ class Example:
         except Exception as error:
             if is_out_of_memory(error):
                 raise
+            shapes = ", ".join(str(tuple(tensor.shape)) for tensor in Flat((batch.args, batch.kwargs)).tensors)
             raise BurnishError(
-                f"The model fails at {batch.label} with {first_line(error)}. In `dynamic`, name every dimension "
-                'that varies with those, narrow the ranges, or give one a step, as in "32..512 by 32".'
+                f"The model fails at {batch.label} with {first_line(error)}. In that call the shapes are {shapes}. "
+                "If one is wrong, give `dynamic` as a dict that describes each argument. Or else narrow the ranges, "
+                'or give one a step, as in "32..512 by 32".'
             ) from error
 
     def repeatable(self, function: Callable[..., Any]) -> Callable[..., Any]:

@@ -26,7 +26,7 @@ MOST_GRAPHS, MOST_BYTES = 128, 256 << 20  # for one plan whose sizes vary
 _CALLS_BEFORE_RECORDING = 2  # sizes that never come again are not worth it
 _CALLS_BEFORE_STARTING_AFRESH = 64 * MOST_GRAPHS  # that found no graph
 
-# A process records one graph at a time, and a wait for the whole device would spoil that one.
+# A process records one graph at a time, which the end of another, or a wait for the whole device, would spoil.
 RECORDING = threading.RLock()
 
 
@@ -135,7 +135,8 @@ class Replay:
 
     def _forget(self) -> None:
         self._stream.synchronize()
-        self._recordings.clear()
+        with RECORDING:
+            self._recordings.clear()
 
     def _change_stream(self) -> None:
         stream = torch.cuda.current_stream(self._index)
