@@ -124,6 +124,11 @@ def test_any_other_loop_is_compiled_step_by_step(name):
     assert len(problems(traced(OTHERS[name], tensors, "cpp"), "cpp")[1]) > 1
 
 
+def test_weights_that_are_also_added_have_a_row_for_each_sequence():
+    function = looped(lambda x, t, h, w: (torch.addmm(w, x[t], w) + h @ w).tanh())
+    check(function, drawn((STEPS, UNITS, UNITS), SQUARE, SQUARE), "interpreter")
+
+
 @pytest.mark.parametrize(("batch", "units", "rolls"), [(8, 256, True), (4096, 256, False), (8, 4096, False)])
 def test_on_a_gpu_large_steps_keep_their_own_kernels(batch, units, rolls):
     tensors = [torch.empty(shape, device="meta") for shape in [(STEPS, batch, units), (batch, units), (units, units)]]

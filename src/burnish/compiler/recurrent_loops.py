@@ -216,7 +216,7 @@ class _Rolling:
         kind = kind_of(call)
         require(_keeps_rows(call) or (kind in _PRODUCTS and not self._varies(call.args[-1].name)))
         require(all(self._kind_of(name) == self._kind and len(self._shape(name)) == 2 for name in call.writes))
-        for name in set(call.reads) - {call.args[-1].name if kind in _PRODUCTS else ""}:
+        for name in [each.name for each in call.args[:-1]] if kind in _PRODUCTS else call.reads:
             is_one_row = all(size.constant == 1 for size in self._shape(name)[:-1])
             require(self._varies(name) or (is_one_row and kind != "cat"))
         require(kind not in _PRODUCTS or self._varies(call.args[-2].name))
