@@ -5,19 +5,25 @@ Each layer is traced as a stand-in with the same schema and no body, and gets it
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import warnings
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+States = Tensor | Sequence[Tensor]
+
 _LAYERS = ("lstm", "gru", "rnn_tanh", "rnn_relu")
+_PARAMETERS = [argument.name for argument in torch.ops.aten.gru.input._schema.arguments]
 _LIBRARY = torch.library.Library("burnish_whole", "DEF")
 
 
 def _results(
     steps: Tensor,
-    hidden: Tensor | Sequence[Tensor],
+    hidden: States,
     weights: Sequence[Tensor],
     has_biases: bool,
     layers: int,
@@ -44,5 +50,56 @@ REAL_NAMES = {f"burnish_whole.{layer}.default": f"aten.{layer}.input" for layer 
 
 
 def kept_whole(function: Any, args: Sequence[Any]) -> Any:
-    """What to trace in place of a torch function. The form for packed sequences has no flag in fourth place."""
-    return _STAND_INS[function] if function in _STAND_INS and isinstance(args[3], bool) else function
+    """What to trace in place of a torch function."""
+    return partial(_whole, function) if function in _STAND_INS else function
+
+
+def _whole(function: Any, *args: Any, **kwargs: Any) -> Any:
+    given = dict(zip(_PARAMETERS, args, strict=False)) | kwargs
+    if not isinstance(given.get("has_biases"), bool) or "batch_sizes" in given:  # the form for packed sequences
+        return function(*args, **kwargs)
+    steps, hidden, weights, *flags = (given[name] for name in _PARAMETERS)
+    if torch.amp.is_autocast_available(kind := steps.device.type) and torch.is_autocast_enabled(kind):
+        return _under_autocast(function, steps, hidden, weights, flags)
+    return _STAND_INS[function](steps, hidden, weights, *flags)
+
+
+def _under_autocast(
+    function: Any, steps: Tensor, hidden: States, weights: Sequence[Tensor], flags: Sequence[Any]
+) -> tuple[Tensor, ...]:
+    """Autocast acts on the operators inside a layer, and a stand-in has none. So its casts are spelled out."""
+    dtypes = _eagers_dtypes(function, steps, hidden, weights, flags)
+    wide = max(dtypes, key=lambda dtype: dtype.itemsize)
+    narrow = torch.get_autocast_dtype(steps.device.type) if wide == torch.float32 else wide
+    steps, *weights = (factor.to(narrow).to(wide) for factor in (steps, *weights))
+    results = _STAND_INS[function](steps, _mapped(lambda state: state.to(wide), hidden), weights, *flags)
+    return tuple(map(Tensor.to, results, dtypes))
+
+
+def _eagers_dtypes(
+    function: Any, steps: Tensor, hidden: States, weights: Sequence[Tensor], flags: Sequence[Any]
+) -> list[torch.dtype]:
+    """They depend on the library that PyTorch picks, so it runs one step: in a thread, where nothing is traced."""
+    device, narrow = steps.device, torch.get_autocast_dtype(steps.device.type)
+    has_biases, layers, _, _, *layout = flags
+
+    def blank(like: Tensor, *shape: int) -> partial[Tensor]:
+        return partial(torch.zeros, tuple(map(int, shape)), dtype=like.dtype, device=device)
+
+    blanks = [
+        blank(steps, 1, 1, steps.size(2)),
+        _mapped(lambda state: blank(state, state.size(0), 1, state.size(2)), hidden),
+        [blank(weight, *weight.shape) for weight in weights],
+    ]
+
+    def one_step() -> list[torch.dtype]:
+        with torch.autocast(device.type, narrow):
+            results = function(*_mapped(lambda make: make(), blanks), has_biases, layers, 0.0, False, *layout)
+        return [result.dtype for result in results]
+
+    with warnings.catch_warnings(action="ignore"), ThreadPoolExecutor(1) as thread:  # cuDNN wants its weights flat
+        return thread.submit(one_step).result()
+
+
+def _mapped(change: Callable[[Any], Any], tree: Any) -> Any:
+    return [_mapped(change, each) for each in tree] if isinstance(tree, list | tuple) else change(tree)

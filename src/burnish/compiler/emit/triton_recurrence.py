@@ -20,7 +20,9 @@ from burnish.compiler.schedule.tiling import Tiling
 from burnish.compiler.stepping import FIRST, InRegisters
 from burnish.compiler.tiles import Assign, Dot, Loop, Statement, Var
 
-PATIENCE = 2048  # looks at a state, each a trip to the cache: about a millisecond
+# Looks at a state, each a trip to the cache. Doing the work again takes hundreds of times as long as the kernel, so a
+# program outwaits the kernels of other streams that keep its team off the card.
+PATIENCE = 1 << 16
 
 ALONE = """\
 program = tl.program_id(0)

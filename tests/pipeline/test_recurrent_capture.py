@@ -1,0 +1,26 @@
+"""Recurrent layers stay whole, however they are called."""
+
+import pytest
+import torch
+from torch import nn
+
+
+@pytest.mark.filterwarnings("ignore:LSTM with projections")
+@pytest.mark.parametrize(("layer", "options"), [(nn.GRU, {}), (nn.RNN, {}), (nn.LSTM, {"proj_size": 5})])
+def test_under_autocast(unsearched, device, layer, options):
+    model, x = layer(8, 16, 2, **options).to(device).eval(), torch.randn(6, 3, 8, device=device)
+    with torch.autocast(device):
+        fast = unsearched(model, x, frozen=True)
+        torch.testing.assert_close(fast(x), model(x), atol=0.02, rtol=0)
+    assert any(op.startswith(layer.__name__.lower()) for region in fast.report.regions for op in region.ops)
+
+
+def test_with_keywords(unsearched):
+    weights = list(nn.GRU(3, 4).parameters())
+    flags = {"num_layers": 1, "dropout": 0.0, "train": False, "bidirectional": False, "batch_first": False}
+
+    def model(x, h):
+        return torch.gru(x, h, params=weights, has_biases=True, **flags)
+
+    fast = unsearched(model, torch.randn(5, 2, 3), torch.randn(1, 2, 4), frozen=True)
+    assert [region.ops for region in fast.report.regions] == [("gru",)]
