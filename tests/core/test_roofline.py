@@ -74,3 +74,16 @@ def test_products_count_at_the_rate_of_the_type_that_they_may_be_rounded_to():
         Precision(bf16=True): [torch.bfloat16] * 3,
     }.items():
         assert [work(plan, precision).dtype for plan in plans] == dtypes
+
+
+@pytest.mark.parametrize(("layer", "options"), [(torch.nn.LSTM, {"proj_size": 3}), (torch.nn.GRU, {"bias": False})])
+def test_each_step_of_a_recurrent_layer_meets_every_matrix(layer, options):
+    module = layer(5, 8, num_layers=2, bidirectional=True, **options)
+    names, weights = zip(*module.state_dict().items(), strict=True)
+
+    def function(x, *weights):
+        return torch.func.functional_call(module, dict(zip(names, weights, strict=True)), x)[0]
+
+    found = work(trace(function, torch.randn(7, 2, 5), *weights), Precision(tf32_convolution=True))
+    matrices = {torch.nn.LSTM: 32 * (5 + 3) + 32 * (6 + 3) + 2 * 3 * 8, torch.nn.GRU: 24 * (5 + 8) + 24 * (16 + 8)}
+    assert (found.flops, found.dtype) == (2 * 7 * 2 * 2 * matrices[layer], torch.float16)

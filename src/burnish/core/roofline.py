@@ -19,13 +19,14 @@ _MATMULS = dict.fromkeys(("mm", "bmm", "mv", "dot", "matmul", "linear", "_int_mm
     ("addmm", "baddbmm", "addmv"), 1
 )
 _CONVOLUTIONS = ("convolution", "_convolution", "conv1d", "conv2d", "conv3d")
+_RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 _GATHERS = ("embedding", "gather", "index", "index_select", "take")
 
 
 @dataclass(frozen=True)
 class Work:
     bytes: int  # inputs read once and outputs written once
-    flops: int  # of matmuls, convolutions and attention
+    flops: int  # of matmuls, convolutions, attention and recurrent layers
     dtype: torch.dtype = torch.float32  # of the operands of most of those
 
 
@@ -57,7 +58,8 @@ def _multiplied_as(call: Call, plan: Plan, precision: Precision) -> torch.dtype:
     dtype = plan.specs[call.reads[0]].dtype
     if dtype != torch.float32:
         return dtype
-    is_tf32 = precision.tf32_convolution if "conv" in _name(call) else precision.tf32_matmul
+    is_cudnns = "conv" in _name(call) or _name(call) in _RECURRENT
+    is_tf32 = precision.tf32_convolution if is_cudnns else precision.tf32_matmul
     return torch.bfloat16 if precision.bf16 else torch.float16 if is_tf32 else dtype
 
 
@@ -105,6 +107,9 @@ def _flops(call: Call, plan: Plan) -> int:
     if name in _CONVOLUTIONS or name.startswith("conv_transpose"):
         is_transposed = "transpose" in name or (name.endswith("convolution") and call.args[6])
         return 2 * (math.prod(shape(call.args[0])) if is_transposed else results) * math.prod(shape(call.args[1])[1:])
+    if name in _RECURRENT:  # each step of each sequence meets every matrix once
+        parameters = map(shape, call.args[3 if call.op.endswith(".data") else 2])
+        return 2 * math.prod(shape(call.args[0])[:-1]) * sum(math.prod(each) for each in parameters if len(each) == 2)
     if "scaled_dot_product" in name and "backward" not in name:
         query, key, value = map(shape, call.args[:3])
         return 2 * math.prod(query[:-2]) * _scores(call, query[-2], key[-2]) * (query[-1] + value[-1])
