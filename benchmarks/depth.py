@@ -9,6 +9,7 @@ and PyTorch's caches filled by a run that does not count. Times are of the proce
 from __future__ import annotations
 
 import argparse
+import gc
 import json
 import shlex
 import sys
@@ -36,6 +37,7 @@ def measure(layers: int, flags: argparse.Namespace) -> dict[str, Any]:
 
     @contextmanager
     def stage(name: str) -> Iterator[None]:
+        gc.collect()  # or a collection that other stages made due, and that outlasts a short one, may fall in this
         start = time.process_time()
         yield
         seconds[name] = time.process_time() - start

@@ -21,7 +21,9 @@ def as_region(plan: Plan, steps: Sequence[Step], needed: set[str] | None = None)
     reads = tuple(dict.fromkeys(name for step in steps for name in step.reads if name not in written))
     reads = tuple(name for name in reads if not is_size(name, plan))
     writes = tuple(name for name in written if needed is None or name in needed)
-    return Region(replace(plan, inputs=reads, steps=tuple(steps), outputs=writes).canonical(), reads, writes)
+    weights = tuple(name for name in reads if name in plan.weight_set)  # or each part would cost as much as the model
+    reference = replace(plan, inputs=reads, steps=tuple(steps), outputs=writes, weights=weights)
+    return Region(reference.canonical(), reads, writes)
 
 
 def visit(
