@@ -31,3 +31,19 @@ def test_an_arena_that_would_raise_the_peak_above_eagers_is_left_out(tuned, tmp_
     with_arena = Executable(graph.plan, cpu, [model.get_parameter(paths[0]) for paths in fast._recipe.export.held])
     with_arena(x)
     assert peak_bytes(lambda: with_arena(x), cpu) == 6 * MIB  # though it is kept between calls
+
+
+class Remembers(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.last = torch.zeros(MIB // 4)
+
+    def forward(self, x):
+        self.last = self.last + x
+        return self.last.sum()
+
+
+def test_state_that_a_call_replaces_is_measured_in_silence(unsearched, capfd):
+    fast = unsearched(Remembers(), torch.ones(MIB // 4))
+    assert [each.peak_bytes // MIB for each in fast.report.contenders] == [1, 1]
+    assert not capfd.readouterr().err

@@ -11,7 +11,7 @@ from functools import partial
 from types import MethodType
 from typing import Any
 
-from burnish.capture import Interceptor, Scope, autocast, compiled
+from burnish.capture import Interceptor, Scope, State, autocast, compiled
 from burnish.capture.internals import measuring_inside
 from burnish.core.errors import first_line
 from burnish.core.precision import Precision
@@ -73,7 +73,9 @@ class Race:
     def enter(self, name: str, recipe: Recipe, engine: Engine, batches: Sequence[Batch] = ()) -> None:
         """It takes the place of any other of that name."""
         guarded = Guarded(self._example.model, recipe, engine, "count")
-        self._warm_up(name, Entrant(guarded, recipe, engine, guarded.misses), batches or self._batches, calls=1)
+        records_later = any(graph.cuda_graph and graph.variant for graph in recipe.graphs.values())  # at a second call
+        entrant = Entrant(guarded, recipe, engine, guarded.misses)
+        self._warm_up(name, entrant, batches or self._batches, calls=1 + records_later)
 
     def enter_within_eagers_memory(self, name: str, assemble: Callable[[bool], tuple[Recipe, Engine]]) -> bool:
         """An arena is as large at the end of a call as at its fullest. Where that matters, the plan runs without.
@@ -287,6 +289,8 @@ class Race:
 
     def _peak(self, name: str) -> int | None:
         example, entrant = self._example, self.entrants.get(name)
+        # The state that a call replaces is kept meanwhile: the profiler warns of any older memory that is freed.
+        _kept = State((example.model, example.args, example.kwargs)) if example.is_stateful else None
         return peak_bytes(partial(example.call, entrant.call), example.device) if entrant else None
 
     def _pooled_bytes(self) -> int:
