@@ -223,3 +223,24 @@ def test_pytorch_finds_the_entry_point_with_no_import(tmp_path):
     )
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
     assert "Burnish runs the original model" in done.stderr
+
+
+def test_new_values_of_weights_that_count_no_writes_take_effect(compiled):
+    class Scaled(nn.Module):
+        def forward(self, x):
+            return x * self.weight.exp()
+
+    with torch.inference_mode():
+        model, x = Scaled(), torch.randn(4)
+        model.weight = nn.Parameter(torch.randn(4))
+        fast = compiled(model, frozen=True)
+        fast(x)
+        model.load_state_dict({"weight": torch.randn(4)})
+        assert_close(fast(x), model(x))
+
+
+def test_a_size_that_is_tried_in_vain_prints_no_traceback(compiled, capsys):
+    fast = compiled(lambda x: x.view(2, -1).cos(), dynamic=True)
+    with pytest.warns(burnish.FallbackWarning, match="each of its shapes in turn"):
+        assert_close(fast(torch.zeros(4)), torch.ones(2, 2))
+    assert "Traceback" not in capsys.readouterr().err

@@ -153,6 +153,16 @@ def test_sizes_are_followed_across_a_graph_break_and_a_live_bundle_finds_its_pla
         forbid_building(monkeypatch)
 
 
+def test_a_size_is_not_taken_for_a_fixed_one_that_it_equals_by_accident(traced):
+    model = nn.Conv2d(3, 2, 1)
+    fast = traced(model, torch.randn(3, 3, 2, 4), dynamic="batch=2..4", frozen=False)
+    for batch in 2, 3, 4:
+        same(fast, model, torch.randn(batch, 3, 2, 4))
+    fast = traced(torch.sin, torch.randn(3, 3, 2, 4), dynamic="batch=2..4", frozen=False)
+    for batch in 2, 3, 4:
+        same(fast, torch.sin, torch.randn(batch, 3, 2, 4))
+
+
 def test_a_live_model_follows_its_weights_and_misses_when_it_changes(traced):
     model = nn.Sequential(nn.Linear(4, 4), nn.LeakyReLU(0.5))
     fast = traced(model, torch.randn(3, 4), dynamic="batch=2..9", frozen=False)

@@ -85,6 +85,8 @@ def test_the_baselines_skip_padding_too():
     [
         (lambda x, mask: x.float() + x.float().mean(1, True), "mask", None, "computes something else"),
         (lambda x, mask: (x * mask).float().cumsum(0), "mask", None, "computes something else"),
+        (lambda x, mask: x + nn.functional.pad(x[:, 1:], (0, 1)), "mask", None, "must ignore the padded ones"),
+        (lambda x, mask: x * (1 + (x.size(1) > 90)), "mask", "batch=1..3, length=8..99", "computes something else"),
         (lambda x, mask: (x * mask).sum(), "mask", None, "needs a dimension for the rows"),
         (lambda x, mask: (x * mask)[:, 1:], "mask", None, "fixed or the length"),
         (lambda x, mask: x, "attention_mask", None, "`skip_padding` names 'attention_mask', which holds no tensor"),

@@ -76,7 +76,9 @@ class Graph:
         results: Any = graph.output_node().args[0]
         apart = self.varying.numbers if self.varying else {}
         graph.output_node().args = (tuple(None if at in apart else result for at, result in enumerate(results)),)
-        return keep_origins(fx.GraphModule(parts, graph).eval())
+        model = keep_origins(fx.GraphModule(parts, graph).eval())
+        del type(model).__call__  # FX's own prints a traceback at each failure, even at a size that is only being tried
+        return model
 
 
 def _varies(tensor: Tensor) -> bool:

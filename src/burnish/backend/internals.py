@@ -32,7 +32,7 @@ def sets_grad_mode(node: fx.Node) -> bool:
 
 def writes_to(tensor: Tensor) -> int:
     """How many PyTorch has counted."""
-    return 0 if tensor.is_inference() else tensor._version
+    return tensor._version
 
 
 def is_view(tensor: Tensor) -> bool:

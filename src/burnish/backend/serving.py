@@ -12,7 +12,7 @@ import warnings
 import weakref
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -163,7 +163,10 @@ class Server:
         arguments, ceilings = graph.arguments(weights), varying.ceilings(inputs, earlier_ceilings) if varying else ()
         example = [inputs[position] for position in arguments]
         dynamic = varying.patterns(inputs, arguments, ceilings) if varying else None
-        fast = burnish.optimize(graph.model(inputs, weights), example, dynamic=dynamic, **vars(self._settings))
+        # PyTorch counts no writes to what was made under `inference_mode`, so nothing would tell of new values.
+        frozen = self._settings.frozen and not any(inputs[position].is_inference() for position in weights)
+        settings = replace(self._settings, frozen=frozen)
+        fast = burnish.optimize(graph.model(inputs, weights), example, dynamic=dynamic, **vars(settings))
         variant = Variant(weights, arguments, ceilings)
         fast.save(variant.bundle.name)
         self._ledger.reports.append(fast.report)

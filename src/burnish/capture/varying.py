@@ -59,6 +59,21 @@ def trace_varying(
     return plan, Variant(tuple(symbols), condition, digest(plan.key, condition))
 
 
+def with_sizes_of_tensors(examples: Sequence[Any], inputs: Sequence[Spec | Size]) -> tuple[Spec | Size, ...]:
+    """Dynamo passes a tensor's sizes beside it, as numbers. Each of those is then what that tensor's spec says."""
+    known = {
+        internals.variable_of(theirs): ours
+        for example, given in zip(examples, inputs, strict=True)
+        if isinstance(given, Spec)
+        for theirs, ours in zip(example.shape, given.shape, strict=True)
+        if isinstance(theirs, torch.SymInt)
+    }
+    return tuple(
+        known.get(internals.variable_of(example), given) if isinstance(example, torch.SymInt) else given
+        for example, given in zip(examples, inputs, strict=True)
+    )
+
+
 def assumed_by_dynamo(examples: Sequence[Any], inputs: Sequence[Spec | Size]) -> str:
     """When Dynamo would use its graph again, as far as that can be said in the symbols of the graph's `inputs`."""
     names: dict[Any, str] = {}

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from burnish.capture import Exported, Inexpressible, Piece, Pieces, State, export
 from burnish.capture.split import Function
-from burnish.capture.varying import assumed_by_dynamo
+from burnish.capture.varying import assumed_by_dynamo, with_sizes_of_tensors
 from burnish.core.errors import BurnishError
 from burnish.core.plan import Plan, Size, Spec
 from burnish.core.sizes import Sizes, Variant, dense_order, dense_strides, evaluate, fits, label, volume
@@ -218,7 +218,7 @@ class _Follower:
         for plan, variant in piece.traces.values():
             if variant.admits(self._sizes) and all(map(partial(fits, sizes=self._sizes), inputs, variant.inputs)):
                 return plan, variant
-        described = tuple(map(self._described, inputs, piece.examples))
+        described = with_sizes_of_tensors(piece.examples, list(map(self._described, inputs, piece.examples)))
         return piece.traced(described, symbols_at(self._ranges.ranges, self._sizes))
 
     def _described(self, value: Any, example: Any) -> Spec | Size:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from burnish.core.errors import BurnishError
-from burnish.core.sizes import Sizes, dense_order, volume
+from burnish.core.sizes import dense_order, volume
 from burnish.core.tree import Flat, builder
 from burnish.engines.dynamo import EagerEngine
 from burnish.judge import check_callables, interleave
@@ -60,17 +60,16 @@ class Unpadding:
 
     def examine(self, contract: Contract) -> None:
         """Raises unless the model's rows are apart, and their real positions know nothing of the padded ones."""
-        example = self._example
-        small, large = (self.ranges.batch(self._sizes(rows, end)) for rows, end in ((1, 0), (4, 64)))
+        example, longest = self._example, self._length.high
+        small, large = self._batch_of(1, self._length.low), self._batch_of(4, longest)
         specs = [[node.spec for node in example.results_of(each).walk() if node.spec] for each in (small, large)]
         shapes = [Flat((each.args, each.kwargs)).tensors[self._at].shape for each in (small, large)]
         results = tuple(self._axes(*pair, *zip(*shapes, strict=True)) for pair in zip(*specs, strict=True))
         self.skipping = Skipping(self._at, self._marks_padding, results)
 
-        engine, ragged = (
-            SkippingEngine(EagerEngine(example.model), contract, self.skipping),
-            self._padded(large, (1, 0)),
-        )
+        engine = SkippingEngine(EagerEngine(example.model), contract, self.skipping)
+        # The first row ends just where it is cut, or a layer that reads its neighbours would still find the padding.
+        ragged = self._padded(large, (engine.lengths(longest)[0] / longest, 1, 0))
 
         def skipped(*args: Any, **kwargs: Any) -> Any:
             return engine(Flat((args, kwargs)).tensors, args, kwargs, lambda reason: None)
@@ -79,9 +78,11 @@ class Unpadding:
         verdict = check_callables(self.reference, {name: skipped}, ragged.args, ragged.kwargs, own_inputs_only=[name])
         example.restore()
         if not verdict[name].passed:
+            marked, other = ("real tokens", "") if self._marks_padding else ("padding", "~")
             raise BurnishError(
                 f"Padding cannot be skipped: with rows cut to their lengths by {self._name}, the model computes "
-                f"something else. {verdict[name].reason} If that mask is nonzero at the padding, write ~{self._name}."
+                f"something else. {verdict[name].reason} Its rows must be independent, and real positions must ignore "
+                f"the padded ones. If that mask is nonzero at the {marked}, write {other}{self._name}."
             )
 
     @property
@@ -107,15 +108,9 @@ class Unpadding:
         tokens = least * (many - few) / (most - least) - few if most > least and many > few else never
         return replace(self.skipping, call_tokens=max(tokens, 0.0))
 
-    def _sizes(self, rows: int, end: int) -> Sizes:
-        """As near to these as the ranges allow. An `end` of 0 is the least length, and any other is well above."""
-        lengths = self._length.counts
-        count = lengths[0] if not end else min(max(-(-end // self._length.step), 3 * lengths[0]), lengths[-1])
-        return {
-            **self.ranges.example.sizes,
-            self._batch.symbol: min(rows, self._batch.high),
-            self._length.symbol: count,
-        }
+    def _batch_of(self, rows: int, length: int) -> Batch:
+        sizes = {self._batch.symbol: min(rows, self._batch.high), self._length.symbol: length // self._length.step}
+        return self.ranges.batch({**self.ranges.example.sizes, **sizes})
 
     def _axes(self, small: Any, large: Any, rows: tuple[int, ...], lengths: tuple[int, ...]) -> ResultAxes:
         columns = list(zip(small.shape, large.shape, strict=True))

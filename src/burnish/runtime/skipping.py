@@ -35,7 +35,7 @@ class SkippingEngine:
         mask = tensors[self._skipping.mask]
         ends, arguments = ends_of(mask, self._skipping.marks_padding), Flat((args, kwargs))
         rebuild, wholes = builder(arguments.tree, arguments.classes), dict[int, Tensor]()
-        groups = grouped(ends.tolist(), self._lengths(mask.size(1)), self._skipping.call_tokens)
+        groups = grouped(ends.tolist(), self.lengths(mask.size(1)), self._skipping.call_tokens)
         # All before the first group runs, since a copy to a card waits for its work.
         for index, length in [(torch.tensor(rows, device=mask.device), length) for rows, length in groups]:
             parts = self._cut(tensors, index, length)
@@ -55,7 +55,8 @@ class SkippingEngine:
     def refresh(self) -> None:
         self.inner.refresh()
 
-    def _lengths(self, longest: int) -> list[int]:
+    def lengths(self, longest: int) -> list[int]:
+        """Those that the rows of a batch so long may be cut to."""
         unit = math.lcm(8, self._length.step)
         step = unit * -(-longest // (unit * _MOST_LENGTHS))
         return [*(length for length in range(step, longest, step) if length >= self._length.low), longest]
