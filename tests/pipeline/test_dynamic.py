@@ -310,6 +310,12 @@ def test_a_size_at_which_the_model_fails_is_named(traced):
         burnish.optimize(torch.sin, (torch.ones(3),), dynamic="n=2..9", llm="openai:model")
 
 
+def test_a_live_model_that_fails_at_a_size_prints_no_traceback(traced, capsys):
+    with pytest.raises(BurnishError, match="IndexError"):
+        traced(lambda x: torch.ones(3)[torch.arange(len(x))], torch.ones(3), dynamic="n=2..9", frozen=False)
+    assert "Traceback" not in capsys.readouterr().err
+
+
 @pytest.mark.gpu
 def test_sizes_that_come_again_are_replayed_within_a_bound(tuned, frozen, monkeypatch):
     from burnish.runtime import graphs

@@ -70,7 +70,7 @@ def export(
         return _as_in_eager(swap.faked(results.tensors), results.tree, eager)
 
     weights, variant = range(count, count + len(held)), None
-    with because("tracing it whole failed"), torch.compiler.set_stance("force_eager"):
+    with because("tracing it whole failed"), internals.compiling(), torch.compiler.set_stance("force_eager"):
         if symbols:
             plan, variant = trace_varying(flat_model, [*specs, *map(Spec.of, held)], symbols, weights)
         else:
@@ -88,7 +88,7 @@ def _call_purely(model: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[
     snapshot = PythonSnapshot(model, args, kwargs)
     printed = io.StringIO()
     try:
-        with warnings.catch_warnings(action="ignore"), redirect_stdout(printed), internals.compiling(), swap:
+        with warnings.catch_warnings(action="ignore"), redirect_stdout(printed), swap:
             returned = model(*args, **kwargs)
         if change := snapshot.change() or (printed.getvalue() and "it prints"):
             raise Inexpressible(change)

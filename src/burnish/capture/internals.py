@@ -29,6 +29,7 @@ from torch._ops import OpOverload as OpOverload
 from torch._subclasses.fake_tensor import FakeTensorMode as FakeTensorMode
 from torch._subclasses.functional_tensor import FunctionalTensor as FunctionalTensor
 from torch._subclasses.functional_tensor import FunctionalTensorMode as FunctionalTensorMode
+from torch.fx._lazy_graph_module import _LazyGraphModule
 from torch.fx.experimental import _config as shape_config
 from torch.fx.experimental.symbolic_shapes import DimDynamic
 from torch.fx.experimental.symbolic_shapes import ShapeEnv as ShapeEnv
@@ -134,12 +135,13 @@ def memory_of(tensor: Tensor) -> int:
 
 @contextmanager
 def compiling() -> Iterator[None]:
-    """Libraries ask `torch.compiler.is_compiling()` before they look at a tensor's values."""
-    before, torch.compiler._is_compiling_flag = torch.compiler._is_compiling_flag, True
-    try:
+    """Around a trace, which patches PyTorch for all threads.
+
+    Libraries ask `torch.compiler.is_compiling()` before they look at a tensor's values. And unless it is true, Dynamo
+    takes another thread's call meanwhile for a part of the trace, and raises.
+    """
+    with compile_lock, patch.object(torch.compiler, "_is_compiling_flag", True):
         yield
-    finally:
-        torch.compiler._is_compiling_flag = before
 
 
 @contextmanager
@@ -185,6 +187,11 @@ def has_no_functional_form(target: Any) -> bool:
 def sets_a_mode(node: fx.Node) -> bool:
     """Whether it enters or leaves a block such as `no_grad` or `autocast`."""
     return getattr(node.target, "__name__", "").startswith(("_enter_", "_exit_", "_set_", "_vmap_", "_grad_"))
+
+
+def generate_code(module: fx.GraphModule) -> None:
+    """Until then its `forward` is a stub, which prints a traceback of its own at each failure."""
+    _LazyGraphModule.force_recompile(module)
 
 
 def example_of(node: fx.Node) -> Any:

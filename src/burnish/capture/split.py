@@ -19,6 +19,7 @@ def split(module: fx.GraphModule, replace: Callable[[fx.GraphModule], Function])
     calls = [node for node in module.graph.nodes if node.op.startswith("call_")]
     runs = [list(run) for _, run in groupby(calls, _is_foreign)]
     if len(runs) < 2 or any(map(internals.sets_a_mode, calls)):
+        internals.generate_code(module)
         return replace(module)
     whole = fx.Graph()
     values: dict[fx.Node, fx.Node] = {}
