@@ -22,6 +22,7 @@ def test_an_arena_that_would_raise_the_peak_above_eagers_is_left_out(tuned, tmp_
     x, cpu = torch.randn(1024, 8), Device.of("cpu")
     fast = tuned(model, x, frozen=True)
     assert [each.peak_bytes for each in fast.report.contenders] == [4 * MIB, 4 * MIB]
+    assert not fast.report.notes
     fast.save(tmp_path / "bundle")
     loaded = burnish.load(tmp_path / "bundle", model)
     assert_close(loaded(x), model(x))
@@ -31,6 +32,23 @@ def test_an_arena_that_would_raise_the_peak_above_eagers_is_left_out(tuned, tmp_
     with_arena = Executable(graph.plan, cpu, [model.get_parameter(paths[0]) for paths in fast._recipe.export.held])
     with_arena(x)
     assert peak_bytes(lambda: with_arena(x), cpu) == 6 * MIB  # though it is kept between calls
+
+
+def test_a_live_plans_packed_weights_are_told_apart(tuned):
+    report = tuned(nn.GRU(8, 128), torch.randn(2, 1, 8)).report
+    eager, ours = report.contenders
+    assert ours.packed_bytes >= 3 * 128 * 128 * 4
+    assert (ours.peak_bytes - ours.packed_bytes < 2 * eager.peak_bytes, eager.packed_bytes) == (True, 0)
+    (note,) = report.notes
+    assert "weights that a live plan packs" in note and "kernels" not in note
+
+
+def test_an_excess_that_remains_is_noted(unsearched):
+    def model(x):
+        return (x * 2).add_(1)  # which a plan does out of place
+
+    (note,) = unsearched(model, torch.ones(MIB // 4), frozen=True).report.notes[1:]
+    assert note.startswith("Burnish's plan holds 2.0 MiB at its peak, and eager only 1.0 MiB: its kernels keep")
 
 
 class Remembers(nn.Module):

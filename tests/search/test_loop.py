@@ -15,6 +15,7 @@ from burnish.core.problem import Candidate, Problem
 from burnish.core.roofline import Ceilings
 from burnish.core.verdict import Timing, Verdict
 from burnish.judge import TOO_LITTLE_MEMORY, Judge
+from burnish.runtime.occupancy import Room
 from burnish.search import Store, Task, ceilings, loop, search
 
 CPP = Target("cpp", "cpu")
@@ -108,6 +109,38 @@ def test_with_no_budget_the_default_is_still_tried_and_checked(run):
     judge = Script(valley)
     assert number(run(judge, Line(starts=(2, 4)), budget=0)) == 2
     assert (judge.rounds, judge.checked) == ([[0, 2], [2, 0]], [2])
+
+
+class Hungry(Line):
+    """Its odd numbers need a temporary."""
+
+    def candidate(self, problem, number):
+        lean = super().candidate(problem, number)
+        steps = (CPP.add("x", "w", "t"), replace(CPP.add("t", "w", "y"), grid=number))
+        return replace(lean, plan=CPP.plan("xw", steps, "y")) if number % 2 else lean
+
+    def neighbours(self, problem, candidate):
+        return []
+
+
+@pytest.mark.parametrize(
+    ("costs", "verdicts", "room", "expected", "checked"),
+    [
+        ((200, 100, 104), {}, 128, 2, [1, 2]),
+        ((104, 100, 200), {}, 128, None, [1]),
+        ((200, 100, 106), {}, 128, 1, [1]),  # too slow
+        ((200, 100, 104), {2: WRONG}, 128, 1, [1, 2]),
+        ((200, 100, 104), {}, 256, 1, [1]),  # no need
+        ((200, 100, 104), {}, 127, 1, [1]),  # no use
+    ],
+)
+def test_a_little_speed_is_given_up_to_keep_within_memory(run, store, costs, verdicts, room, expected, checked):
+    judge, confined = Script(costs.__getitem__, verdicts), replace(task(), rooms=frozenset([Room(room)]))
+    for _ in range(2):  # the second time, from the store
+        (outcome,) = search([confined], [Hungry(starts=(1, 2))], judge, store, 600).values()
+        assert (number(outcome), outcome.seconds, judge.checked) == (expected, costs[expected or 0], checked)
+    assert ("more memory" in outcome.reason) == (expected is None)
+    assert number(run(judge, Hungry(starts=(1, 2)))) == 1
 
 
 def test_only_close_rivals_are_timed_again(run):

@@ -17,6 +17,7 @@ class Contender:
     seconds: float | None  # None when it was not timed
     verdict: Verdict | None = None  # against the user's own model; holds the error against float64
     peak_bytes: int | None = None  # the most that a call on the example holds at once, beside inputs and weights
+    packed_bytes: int = field(default=0, metadata={"sparse": True})  # of that, for a live plan's work on weights alone
 
 
 @dataclass(frozen=True)

@@ -38,6 +38,7 @@ class Entrant:
     heats: list[Timing] = field(default_factory=list)  # of which that is the mean, one for each batch
     pooled_bytes: int = 0  # that its CUDA graphs keep
     peak_bytes: int | None = None
+    packed_bytes: int = 0  # of those
 
     @property
     def seconds(self) -> float | None:

@@ -11,7 +11,7 @@ from functools import partial
 from types import MethodType
 from typing import Any
 
-from burnish.capture import Interceptor, Scope, State, autocast, compiled
+from burnish.capture import Interceptor, Scope, autocast, compiled
 from burnish.capture.internals import measuring_inside
 from burnish.core.errors import first_line
 from burnish.core.precision import Precision
@@ -19,7 +19,8 @@ from burnish.core.report import BatchReport, Contender
 from burnish.core.sizes import volume
 from burnish.core.verdict import Speedup, Timing, Verdict
 from burnish.engines import baseline_engine, baseline_model
-from burnish.judge import check_callables, hold, interleave, peak_bytes, released, speedup
+from burnish.judge import check_callables, hold, interleave, released, speedup
+from burnish.pipeline import peaks
 from burnish.pipeline.entrants import Entrant, Fault
 from burnish.pipeline.entrants import baselines as baselines
 from burnish.pipeline.example import Batch, Example
@@ -36,7 +37,6 @@ UNAIDED, AIDED = "burnish without solutions", "burnish with solutions"
 UNREWRITTEN = "burnish without rewrites"  # for benchmarks; it cannot win
 _WARM_UP_CALLS = 3  # Inductor's CUDA graphs run once, record once, and only then replay
 _DRAWN_BATCHES = 2
-_SLACK_BYTES = 1 << 20  # not worth any speed
 _RACE_SECONDS = {"cpu": 1.0, "cuda": 0.3}
 
 
@@ -82,12 +82,18 @@ class Race:
 
         `assemble` is told whether to be frugal. Returns whether the one that entered is.
         """
-        self.enter(name, *assemble(False))
+        recipe, engine = assemble(False)
+        self.enter(name, recipe, engine)
         peak, eagers = self._peak(name), self._peak(EAGER)
-        if peak is None or eagers is None or peak <= eagers + max(_SLACK_BYTES, eagers // 100):
+        if peak is None or eagers is None or peak <= peaks.tolerated(eagers):
             return False
+        packed = peaks.packed_bytes(recipe)
+        worthwhile = (peak + packed + eagers) / 2  # a frugal plan that holds more than this is not worth its time
+        if peak - packed <= peaks.tolerated(eagers) or peaks.least_bytes(recipe) + packed > worthwhile:
+            return False
+        del recipe, engine
         self.enter(name, *assemble(True))
-        if (self._peak(name) or peak) <= (peak + eagers) / 2:  # else the arena is not the cause, and it is quicker
+        if (self._peak(name) or peak) <= worthwhile:
             return True
         self.enter(name, *assemble(False))
         return False
@@ -160,8 +166,11 @@ class Race:
             entrant.timing = Timing(tuple(map(self._mean, rounds))) if len(heats) > 1 else entrant.heats[0]
             peak = self._peak(name)
             entrant.peak_bytes = None if peak is None else peak + entrant.pooled_bytes
+            entrant.packed_bytes = min(peak or 0, peaks.packed_bytes(entrant.recipe))
         if self.entrants.keys() & {AIDED, UNAIDED}:
             self._keep_the_better_plan()
+        if self.winner == BURNISH:
+            self._notes += filter(None, [peaks.excess(self.entrants[BURNISH], self.entrants[EAGER])])
 
     @property
     def notes(self) -> list[str]:
@@ -204,7 +213,9 @@ class Race:
     def contenders(self) -> tuple[Contender, ...]:
         names = sorted(self.entrants, key=lambda name: (name.startswith(BURNISH), name == BURNISH))
         entrants = [(name, self.entrants[name]) for name in names]
-        return tuple(Contender(name, each.seconds, each.verdict, each.peak_bytes) for name, each in entrants)
+        return tuple(
+            Contender(name, each.seconds, each.verdict, each.peak_bytes, each.packed_bytes) for name, each in entrants
+        )
 
     def _hear(self, name: str, verdict: Verdict, batch: Batch) -> None:
         """The errors that are reported are those on the example."""
@@ -288,10 +299,7 @@ class Race:
         return replace(entrant, call=guarded, recipe=recipe, engine=engine, misses=guarded.misses)
 
     def _peak(self, name: str) -> int | None:
-        example, entrant = self._example, self.entrants.get(name)
-        # The state that a call replaces is kept meanwhile: the profiler warns of any older memory that is freed.
-        _kept = State((example.model, example.args, example.kwargs)) if example.is_stateful else None
-        return peak_bytes(partial(example.call, entrant.call), example.device) if entrant else None
+        return peaks.peak_of(self._example, self.entrants[name].call) if name in self.entrants else None
 
     def _pooled_bytes(self) -> int:
         """Once the pools of graphs that are gone have been given back."""

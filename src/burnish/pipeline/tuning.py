@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -19,6 +19,7 @@ from burnish.pipeline.capturing import Site
 from burnish.pipeline.options import Options
 from burnish.pipeline.parts import as_region, origin, visit
 from burnish.runtime.memory import conform
+from burnish.runtime.occupancy import Room, rooms
 from burnish.search import Outcome, Store, Task, search
 
 
@@ -78,11 +79,17 @@ class Tuning:
 
 
 def tune(
-    sites: Iterable[Site], device: Device, options: Options, judge: Judge | None, store: Store, tell: Listener
+    sites: Iterable[Site],
+    device: Device,
+    options: Options,
+    judge: Judge | None,
+    store: Store,
+    tell: Listener,
+    most_bytes: int | None = None,
 ) -> Tuning:
-    """By the compiler alone. With no judge, nothing is searched."""
+    """By the compiler alone. With no judge, nothing is searched. `most_bytes` is the peak to aim for."""
     cuts = tuple(Cut.of(site, device, options.frozen, options.rewrites) for site in sites)
-    return _completed(Tuning(cuts, {}, {}, options.precision), device, options, judge, store, tell)
+    return _completed(Tuning(cuts, {}, {}, options.precision), device, options, judge, store, tell, most_bytes)
 
 
 def without_rewrites(
@@ -104,11 +111,19 @@ def _is_rewritten(candidate: Candidate) -> bool:
 
 
 def _completed(
-    known: Tuning, device: Device, options: Options, judge: Judge | None, store: Store, tell: Listener
+    known: Tuning,
+    device: Device,
+    options: Options,
+    judge: Judge | None,
+    store: Store,
+    tell: Listener,
+    most_bytes: int | None = None,
 ) -> Tuning:
     scope = "" if options.rewrites else "without rewrites"
     tasks = tasks_of(known.cuts, device, options.frozen, options.precision)
-    tasks = [replace(task, scope=scope) for task in tasks if task.problem.reference.key not in known.reports]
+    tasks = [task for task in tasks if task.problem.reference.key not in known.reports]
+    places = _rooms(known.cuts, most_bytes)
+    tasks = [replace(task, scope=scope, rooms=frozenset(places[task.problem.reference.key])) for task in tasks]
     tell(Progress("search", f"{len(tasks)} distinct region{'s' * (len(tasks) != 1)}", 0.0))
     if judge is None:
         found = {task.problem.key: Outcome(None, reason="No kernel can be built here.") for task in tasks}
@@ -121,6 +136,15 @@ def _completed(
     winners = {key: outcome.winner for key, outcome in outcomes.items() if outcome.winner}
     reports = {task.problem.reference.key: region_report(task, found[task.problem.key]) for task in tasks}
     return replace(known, winners={**known.winners, **winners}, reports={**known.reports, **reports})
+
+
+def _rooms(cuts: Iterable[Cut], most_bytes: int | None) -> Mapping[str, set[Room]]:
+    """By the key of a reference. A limit that was measured at one size says nothing of others."""
+    found: dict[str, set[Room]] = defaultdict(set)
+    for cut in cuts:
+        for region, room in rooms(cut.plan, cut.parts, most_bytes) if most_bytes and not cut.site.variant else ():
+            found[region.reference.key].add(room)
+    return found
 
 
 def problem_of(reference: Plan, device: Device, frozen: bool, precision: str = "match") -> Problem:

@@ -20,6 +20,7 @@ _CLOSE = 1.08  # of the best time in a round: these get a second look, and the r
 _TIE = 0.99  # of the leader's time: what a challenger must beat, lest noise pass for progress
 _AT_THE_FLOOR = 1.03
 _REJECTIONS_PAST_BUDGET = 2
+_NOT_WORTH_THE_MEMORY = "Its kernels gain little, and would need more memory than eager does."
 
 
 class Contest:
@@ -111,16 +112,31 @@ class Contest:
             contenders = [one for one in contenders if one.plan.key in defaults or self.history.verdict(one)]
         if not contenders or self.history.verdict(contenders[0]):
             return False
-        verdict = self._trial.check(contenders[0].plan)
-        if verdict.reason == TOO_LITTLE_MEMORY:
-            self._fault = verdict.reason
-        else:
-            self.history.add_verdict(contenders[0], verdict)
+        self._check(contenders[0])
         self._late_checks += is_late
         return True
 
-    def outcome(self) -> Outcome:
+    def passes(self, candidate: Candidate) -> bool:
+        """It gets the full check, unless it has had it."""
+        if candidate is self.history.reference:
+            return True
+        return (self.history.verdict(candidate) or self._check(candidate)).passed
+
+    def _check(self, candidate: Candidate) -> Verdict:
+        verdict = self._trial.check(candidate.plan)
+        if verdict.reason == TOO_LITTLE_MEMORY:
+            self._fault = verdict.reason
+        else:
+            self.history.add_verdict(candidate, verdict)
+        return verdict
+
+    def outcome(self, leaner: Candidate | None = None) -> Outcome:
+        """With that one in the winner's place, if it is given."""
         outcome = self.history.outcome()
+        if leaner is self.history.reference:
+            return replace(outcome, winner=None, seconds=outcome.reference_seconds, reason=_NOT_WORTH_THE_MEMORY)
+        if leaner:
+            return replace(outcome, winner=leaner, seconds=self.history.seconds(leaner))
         if self._fault and not outcome.winner:
             return replace(outcome, reason=self._fault)
         return outcome

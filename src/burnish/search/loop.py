@@ -20,11 +20,13 @@ from burnish.core.problem import Candidate, Problem, Proposer
 from burnish.core.report import Listener, Progress
 from burnish.core.verdict import Verdict
 from burnish.judge import Elsewhere, Judge, Trial, VaryingTrial, hold, meter, released
+from burnish.runtime.occupancy import Room
 from burnish.search.calibrate import ceilings
 from burnish.search.contest import Contest
 from burnish.search.history import History, Outcome
 from burnish.search.policy import LARGEST_ROUND, HillClimb, Policy
 from burnish.search.store import Store
+from burnish.search.thrift import leaner
 
 _LEAST_WAVE = 4
 _NEGLIGIBLE = 0.005  # of the time of all problems together
@@ -43,6 +45,7 @@ class Task:
     bucket: str = ""
     share: float = 1.0  # of the budget, in proportion, for all the tasks of its bucket
     elsewhere: Elsewhere = ()
+    rooms: frozenset[Room] = frozenset()  # the memory that its answer should keep within, at each of its places
 
 
 def search(
@@ -89,9 +92,11 @@ def search(
         for contest in pending:
             if contest.may_conclude:
                 store.conclude(keys[contest], budget)
+        lean = {} if force else leaner({contest: task.rooms for contest, task in first_tasks.items()})
+    outcomes = {key: contest.outcome(lean.get(contest)) for key, contest in contests.items()}
     if not rates_defaults:  # which a search that had concluded would have to compile again
-        return {key: contest.outcome() for key, contest in contests.items()}
-    return {key: replace(each.outcome(), default_seconds=each.default_seconds()) for key, each in contests.items()}
+        return outcomes
+    return {key: replace(outcomes[key], default_seconds=each.default_seconds()) for key, each in contests.items()}
 
 
 @contextmanager

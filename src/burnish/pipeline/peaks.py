@@ -1,0 +1,69 @@
+"""The peak memory of a call, held against eager's."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from burnish.capture import State
+from burnish.core.plan import Plan
+from burnish.core.sizes import pinned
+from burnish.judge import peak_bytes
+from burnish.pipeline.entrants import Entrant
+from burnish.pipeline.example import Example
+from burnish.runtime import hoist, occupancy
+from burnish.runtime.recipe import Recipe
+
+_SLACK_BYTES = 64 << 10  # not worth any speed, or a note
+
+
+def peak_of(example: Example, call: Callable[..., Any]) -> int | None:
+    # The state that a call replaces is kept meanwhile: the profiler warns of any older memory that is freed.
+    _kept = State((example.model, example.args, example.kwargs)) if example.is_stateful else None
+    return peak_bytes(partial(example.call, call), example.device)
+
+
+def limit(example: Example) -> int | None:
+    """The highest peak that counts as no higher than eager's."""
+    eagers = peak_of(example, example.model)
+    example.restore()
+    return None if eagers is None else tolerated(eagers)
+
+
+def tolerated(eagers: int) -> int:
+    return eagers + max(_SLACK_BYTES, eagers // 100)
+
+
+def packed_bytes(recipe: Recipe) -> int:
+    """A frozen plan's are no part of a call."""
+    return 0 if recipe.frozen else occupancy.packed_bytes(_plans(recipe))
+
+
+def least_bytes(recipe: Recipe) -> int:
+    """That its plans could do with, packed weights aside. Nothing is foretold where sizes vary."""
+    if any(graph.variant for graph in recipe.graphs.values()):
+        return 0
+    return max((occupancy.highest(hoist(plan)[1]) for plan in _plans(recipe)), default=0)
+
+
+def excess(ours: Entrant, eager: Entrant) -> str:
+    """A note, or nothing if there is none to speak of."""
+    if ours.peak_bytes is None or eager.peak_bytes is None or ours.peak_bytes <= tolerated(eager.peak_bytes):
+        return ""
+    packed, rest = ours.packed_bytes, ours.peak_bytes - ours.packed_bytes - ours.pooled_bytes
+    causes = [
+        f"weights that a live plan packs at each call take {_shown(packed)}" * bool(packed),
+        f"the pools of CUDA graphs take {_shown(ours.pooled_bytes)}" * bool(ours.pooled_bytes),
+        "its kernels keep more copies and intermediates" * (rest > tolerated(eager.peak_bytes)),
+    ]
+    peaks = f"{_shown(ours.peak_bytes)} at its peak, and eager only {_shown(eager.peak_bytes)}"
+    return f"Burnish's plan holds {peaks}: {'; '.join(filter(None, causes))}."
+
+
+def _plans(recipe: Recipe) -> list[Plan]:
+    return [pinned(graph.plan) for graph in recipe.graphs.values()]
+
+
+def _shown(size: int) -> str:
+    return f"{size / 2**20:,.1f} MiB" if size >= 2**20 else f"{size / 2**10:.1f} KiB"
