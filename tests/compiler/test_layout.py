@@ -76,13 +76,54 @@ def test_pytorch_lays_out_every_value_as_foretold(between, batch):
         return x, F.conv2d(F.conv2d(F.conv2d(x.relu().contiguous(), weight), weight), weight)
 
     tensors = [torch.randn(batch, 1, 8, 7), *weights((32, 1, 3, 3), *[(32, 32, 1, 1)] * 2)]
+    assert_laid_out_as_foretold(function, tensors)
+
+
+def assert_laid_out_as_foretold(function, tensors):
     plan = traced(function, tensors, "cpp")
     names = tuple(name for step in plan.steps for name in step.writes)
-    assert any(name.endswith("_last") for name in names)
+    assert any(name.endswith("_twin") for name in names)
     results = runtime.Executable(replace(plan, outputs=names), device_of("cpp"))(*tensors)
     for name, result in zip(names, results, strict=True):
         pairs = zip(result.shape, result.stride(), plan.specs[name].strides, strict=True)
         assert all(size == 1 or real == foretold for size, real, foretold in pairs), name
+
+
+ALONG_A_STREAM = {
+    "a norm": lambda x: F.layer_norm(x, x.shape[-1:]),
+    "a scale for each row": lambda x: x.square().mean(-1, keepdim=True).rsqrt() * x,
+    "a gate for each feature": lambda x: x[:, :1].sigmoid() * x,
+    "a transposed table": lambda x: x[0] + x,
+    "every other row of one": lambda x: x.mT.repeat_interleave(2, -1)[..., ::2].mT + x,
+    "a view across rows": lambda x: x.mT.flatten(1).view(x.mT.shape).mT,
+    "a scan": lambda x: x.cumsum(1),
+    "where": lambda x: torch.where(x[0, :, :1] > 0, x, 0),
+}
+
+
+def stream(between):
+    def function(x, *layers):
+        x = x.mT
+        for weight in layers:
+            x = (x + F.linear(between(x), weight)).tanh()
+        return x
+
+    return function
+
+
+@pytest.mark.parametrize("batch", [1, 2])
+@pytest.mark.parametrize("between", ALONG_A_STREAM)
+def test_a_transposed_stream_is_laid_out_as_foretold(between, batch):
+    tensors = [torch.randn(batch, 8, 5), *weights(*[(8, 8)] * 3)]
+    assert_laid_out_as_foretold(stream(ALONG_A_STREAM[between]), tensors)
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_a_transposed_stream_runs_in_rows_and_leaves_as_in_eager(target):
+    function, tensors = stream(ALONG_A_STREAM["a norm"]), [torch.randn(2, 24, 17), *weights(*[(24, 24)] * 3)]
+    assert not left_to_pytorch(check(function, tensors, target))
+    _, (_, middle, _) = problems(traced(function, tensors, "cpp"), "cpp")
+    assert {middle.reference.specs[name].strides[-1] for name in middle.reference.outputs} == {1}
 
 
 def test_an_operator_that_stays_with_pytorch_sees_the_layout_that_it_was_traced_with():

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from burnish.compiler.layout import with_channels_last
+from burnish.compiler.layout import with_layouts
 from burnish.compiler.projections import with_merged_projections
+from burnish.compiler.repeats import without_repeats
 from burnish.core.device import Device
 from burnish.core.plan import Call, Plan
 
@@ -13,7 +14,7 @@ def arranged(plan: Plan, device: Device, frozen: bool = False, rewrites: bool = 
     plan = plan.pruned()
     if any(isinstance(call, Call) and _minds_memory(call, plan) for call in plan.steps):
         return plan
-    plan = with_channels_last(plan)
+    plan = with_layouts(without_repeats(plan))
     # A CPU gains nothing from fewer and larger matmuls.
     return with_merged_projections(plan) if frozen and rewrites and device.kind == "cuda" else plan
 

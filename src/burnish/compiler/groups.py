@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+import math
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import count
+from operator import itemgetter
 
-from burnish.compiler.lower import Lowering, lower_alone
+from burnish.compiler.lower import Lowering, buffer_of, lower_alone
 from burnish.compiler.lower.site import Tensor
+from burnish.compiler.rewrite.graph import kind_of
 from burnish.compiler.spellings import has_spelling
 from burnish.core.device import Device
 from burnish.core.plan import Call, Plan
@@ -15,6 +20,7 @@ from burnish.core.problem import Region
 # Past this, fusing saves little more, and kernels grow slow to compile.
 MOST_CALLS = 48
 _SPELLED = 3  # the matmuls that a call with a spelling counts as: more than a chain's, so that it stays alone
+_CUTS = {"slice", "select", "split", "split_with_sizes", "unbind"}
 
 
 @dataclass(eq=False)
@@ -37,6 +43,9 @@ class Group:
         is_open = self.lowered and other.lowered and not (self.is_loop or other.is_loop)
         return is_open and self.epoch == other.epoch and fits
 
+    def can_pass(self, other: Group) -> bool:
+        return self.lowered and self.epoch == other.epoch
+
     def take(self, other: Group) -> None:
         self.calls += other.calls
         self.matmuls += other.matmuls
@@ -47,12 +56,11 @@ class Group:
 def grown_forwards(
     plan: Plan, device: Device, lower_matmuls: bool, loops: Sequence[Sequence[Call]]
 ) -> tuple[list[Group], dict[str, Call]]:
-    """Each call joins the latest group that it reads from, if it can. That makes epilogues, in a valid order."""
+    """Each call joins a group that it reads from, if it can. That makes epilogues, in a valid order."""
     used = {name for step in plan.steps for name in step.reads} | set(plan.outputs)
-    pinned = _addressed_directly(plan)
-    groups: list[Group] = []
+    pinned, divided = _addressed_directly(plan), _divided(plan)
+    line = _Line()
     views: dict[str, Call] = {}
-    writer: dict[str, int] = {}
     lowerings: dict[str, Lowering | None] = {}  # a model's layers repeat the same calls
     epoch = 0
     free = (loop for loop in loops if pinned.isdisjoint(name for call in loop for name in call.writes))
@@ -61,8 +69,7 @@ def grown_forwards(
         assert isinstance(call, Call)
         if loop := loop_of.get(id(call)):
             if call is loop[0]:
-                groups.append(_whole_loop(loop, views, epoch))
-                writer.update(dict.fromkeys(groups[-1].writes, len(groups) - 1))
+                line.add(_whole_loop(loop, views, epoch), {})
             continue
         if (likeness := _likeness(call, plan, used)) not in lowerings:
             lowerings[likeness] = lower_alone(call, plan, used, device)
@@ -77,14 +84,75 @@ def grown_forwards(
         epoch += call.operator._schema.is_mutable
         new = Group([call], lowered, matmuls, epoch, {source_of(name, views) for name in call.reads})
         new.operands += alone.matmuls if alone and lowered else ()
-        latest = max((writer[name] for name in new.sources if name in writer), default=None)
-        if latest is not None and not matmuls and groups[latest].can_take(new):
-            groups[latest].take(new)
+        sizes = {source_of(name, views): _elements(name, plan) for name in call.reads if lowered and not matmuls}
+        # Work on one part of a product is no epilogue of it. It is left to be a prologue of whatever reads it.
+        line.add(new, {name: n for name, n in sizes.items() if not (name in divided and line.is_after_a_product(name))})
+    return line.groups, views
+
+
+class _Line:
+    """Groups in an order in which they can run."""
+
+    def __init__(self) -> None:
+        self._writers: dict[str, Group] = {}
+        self._places: dict[Group, tuple[float, ...]] = {}  # each ends in infinity, which leaves room before it
+        self._numbers = count()
+
+    @property
+    def groups(self) -> list[Group]:
+        return sorted(self._places, key=self._places.__getitem__)
+
+    def is_after_a_product(self, name: str) -> bool:
+        return name in self._writers and bool(self._writers[name].matmuls)
+
+    def add(self, new: Group, sizes: Mapping[str, int]) -> None:
+        """It joins the writer of the largest of these values if it can, and else that of the latest."""
+        hosts = [(n, self._writers[name]) for name, n in sizes.items() if name in self._writers]
+        hosts.sort(key=lambda host: self._places[host[1]], reverse=True)
+        choices = [max(hosts, key=itemgetter(0))[1], hosts[0][1]] if hosts else []
+        if host := next((each for each in choices if each.can_take(new) and self._make_way(each, new)), None):
+            host.take(new)
         else:
-            latest = len(groups)
-            groups.append(new)
-        writer.update(dict.fromkeys(call.writes, latest))
-    return groups, views
+            self._places[new] = next(self._numbers), math.inf
+        self._writers.update(dict.fromkeys(new.writes, host or new))
+
+    def _make_way(self, host: Group, new: Group) -> bool:
+        """Moves all else that `new` needs before `host`, unless some of that needs `host` or may not move."""
+        place, waiting, needed = self._places[host], [new], set[Group]()
+        while waiting:
+            reader = waiting.pop()
+            for source in set(filter(None, map(self._writers.get, reader.sources))) - needed - {reader}:
+                is_later = self._places[source] > place
+                if (source is host and reader is not new) or (is_later and not source.can_pass(host)):
+                    return False
+                if is_later:
+                    needed.add(source)
+                    waiting.append(source)
+        for group in sorted(needed, key=self._places.__getitem__):
+            self._places[group] = *place[:-1], next(self._numbers), math.inf
+        return True
+
+
+def _elements(name: str, plan: Plan) -> int:
+    return buffer_of(plan, name).elements.typical if name in plan.specs else 0
+
+
+def _divided(plan: Plan) -> set[str]:
+    """The values that are read only in parts, and in several, as queries, keys and values are."""
+    views: dict[str, Call] = {}
+    parts: dict[str, str] = {}  # for a part and each view of it, that part
+    read: dict[str, set[str | None]] = defaultdict(set)
+    for call in (step for step in plan.steps if isinstance(step, Call)):
+        if not call.is_view:
+            for name in call.reads:
+                read[source_of(name, views)].add(parts.get(name))
+            continue
+        whole = call.reads[0]
+        for name in call.writes:
+            views[name] = call
+            if whole in parts or (kind_of(call) in _CUTS and plan.specs.get(name) != plan.specs.get(whole)):
+                parts[name] = parts.get(whole, name)
+    return {name for name, found in read.items() if len(found) > 1 and None not in found}
 
 
 def _whole_loop(loop: Sequence[Call], views: dict[str, Call], epoch: int) -> Group:

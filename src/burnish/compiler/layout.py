@@ -1,4 +1,4 @@
-"""Carries images with their channels last from one convolution to the next, as the matrix units want them.
+"""Carries values through a graph in the layout that its products want, whatever eager would have given them.
 
 Each such value gets a twin in that layout. Whatever cannot take a twin reads a copy of it with the original's name and
 strides, so results look as they do in eager. Copies that nothing reads are dropped, and the rest fuse into neighbours.
@@ -7,104 +7,192 @@ strides, so results look as they do in eager. Copies that nothing reads are drop
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
 from dataclasses import replace
+from itertools import pairwise
 
 import torch
 
 from burnish.compiler.ir.index import Index, dense_strides
 from burnish.compiler.rewrite.graph import kind_of
-from burnish.core.plan import Call, Plan, Ref
+from burnish.core.plan import Call, Plan, Ref, Size
 
-FEWEST_CONVOLUTIONS = 3  # with fewer, the copies in and out cost what the layout gains
+FEWEST_WANTING = 3  # calls; with fewer, the copies in and out cost what the layout gains
 FEWEST_FILTERS = 32  # else pixels fill vectors better than filters do
 # With those that PyTorch tags as elementwise, the operators whose results lie as their operands do.
 _FOLLOWERS = re.compile("batch_norm|(max|avg)_pool|upsample_(nearest|bilinear)|constant_pad|hardswish|prelu|^cat$")
 
+Order = tuple[int, ...]  # of dimensions in memory, the outermost first
+CHANNELS_LAST = (0, 2, 3, 1)
 
-def with_channels_last(plan: Plan) -> Plan:
-    calls = [step for step in plan.steps if isinstance(step, Call)]
-    if sum(_wants_it(call, plan) for call in calls) < FEWEST_CONVOLUTIONS:
-        return plan
-    twins = _Twins(plan)
-    for call in calls:
-        if _wants_it(call, plan) or twins.can_follow(call):
-            twins.move(call)
-        else:
-            twins.steps.append(call)
-    return replace(plan, steps=tuple(twins.steps), specs=twins.specs).pruned()
+
+def with_layouts(plan: Plan) -> Plan:
+    return _ChannelsLast(_Rows(plan).carried()).carried()
 
 
 class _Twins:
+    """A subclass says which values have twins and how those lie, and which calls read and write them."""
+
     def __init__(self, plan: Plan) -> None:
-        self.steps: list[Call] = []
-        self.specs = dict(plan.specs)
-        self._plan = plan
+        self._plan, self._specs = plan, dict(plan.specs)
+        self._steps: list[Call] = []
         self._twins: dict[str, str] = {}
         self._carried: set[str] = set()  # the values whose twins came first
 
-    def can_follow(self, call: Call) -> bool:
-        """Only where PyTorch too would put the result's channels last, as a region's kernels must match it."""
-        if call.is_view or call.has_effects or not call.op.startswith("aten.") or self._carried.isdisjoint(call.reads):
-            return False
-        kind, plan = kind_of(call), self._plan
-        is_elementwise = torch.Tag.pointwise in call.operator.tags and kind != "masked_fill"
-        if not (is_elementwise or _FOLLOWERS.search(kind)) or "memory_format" in call.kwargs:
-            return False
-        deciding = call.reads if kind == "cat" else [name for name in call.reads if _has_a_layout(name, plan)][:1]
-        return all(_is_plain_image(name, plan) for name in (*deciding, call.writes[0]))
+    def carried(self) -> Plan:
+        calls = [step for step in self._plan.steps if isinstance(step, Call)]
+        if sum(map(self._wants, calls)) < FEWEST_WANTING:
+            return self._plan
+        for call in calls:
+            if self._wants(call) or (not self._carried.isdisjoint(call.reads) and self._can_follow(call)):
+                self._move(call)
+            else:
+                self._steps.append(call)
+        return replace(self._plan, steps=tuple(self._steps), specs=self._specs).pruned()
 
-    def move(self, call: Call) -> None:
-        reads, writes = (
-            [name for name in names if _is_plain_image(name, self._plan)] for names in (call.reads, call.writes)
-        )
+    def _wants(self, call: Call) -> bool:
+        raise NotImplementedError
+
+    def _can_follow(self, call: Call) -> bool:
+        """Only where PyTorch too would lay the result out so, as a region's kernels must match it."""
+        raise NotImplementedError
+
+    def _twin_order(self, name: str) -> Order | None:
+        raise NotImplementedError
+
+    def _move(self, call: Call) -> None:
+        reads, writes = ([name for name in names if self._twin_order(name)] for names in (call.reads, call.writes))
         for name in reads:
             if name not in self._twins:
-                self._copy(name, self._new(name), torch.channels_last, call)
-        names = {name: self._twins[name] for name in reads} | {name: self._new(name) for name in writes}
-        self.steps.append(call.renamed(lambda name: names.get(name, name)))
+                self._copy(name, self._new_twin(name), call)
+        names = {name: self._twins[name] for name in reads} | {name: self._new_twin(name) for name in writes}
+        self._steps.append(call.renamed(lambda name: names.get(name, name)))
         for name in writes:
-            self._copy(names[name], name, torch.contiguous_format, call)
+            self._copy(names[name], name, call)
         self._carried.update(writes)
 
-    def _new(self, name: str) -> str:
-        twin = f"{name}_last"
-        while twin in self.specs:
-            twin += "_"
-        spec, self._twins[name] = self.specs[name], twin
-        shape = _indices(spec.shape, self._plan)
-        batch, *pixels, channel = dense_strides([shape[0], *shape[2:], shape[1]])
-        self.specs[twin] = replace(spec, strides=tuple(stride.size for stride in (batch, channel, *pixels)))
-        return twin
+    def _new_twin(self, name: str) -> str:
+        shape, order = self._specs[name].shape, self._twin_order(name) or ()
+        self._twins[name] = self._new(name, shape, [stride.size for stride in self._dense(shape, order)])
+        return self._twins[name]
 
-    def _copy(self, source: str, target: str, form: torch.memory_format, near: Call) -> None:
-        self.steps.append(Call("aten.clone.default", (Ref(source),), {"memory_format": form}, (target,), near.origin))
+    def _new(self, like: str, shape: Sequence[Size], strides: Sequence[Size]) -> str:
+        name = f"{like}_twin"
+        while name in self._specs:
+            name += "_"
+        self._specs[name] = replace(self._specs[like], shape=tuple(shape), strides=tuple(strides))
+        return name
+
+    def _copy(self, source: str, target: str, near: Call) -> None:
+        def add(op: str, result: str, operand: str, *args: Order, **kwargs: torch.memory_format) -> None:
+            self._steps.append(Call(f"aten.{op}.default", (Ref(operand), *args), kwargs, (result,), near.origin))
+
+        def permuted(name: str) -> str:
+            spec = self._specs[name]
+            return self._new(name, [spec.shape[dim] for dim in order], [spec.strides[dim] for dim in order])
+
+        order = self._order(target) or ()
+        if order == CHANNELS_LAST:
+            add("clone", target, source, memory_format=torch.channels_last)
+        elif _is_plain(order):
+            add("clone", target, source, memory_format=torch.contiguous_format)
+        else:
+            add("permute", before := permuted(source), source, order)
+            add("clone", after := permuted(target), before, memory_format=torch.contiguous_format)
+            add("permute", target, after, tuple(map(order.index, range(len(order)))))
+
+    def _order(self, name: str) -> Order | None:
+        """None unless it is dense. Where dimensions of one leave a choice, the usual orders come first."""
+        if name not in self._specs:
+            return None
+        spec = self._specs[name]
+        try:
+            strides, shape = self._indices(spec.strides), self._indices(spec.shape)
+        except ValueError:
+            return None
+        plain = tuple(range(len(shape)))
+        own = tuple(sorted(plain, key=lambda dim: -strides[dim].typical))
+        for order in (plain, *[CHANNELS_LAST] * (len(shape) == 4), own):
+            dims = zip(shape, strides, self._dense(spec.shape, order), strict=True)
+            if all(extent.constant == 1 or stride is dense for extent, stride, dense in dims):
+                return order
+        return None
+
+    def _dense(self, shape: Sequence[Size], order: Order) -> list[Index]:
+        strides = dense_strides(self._indices([shape[dim] for dim in order]))
+        return [strides[order.index(dim)] for dim in range(len(order))]
+
+    def _indices(self, sizes: Sequence[Size]) -> list[Index]:
+        return [Index.parse(size, self._plan.symbols) for size in sizes]
 
 
-def _wants_it(call: Call, plan: Plan) -> bool:
-    if kind_of(call) != "convolution" or call.args[6]:
-        return False
-    if not (_is_plain_image(call.reads[0], plan) and _is_plain_image(call.writes[0], plan)):
-        return False
-    filters = plan.specs[call.writes[0]].shape[1]
-    return isinstance(filters, int) and filters >= FEWEST_FILTERS
+class _ChannelsLast(_Twins):
+    """From one convolution to the next."""
+
+    def _wants(self, call: Call) -> bool:
+        if kind_of(call) != "convolution" or call.args[6]:
+            return False
+        if not (self._twin_order(call.reads[0]) and self._twin_order(call.writes[0])):
+            return False
+        filters = self._specs[call.writes[0]].shape[1]
+        return isinstance(filters, int) and filters >= FEWEST_FILTERS
+
+    def _can_follow(self, call: Call) -> bool:
+        kind = kind_of(call)
+        if not (_is_elementwise(call) or (_is_functional(call) and _FOLLOWERS.search(kind))):
+            return False
+        deciding = call.reads if kind == "cat" else [name for name in call.reads if self._has_a_layout(name)][:1]
+        return all(map(self._twin_order, (*deciding, call.writes[0])))
+
+    def _twin_order(self, name: str) -> Order | None:
+        return CHANNELS_LAST if self._has_a_layout(name) and self._order(name) == (0, 1, 2, 3) else None
+
+    def _has_a_layout(self, name: str) -> bool:
+        """Whether it has several channels and several pixels."""
+        shape = self._specs[name].shape if name in self._specs else ()
+        return len(shape) >= 3 and shape[-3] != 1 and set(shape[-2:]) != {1}
 
 
-def _has_a_layout(name: str, plan: Plan) -> bool:
-    """Whether it has several channels and several pixels."""
-    shape = plan.specs[name].shape if name in plan.specs else ()
-    return len(shape) >= 3 and shape[-3] != 1 and set(shape[-2:]) != {1}
+class _Rows(_Twins):
+    """In eager, a residual stream that began as a transposed view stays transposed, against all that is added to it."""
+
+    def _wants(self, call: Call) -> bool:
+        return self._is_transposed(call) and not all(map(self._twin_order, self._whole_operands(call)))
+
+    def _can_follow(self, call: Call) -> bool:
+        return kind_of(call) == "native_layer_norm" or self._is_transposed(call)
+
+    def _is_transposed(self, call: Call) -> bool:
+        """Whether its result is, and would not be if its operands were not."""
+        if not (_is_elementwise(call) and self._twin_order(call.writes[0]) and self._whole_operands(call)):
+            return False
+        return all(self._twin_order(name) or self._descends(name) for name in call.reads if name in self._specs)
+
+    def _twin_order(self, name: str) -> Order | None:
+        order = self._order(name)
+        return tuple(sorted(order)) if order and order != CHANNELS_LAST and not _is_plain(order) else None
+
+    def _whole_operands(self, call: Call) -> list[str]:
+        shape = self._specs[call.writes[0]].shape
+        return [name for name in call.reads if self._order(name) and self._specs[name].shape == shape]
+
+    def _descends(self, name: str) -> bool:
+        """Whether its strides do, apart from those along which it is broadcast."""
+        spec = self._specs[name]
+        try:
+            strides = self._indices([n for n, size in zip(spec.strides, spec.shape, strict=True) if n and size != 1])
+        except ValueError:
+            return False
+        return all((outer - inner).typical > 0 for outer, inner in pairwise(strides))
 
 
-def _is_plain_image(name: str, plan: Plan) -> bool:
-    """Whether it is contiguous, and would be laid out otherwise with its channels last."""
-    if not _has_a_layout(name, plan) or len((spec := plan.specs[name]).shape) != 4:
-        return False
-    try:
-        shape, strides = _indices(spec.shape, plan), _indices(spec.strides, plan)
-    except ValueError:
-        return False
-    return all(n.constant == 1 or a is b for n, a, b in zip(shape, strides, dense_strides(shape), strict=True))
+def _is_plain(order: Order) -> bool:
+    return list(order) == sorted(order)
 
 
-def _indices(sizes: tuple[int | str, ...], plan: Plan) -> list[Index]:
-    return [Index.parse(size, plan.symbols) for size in sizes]
+def _is_functional(call: Call) -> bool:
+    return call.op.startswith("aten.") and not (call.is_view or call.has_effects or "memory_format" in call.kwargs)
+
+
+def _is_elementwise(call: Call) -> bool:
+    return _is_functional(call) and torch.Tag.pointwise in call.operator.tags and kind_of(call) != "masked_fill"

@@ -1,0 +1,49 @@
+"""Does once what a graph does several times, such as the activation of a condition that every layer is given."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from burnish.core.plan import Call, Plan
+
+
+def without_repeats(plan: Plan) -> Plan:
+    """Only calls that share a computed operand become one.
+
+    What each layer makes anew from inputs or from nothing, as it may a mask, can be made in its reader's own kernel.
+    """
+    calls = [step for step in plan.steps if isinstance(step, Call)]
+    returned = _returned(plan, calls)
+    firsts: dict[str, Call] = {}
+    equals: dict[str, str] = {}  # for a value, the first that is equal to it
+    computed: dict[str, str] = {}  # for a computed value and each view of it, that value
+    dropped: dict[str, str] = {}
+    steps = []
+    for call in calls:
+        call = call.renamed(lambda name: dropped.get(name, name))
+        like = call.renamed(lambda name: equals.get(name, name))
+        first = firsts.setdefault(repr((like.op, like.args, like.kwargs)), call)
+        if first is not call and _repeats(call, first, plan):
+            equals.update(zip(call.writes, first.writes, strict=True))
+            own, others = ({computed[name] for name in each.reads if name in computed} for each in (call, first))
+            if own & others and not call.is_view and returned.isdisjoint(call.writes):
+                dropped.update(zip(call.writes, first.writes, strict=True))
+                continue
+        if not call.is_view or call.reads[0] in computed:
+            computed |= {name: computed[call.reads[0]] if call.is_view else name for name in call.writes}
+        steps.append(call)
+    return replace(plan, steps=tuple(steps)).pruned() if dropped else plan
+
+
+def _repeats(call: Call, first: Call, plan: Plan) -> bool:
+    specs = [[plan.specs.get(name) for name in each.writes] for each in (call, first)]
+    return call.op.startswith("aten.") and not call.has_effects and specs[0] == specs[1] and None not in specs[0]
+
+
+def _returned(plan: Plan, calls: Sequence[Call]) -> set[str]:
+    """The results, and what they are views of. Eager gives each its own memory."""
+    names = set(plan.outputs)
+    for call in reversed(calls):
+        names.update(call.reads[:1] if call.is_view and names.intersection(call.writes) else ())
+    return names

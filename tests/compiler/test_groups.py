@@ -1,0 +1,64 @@
+"""Which calls share a region."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from compiling import TARGETS, check, problems, traced
+
+from burnish.core.plan import op_names
+
+
+def regions(function, tensors):
+    return [op_names(problem.reference) for problem in problems(traced(function, tensors, "cpp"), "cpp")[1]]
+
+
+def modulated(x, condition, weight, modulation):
+    normed = F.layer_norm(x @ weight, (24,))
+    shift, scale = (condition @ modulation).chunk(2, -1)
+    return normed * (1 + scale) + shift
+
+
+def gated(x, _, weight, modulation):
+    y = x @ weight
+    return y * (y.mean(0, keepdim=True) @ modulation)[:, :24]
+
+
+def operands():
+    return [torch.randn(20, 24), torch.randn(1, 24), torch.randn(24, 24), torch.randn(24, 48)]
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_a_small_operand_is_made_first_so_that_the_large_one_is_not_stored(target):
+    assert regions(modulated, operands()) == [("mm",), ("mm", "native_layer_norm", "add", "mul", "add")]
+    check(modulated, operands(), target)
+
+
+def test_a_small_operand_that_needs_the_large_one_keeps_its_place():
+    assert regions(gated, operands()) == [("mm", "mean"), ("mm", "mul")]
+    check(gated, operands(), "cpp")
+
+
+def test_an_operand_that_pytorch_makes_keeps_its_place():
+    def noisy(x, condition, weight, _):
+        y = x @ weight
+        return y * torch.rand_like(condition), y @ weight
+
+    assert regions(noisy, operands()) == [("mm",), ("mul",), ("mm",)]
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_work_on_the_parts_of_a_product_goes_with_their_reader(target):
+    def attention(x, weight):
+        q, k, v = (part.unflatten(-1, (2, 16)).transpose(1, 2) for part in (x @ weight).chunk(3, -1))
+        return F.scaled_dot_product_attention((q * 0.5).contiguous(), k.contiguous(), v.contiguous())
+
+    tensors = [torch.randn(2, 300, 24), torch.randn(24, 96) / 5]
+    assert regions(attention, tensors)[0] == ("mm",)
+    if target != "cpp":
+        tensors = [x.bfloat16() for x in tensors]
+    plan = check(attention, tensors, target, rounding=2**-9 * (target != "cpp"))
+    assert target == "cpp" or len(plan.kernels) == 2
+
+
+def test_work_on_the_one_part_that_is_read_stays_with_its_product():
+    assert regions(lambda x, w: (x @ w)[1:, 2:].relu(), [torch.randn(20, 24), torch.randn(24, 24)]) == [("mm", "relu")]

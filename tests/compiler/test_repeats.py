@@ -1,0 +1,55 @@
+import torch
+import torch.nn.functional as F
+from compiling import check, run, traced
+
+from burnish.core.plan import op_names
+
+
+def test_what_every_layer_makes_of_one_value_is_made_once():
+    def layers(x, *weights):
+        condition = x.sum(0)
+        for weight in weights:
+            x = x * (F.silu(condition[None]) @ weight)
+        return x
+
+    tensors = [torch.randn(5, 8), *torch.randn(3, 8, 8)]
+    assert op_names(traced(layers, tensors, "cpp")).count("silu") == 1
+    check(layers, [x.clone() for x in tensors], "cpp")
+
+
+def test_calls_that_differ_in_a_constant_are_kept():
+    def function(x):
+        y = x.int() + 1
+        return (y * 0.0).reciprocal() - (y * -0.0).reciprocal(), (y * 1) + (y * 1.0)
+
+    assert op_names(traced(function, [torch.ones(4)], "cpp")).count("mul") == 4
+
+
+def test_results_share_no_memory_that_eagers_do_not():
+    def function(x):
+        y = x + 1
+        return y.exp()[1:], y.exp().T, y.exp().sum()
+
+    x = torch.randn(3, 4)
+    first, second, _ = run(traced(function, [x], "cpp"), [x], "cpp")
+    assert first.untyped_storage().data_ptr() != second.untyped_storage().data_ptr()
+
+
+def test_draws_and_masks_of_positions_are_made_each_time():
+    def function(x):
+        y = x + 1
+        return sum(torch.rand_like(y) * (torch.arange(4) > 1) for _ in range(2))
+
+    names = op_names(traced(function, [torch.randn(4)], "cpp"))
+    assert (names.count("rand_like"), names.count("gt")) == (2, 2)
+
+
+def test_a_mask_that_all_layers_share_is_turned_into_a_bias_once():
+    def function(x):
+        keep = x > 0
+        for _ in range(3):
+            x = (x + torch.where(keep, 0.0, -9.0)).tanh()
+        return x
+
+    assert op_names(traced(function, [torch.randn(4)], "cpp")).count("where") == 1
+    check(function, [torch.randn(4)], "cpp")
