@@ -207,6 +207,42 @@ def test_tiles_that_a_mask_hides_are_left_out(function, target):
     torch.testing.assert_close(run(plan, tensors, target)[0], expected, equal_nan=True, rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize(("keys", "tile"), [(1400, 128), (1024, 16), (2100, 32)])
+def test_holes_in_a_mask_are_left_out_whatever_the_tile(keys, tile, target):
+    def choose(problem):
+        (spans,) = (name for name in compile_problem(problem, Settings("chained")).choices if name.endswith("_spans"))
+        settings = Settings("chained", against=(spans, spans.replace("_spans", "_holes")))
+        kernel = compile_problem(problem, settings).kernels[-1]
+        schedule = replace(kernel.program.schedule, depth=tile, split=0)
+        return compile_problem(problem, replace(settings, schedules={kernel.name: schedule}))
+
+    keep = torch.zeros(20, keys, dtype=torch.bool)
+    keep[1:, 3] = keep[7, 639:641] = keep[19, -1] = True
+    keep[2:, 700:760] = torch.rand(18, 60) < 0.5
+    tensors = placed([*operands(20, keys, heads=1), keep], target)
+    plan = check(hidden_by_data, tensors, target, choose=choose)
+    (expected,) = run(plan, tensors, target)
+    tensors[2][:, :, 128:512] = tensors[2][:, :, 768:-128] = math.nan
+    torch.testing.assert_close(run(plan, tensors, target)[0], expected, equal_nan=True, rtol=0, atol=0)
+
+
+def with_sinks(q, k, v):
+    scores = q @ k.mT
+    keys = torch.arange(scores.shape[-1], device=q.device)
+    return scores.masked_fill(~((keys < 4) | ((distance(scores) + 500).abs() < 9)), -math.inf).softmax(-1) @ v
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_a_union_of_masks_is_taken_to_have_holes_and_a_window_is_not(target):
+    def is_marked(function):
+        program = chain_of(function, operands(keys=600), "interpreter")[2].program
+        return any(each.span.marks for each in program.body if isinstance(each, Loop))
+
+    assert is_marked(with_sinks) and not is_marked(windowed)
+    check(with_sinks, operands(keys=600), target)
+
+
 @pytest.mark.parametrize(("function", "is_spanned"), [(windowed, True), (linear, True), (capped_alibi, False)])
 def test_masks_of_positions_bound_the_loop(function, is_spanned):
     _, _, kernel = chain_of(function, operands(keys=600), "interpreter")

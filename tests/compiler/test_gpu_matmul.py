@@ -182,3 +182,56 @@ def test_a_product_that_names_its_type_stays_with_pytorch_in_silence(dtype):
 
     plan = compiled(function, [x.to(dtype) for x in large((32, 32), (32, 32))], "interpreter")
     assert left_to_pytorch(plan) == ["aten.mm.dtype", "aten.addmm.dtype"]
+
+
+UNEVEN = {
+    "an odd depth": (F.linear, [(37, 75), (48, 75)]),
+    "odd columns": (torch.mm, [(37, 72), (72, 45)]),
+    "odd and transposed": (lambda a, b: a.T.relu() @ b, [(70, 37), (70, 48)]),
+    "the batch innermost": (lambda a, b: a.permute(2, 0, 1) @ b, [(24, 32, 3), (3, 32, 16)]),
+}
+
+
+@pytest.mark.parametrize("target", GPU_TARGETS)
+@pytest.mark.parametrize("layout", UNEVEN)
+def test_an_operand_that_lies_in_no_whole_vectors_may_be_copied_first(layout, target):
+    function, shapes = UNEVEN[layout]
+    tensors = [torch.randn(shape).half() for shape in shapes]
+    _, (problem,) = problems(traced(function, tensors, "interpreter"), "interpreter")
+    assert recipes_for(problem) == ["direct", "aligned", "library"]
+    check(function, tensors, target, choose=chosen("aligned"))
+
+
+@pytest.mark.parametrize(("depth", "recipes"), [(479, ["aligned", "direct"]), (480, ["direct"])])
+def test_a_large_matmul_copies_such_an_operand_by_default(depth, recipes):
+    tensors = [x.half() for x in large((8192, depth), (1024, depth))]
+    _, (problem,) = problems(traced(F.linear, tensors, "interpreter"), "interpreter")
+    assert recipes_for(problem)[:-1] == recipes
+
+
+def launches(function, *shapes):
+    tensors = [x.bfloat16() for x in large(*shapes)]
+    tensors = [x.contiguous(memory_format=torch.channels_last) if x.dim() == 4 else x for x in tensors]
+    plan = compiled(function, tensors, "interpreter")
+    return [step for step in plan.steps if isinstance(step, Launch)]
+
+
+@pytest.mark.parametrize(("side", "channels"), [(7, 512), (14, 256), (28, 128)])
+def test_a_convolution_of_few_pixels_fills_the_card(side, channels):
+    steps = launches(lambda x, w: F.conv2d(x, w, padding=1), (1, channels, side, side), (channels, channels, 3, 3))
+    assert next(step.grid for step in steps if "matmul" in step.kernel.name) > H100.cores // 2
+
+
+def test_the_taps_of_a_large_convolution_are_not_divided_among_programs():
+    steps = launches(lambda x, w: F.conv2d(x, w, stride=2), (64, 96, 56, 56), (192, 96, 2, 2))
+    assert "matmul" in steps[-1].kernel.name
+
+
+@pytest.mark.parametrize(("rows", "width", "kernels"), [(65536, 128, 1), (256, 512, 2), (65536, 768, 2)])
+def test_a_norm_joins_its_matmul_only_if_tiles_enough_remain(rows, width, kernels):
+    assert len(launches(lambda x, w: F.layer_norm(x @ w, (width,)), (rows, 2048), (2048, width))) == kernels
+
+
+def test_a_result_with_its_batch_innermost_is_transposed_by_a_kernel_of_its_own():
+    steps = launches(lambda a, b: (a @ b).permute(1, 2, 0).contiguous(), (64, 4096, 64), (64, 64, 64))
+    assert [step.kernel.name for step in steps] == ["matmul_kernel", "elementwise_kernel"]

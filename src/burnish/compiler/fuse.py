@@ -14,14 +14,15 @@ from burnish.compiler.axes import split_for, step, stretched
 from burnish.compiler.ir.index import Axis, Index, flatten, unflatten
 from burnish.compiler.ir.nest import Nest, Store, volume
 from burnish.compiler.ir.node import Node, find, rewrite, walk
-from burnish.compiler.ir.values import Buffer, Fallback, Load, Reduce, padded
+from burnish.compiler.ir.values import Buffer, Fallback, Load, Reduce, Value, padded
 from burnish.compiler.lining import turned, unpadded
-from burnish.compiler.spans import with_spans
+from burnish.compiler.spans import hidden_terms, looks_holed, with_spans
 
 Point = dict[Axis, Index]
 
 TWICE = "_twice"  # after a nest's name: the choice between storing it and computing it for each reader
 SPANS = "_spans"  # and for a chain, whether it leaves out the terms that are hidden
+HOLES = "_holes"  # also between the first that counts and the last
 
 
 class Advisor(Protocol):
@@ -36,7 +37,7 @@ class Advisor(Protocol):
     def repeats(self, producer: Nest, readers: int) -> bool:
         """Whether a matmul is sooner computed for each reader than stored."""
 
-    def skips(self, finder: Nest, chain: Nest) -> bool:
+    def skips(self, hidden: Value, chain: Nest) -> bool:
         """Whether finding a chain's hidden terms is likely to cost less than leaving them out saves."""
 
 
@@ -80,9 +81,10 @@ def fuse(
             kernels.insert(0, producer)
     finished: list[Nest] = []
     for kernel in map(advisor.arranged, kernels):
-        spans = with_spans(kernel) if kernel.prologue else None
-        if spans and is_chosen(kernel.name + SPANS, advisor.skips(*spans)):
-            finished += [advisor.arranged(spans[0]), spans[1]]
+        hidden = hidden_terms(kernel) if kernel.prologue else None
+        if hidden and is_chosen(kernel.name + SPANS, advisor.skips(hidden, kernel)):
+            finder, chain = with_spans(kernel, hidden, is_chosen(kernel.name + HOLES, looks_holed(kernel, hidden)))
+            finished += [advisor.arranged(finder), chain]
         else:
             finished.append(kernel)
     return Fusion(tuple(finished), tuple(choices))

@@ -17,7 +17,6 @@ from burnish.compiler.ir.node import N, Node, find, replace_nodes, walk
 from burnish.compiler.ir.reducers import OnlineSoftmax, State
 from burnish.compiler.ir.values import (
     FLOAT,
-    INT,
     Const,
     Fallback,
     Load,
@@ -33,7 +32,7 @@ from burnish.compiler.ir.values import (
 )
 from burnish.compiler.online import in_one_pass
 from burnish.compiler.schedule.tiling import Schedule, Tilings
-from burnish.compiler.tiles import Assign, Dot, Fold, Loop, Program, Running, Statement, Var, When, operands
+from burnish.compiler.tiles import Assign, Dot, Fold, Loop, Program, Running, Span, Statement, Var, When, operands
 
 LARGE_OPERAND = 1 << 21  # elements; it would leave the cache before it is read again
 
@@ -108,7 +107,7 @@ class _Builder:
         self._looped = [axis for axis in nest.loop_order or () if tilings[axis].is_looped]
         self._limits = {axis: limit for matmul in nest.matmuls for axis, limit in matmul.limits.items()}
         self._passes: Counter[Axis] = Counter()
-        self._spans: dict[Axis, tuple[Var, Var]] = {}
+        self._spans: dict[Axis, Span] = {}
         self._peaks: dict[Relative, tuple[Var, Var]] = {}  # so far, and by how much the last tile shrank the sums
         self._carries: dict[Axis, list[Statement]] = {}  # what the scans in an axis's open loop start from
 
@@ -121,11 +120,18 @@ class _Builder:
         if not tiling.is_looped or tiling.block or nest.first.free.intersection(self._looped):
             return body
         rows = frozenset(axis for axis in nest.first.free if self._tilings[axis].tile > 1)
-        first, stop = (self._var(label, INT, nest.first.free - rows) for label in ("first", "stop"))
-        for var, operation, end in ((first, "min", nest.first), (stop, "max", nest.stop + (tiling.tile - 1))):
-            trip = op("trunc_div", end, tiling.tile)
-            body.append(Fold(var, operation, trip, rows, rows) if rows else Assign((var,), (trip,)))
-        self._spans[tiling.axis] = first, stop
+
+        def over_rows(label: str, operation: str, value: Value) -> Var:
+            var = self._var(label, value.dtype, nest.first.free - rows)
+            body.append(Fold(var, operation, value, rows, rows) if rows else Assign((var,), (value,)))
+            return var
+
+        self._spans[tiling.axis] = Span(
+            over_rows("first", "min", op("trunc_div", nest.first, tiling.tile)),
+            over_rows("stop", "max", op("trunc_div", nest.stop + (tiling.tile - 1), tiling.tile)),
+            over_rows("marks", "or", nest.marks) if nest.marks else None,
+            Spanned.stretch(tiling.axis),
+        )
         return body
 
     def block(self, jobs: Sequence[_Job], inside: frozenset[Axis], known: Known) -> list[Statement]:

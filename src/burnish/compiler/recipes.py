@@ -12,7 +12,7 @@ from burnish.compiler.ir.values import FLOAT, Load
 from burnish.compiler.lower import Lowering, lower
 from burnish.compiler.lower.by_channels import is_for_winograd
 from burnish.compiler.lower.convolution import is_matrix
-from burnish.compiler.lower.operands import SHORTEST_DEPTH
+from burnish.compiler.lower.operands import SHORTEST_DEPTH, is_vectored
 from burnish.compiler.lower.recipe import Recipe
 from burnish.compiler.lower.site import Tensor
 from burnish.compiler.lower.sweeps import Convolution, Sweep
@@ -29,6 +29,7 @@ FEWEST_FILTERS = 4  # in a group, for a matrix unit to be of use
 MOST_SUMMED = 32  # terms, for plain multiply-adds to have a chance against one
 NARROW = 32  # filters, so few that loading the pixels takes longer than multiplying them
 FEW_USES = 128  # multiply-adds for each element, up to which copying a matmul's operands first does not pay
+FEW_LINES = 32  # the same, for an operand that would otherwise be fetched element by element
 SHORTEST_SHARE = 512  # of a matmul's depth
 
 
@@ -112,7 +113,9 @@ def _for_matmul(problem: Problem, a: Tensor, b: Tensor) -> list[Recipe]:
         return recipes if packing_cost(b) <= 2 * packing_cost(a) else recipes[::-1]
     work, direct = _work(a, b), Recipe("direct")
     if a.dtype != FLOAT:
-        return [direct]
+        uneven = sum(packing_cost(x) + 1 for x in (a, b) if not is_vectored(x))
+        recipes = [direct, Recipe("aligned")] if uneven else [direct]
+        return recipes[::-1] if work > max(WORTH_SPLITTING, FEW_LINES * uneven) else recipes
     precision, shares = problem.precision, _shares(problem, a, b)
     recipes = [Recipe("bfloat16")] if precision.bf16 else [Recipe("halves", shares), Recipe("halves")]
     if work <= WORTH_SPLITTING:

@@ -1,7 +1,7 @@
 """Finds the terms of a chain that its masks hide, so that its loop can leave out whole tiles of them.
 
-A small kernel stores, for each row, where the terms that count begin and end. It takes any mask: one of positions,
-one of data, or both. If that reads no input, a frozen plan runs it once.
+A small kernel stores, for each row, where the terms that count begin and end, and perhaps the holes between.
+It takes any mask: one of positions, one of data, or both. If that reads no input, a frozen plan runs it once.
 """
 
 from __future__ import annotations
@@ -9,10 +9,10 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable
 
-from burnish.compiler.ir.index import Axis, Index, dense_strides, flatten
+from burnish.compiler.ir.index import Axis, Division, Index, dense_strides, flatten
 from burnish.compiler.ir.nest import Nest, Spanned, Store
 from burnish.compiler.ir.node import find
-from burnish.compiler.ir.reducers import MAX, MIN, SUM, Contraction, OnlineSoftmax
+from burnish.compiler.ir.reducers import MAX, MIN, SUM, Contraction, OnlineSoftmax, Plain
 from burnish.compiler.ir.values import (
     BOOL,
     EVERYWHERE,
@@ -23,6 +23,7 @@ from burnish.compiler.ir.values import (
     Op,
     Reduce,
     Value,
+    op,
     position,
     where,
 )
@@ -33,33 +34,60 @@ SHORTEST = 129  # terms; fewer are a tile or two
 Test = Value | bool
 
 
-def with_spans(chain: Nest) -> tuple[Nest, Spanned] | None:
-    """The kernel that finds the spans, and the chain that reads them. None if nothing is known to be hidden."""
+def hidden_terms(chain: Nest) -> Value | None:
+    """The test of a term that adds nothing, if one is known and there are terms enough."""
     matmul = chain.matmuls[0]
     depth = matmul.depth
     if len(matmul.reduce.axes) > 1 or not SHORTEST <= depth.extent.high < 2**31:
         return None
     hidden = _all(_adds_nothing(reduce, matmul.columns) for reduce in chain.reduces if depth in reduce.axes)
-    if isinstance(hidden, bool) or depth not in hidden.free:
-        return None
+    return None if isinstance(hidden, bool) or depth not in hidden.free else hidden
+
+
+def looks_holed(chain: Nest, hidden: Value) -> bool:
+    """Whether what a row sees is a union, as of a window and the first few terms, or repeats, as in an image."""
+    depth = chain.matmuls[0].depth
+
+    def has_union(test: Value, joins: str) -> bool:
+        match test:
+            case Op("cast", (x,)) | Op("ne", (x, Const(0))):
+                return has_union(x, joins)
+            case Op("not", (x,)):
+                return has_union(x, "or" if joins == "and" else "and")
+            case Op("and" | "or" as name, both):
+                is_one = name == joins and all(depth in x.free for x in both)
+                return is_one or any(has_union(x, joins) for x in both)
+        return False
+
+    remainders = (each for each in find([hidden], Op) if each.name == "trunc_mod")
+    return has_union(hidden, "and") or any(depth in each.free for each in [*find([hidden], Division), *remainders])
+
+
+def with_spans(chain: Nest, hidden: Value, marks_holes: bool) -> tuple[Nest, Spanned]:
+    """The kernel that finds the spans, and the chain that reads them."""
+    depth = chain.matmuls[0].depth
     rows = sorted(hidden.free - {depth})
     shape = tuple(axis.extent for axis in rows)
     offset, place = flatten(list(map(Index.of, rows)), shape), position(Index.of(depth), INT)
-    ends = {
+    found = {
         "first": (MIN, where(hidden, position(depth.extent, INT), place)),
         "stop": (MAX, where(hidden, 0, place + 1)),
     }
+    if marks_holes:
+        bit = op("shift_left", 1, position(Index.of(depth) // Spanned.stretch(depth)))
+        found["marks"] = Plain("or"), where(hidden, 0, bit)
     stores = tuple(
         Store(
-            Buffer(f"{chain.name}_{label}", shape, dense_strides(shape), INT),
+            Buffer(f"{chain.name}_{label}", shape, dense_strides(shape), term.dtype),
             offset,
             Reduce(reducer, frozenset([depth]), (term,)).parts[0],
             None,
             EVERYWHERE,
         )
-        for label, (reducer, term) in ends.items()
+        for label, (reducer, term) in found.items()
     )
-    return Nest(stores), Spanned(chain.stores, *(Load(store.buffer, offset, EVERYWHERE) for store in stores))
+    first, stop, *marks = (Load(store.buffer, offset, EVERYWHERE) for store in stores)
+    return Nest(stores), Spanned(chain.stores, first, stop, marks[0] if marks else None)
 
 
 def _adds_nothing(reduce: Reduce, columns: frozenset[Axis]) -> Test:

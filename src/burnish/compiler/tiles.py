@@ -78,6 +78,16 @@ class Dot:
 
 
 @dataclass(frozen=True)
+class Span:
+    """The trips of a loop that add anything."""
+
+    first: Var
+    stop: Var
+    marks: Var | None = None  # a trip is left out unless a bit is set for one of the stretches that its tile meets
+    stretch: int = 0
+
+
+@dataclass(frozen=True)
 class Loop:
     """Over the program's tiles along an axis."""
 
@@ -85,7 +95,7 @@ class Loop:
     body: tuple[Statement, ...]
     backwards: bool
     limit: Index | None = None  # from this trip on, the body adds nothing
-    span: tuple[Var, Var] | None = None  # the first trip that adds anything, and the one after the last
+    span: Span | None = None
 
 
 @dataclass(frozen=True)

@@ -92,9 +92,11 @@ class Cpp(Scans, Dots):
         limits = [self.index(limit) for limit in trip_limits(tiling, None if self._strips else loop.limit)]
         trips = limits[0] if len(limits) == 1 else f"least({', '.join(limits)})"
         steps = f"{trips} - 1; {trip} >= 0; {trip}--" if loop.backwards else f"0; {trip} < {trips}; {trip}++"
-        if loop.span:
-            steps = f"{loop.span[0]}[0]; {trip} < {loop.span[1]}[0]; {trip}++"
+        if span := loop.span:
+            steps = f"{span.first}[0]; {trip} < {span.stop}[0]; {trip}++"
         with self.block(f"for (int64_t {trip} = {steps}) {{", "}"):
+            if span and span.marks:
+                self.line(f"if (!is_marked({span.marks}[0], {span.stretch}, {trip}, {tiling.tile})) continue;")
             first = f"{self.index(first_position(tiling))} + " if tiling.block else ""
             self._enter(loop.axis, f"{first}{trip} * {tiling.tile}")
             self._body(loop.body)

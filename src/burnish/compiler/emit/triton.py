@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import takewhile
 
 from burnish.compiler.emit.triton_dot import Dots
 from burnish.compiler.emit.triton_scan import Scans
@@ -13,11 +14,40 @@ from burnish.compiler.ir.nest import Store
 from burnish.compiler.ir.node import Node, find, walk
 from burnish.compiler.ir.reducers import identity
 from burnish.compiler.ir.values import Const, Load, Lookup
-from burnish.compiler.tiles import Assign, Dot, Fold, Loop, Program, Running, Statement, When, operands, statements
+from burnish.compiler.schedule.tiling import power_of_two_above
+from burnish.compiler.tiles import (
+    Assign,
+    Dot,
+    Fold,
+    Loop,
+    Program,
+    Running,
+    Span,
+    Statement,
+    When,
+    operands,
+    statements,
+)
 from burnish.compiler.unroll import first_of_each_row
 
 HEADER = "import triton\nimport triton.language as tl\nfrom triton.language.extra import libdevice\n"
 MOST_EARLY_LOADS = 5  # of an epilogue; more would take the registers of the main loop
+MARKS = """
+@triton.jit
+def count_marked(marks, stretch: tl.constexpr, tile: tl.constexpr, trips, after, stop):
+    low = tl.minimum(trips * tile // stretch, 63)
+    high = tl.minimum((trips * tile + tile - 1) // stretch, 63)
+    is_marked = (marks >> low) << (63 - high + low) != 0
+    return tl.sum((is_marked & (trips > after) & (trips < stop)).to(tl.int32))
+
+
+@triton.jit
+def next_marked(marks, stretch: tl.constexpr, tile: tl.constexpr, trip):
+    low = tl.minimum(trip * tile // stretch, 63)
+    rest = marks >> low
+    exponent = (rest & -rest).to(tl.float32).to(tl.int32, bitcast=True) >> 23 & 255  # of the lowest bit that is set
+    return tl.maximum(trip, (low + exponent - 127) * stretch // tile)
+"""
 
 
 def emit(program: Program, name: str) -> str:
@@ -80,7 +110,7 @@ class Triton(Scans, Dots):
     def _body(self, body: Sequence[Statement]) -> None:
         if self.program.schedule.unroll and self.program.schedule.stages > 1:
             self._fetch_ahead(body)
-        for statement in body:
+        for place, statement in enumerate(body):
             match statement:
                 case Assign():
                     self._assign(statement)
@@ -93,7 +123,7 @@ class Triton(Scans, Dots):
                     self._dot(statement)
                 case Store():
                     # No load may move above a store, so all members of a patch are computed before the first leaves.
-                    for other in body:
+                    for other in takewhile(lambda each: isinstance(each, Store), body[place:]):
                         if isinstance(other, Store) and other.buffer == statement.buffer:
                             self._value(other.value)
                     self._store(statement)
@@ -116,19 +146,35 @@ class Triton(Scans, Dots):
 
     def _loop(self, loop: Loop) -> None:
         """Triton overlaps loads with work only in an innermost loop, so a matmul's steps and depth share one."""
+        if loop.span and loop.span.marks:
+            self._loop_over_marks(loop, loop.span)
+            return
         loops = [loop]
         while len(loops[-1].body) == 1 and isinstance(inner := loops[-1].body[0], Loop):
             loops.append(inner)
         loops = loops if all(isinstance(statement, Dot) for statement in loops[-1].body) else [loop]
         counts = [self._trips(each) for each in loops]
         trip, stages = f"{loop.axis}_trip", ", num_stages=1" * self._is_rare
-        bounds = ", ".join(f"tl.max({end})" for end in loop.span) if loop.span else " * ".join(counts)
+        bounds = f"tl.max({loop.span.first}), tl.max({loop.span.stop})" if loop.span else " * ".join(counts)
         with self.block(f"for {trip} in tl.range({bounds}{stages}):"):
             for each, count in reversed(list(zip(loops, counts, strict=True))):
                 divisor = f"tl.maximum({count}, 1)" if each.limit else count  # a loop of no trips still works ahead
                 self._enter(each, trip if each is loop else f"{trip} % {divisor}", count)
                 trip = f"{trip} // {divisor}"
             self._body(loops[-1].body)
+
+    def _loop_over_marks(self, loop: Loop, span: Span) -> None:
+        """It jumps from one marked tile to the next. With a branch in its body, Triton would fetch nothing ahead."""
+        tiling, trip, marks = self.tilings[loop.axis], f"{loop.axis}_trip", f"{loop.axis}_marks"
+        sizes = f"{span.stretch}, {tiling.tile}"
+        self._functions += [MARKS] * (MARKS not in self._functions)
+        self.line(f"{marks}, {trip} = tl.max({span.marks}), tl.max({span.first}) - 1")
+        trips = f"tl.arange(0, {power_of_two_above(tiling.tiles.high)})"
+        count = f"count_marked({marks}, {sizes}, {trips}, {trip}, tl.max({span.stop}))"
+        with self.block(f"for _ in tl.range({count}):"):
+            self.line(f"{trip} = next_marked({marks}, {sizes}, {trip} + 1)")
+            self._enter(loop, trip, count)
+            self._body(loop.body)
 
     def _trips(self, loop: Loop) -> str:
         limits = [self._index(limit) for limit in trip_limits(self.tilings[loop.axis], loop.limit)]

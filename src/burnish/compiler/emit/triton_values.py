@@ -39,6 +39,7 @@ COMBINERS = {
     "max": "tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)",
     "min": "tl.minimum(a, b, propagate_nan=tl.PropagateNan.ALL)",
     "mul": "a * b",
+    "or": "a | b",
 }
 
 

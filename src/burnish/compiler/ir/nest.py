@@ -180,17 +180,26 @@ class Nest(Node):
 
 @dataclass(frozen=True, eq=False)
 class Spanned(Nest):
-    """A chain whose reductions gain nothing from the terms before `first`, or from `stop` on."""
+    """A chain whose reductions gain nothing from the terms before `first`, or from `stop` on.
+
+    `marks` has a bit for each stretch of terms, which is clear if they gain nothing from that one either.
+    """
 
     first: Load
     stop: Load
+    marks: Load | None
 
     @property
     def children(self) -> tuple[Node, ...]:
-        return *self.stores, self.first, self.stop
+        return *self.stores, self.first, self.stop, *filter(None, [self.marks])
 
     def rebuilt(self, new: Callable[[Any], Any]) -> Node:
-        return Spanned(tuple(map(new, self.stores)), new(self.first), new(self.stop))
+        return Spanned(tuple(map(new, self.stores)), new(self.first), new(self.stop), self.marks and new(self.marks))
+
+    @staticmethod
+    def stretch(depth: Axis) -> int:
+        """The terms for each of the 64 bits."""
+        return 1 << ((depth.extent.high - 1) // 64).bit_length()
 
 
 @dataclass(frozen=True)

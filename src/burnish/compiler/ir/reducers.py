@@ -12,14 +12,14 @@ from burnish.compiler.ir.values import FLOAT, Const, Number, Value, cast, const,
 
 State = tuple[Value, ...]
 
-# Combines a value over all points of a tile, with "add", "mul", "max" or "min".
+# Combines a value over all points of a tile, with "add", "or", "mul", "max" or "min".
 Fold = Callable[[str, Value], Value]
 
 
 def identity(operation: str, dtype: torch.dtype) -> Const:
     ends: tuple[Number, Number]
     ends = (-math.inf, math.inf) if dtype == FLOAT else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
-    return const({"add": 0, "mul": 1, "max": ends[0], "min": ends[1]}[operation], dtype)
+    return const({"add": 0, "or": 0, "mul": 1, "max": ends[0], "min": ends[1]}[operation], dtype)
 
 
 class Reducer:

@@ -15,7 +15,7 @@ from burnish.compiler.ir.values import FLOAT, Fallback, Load, Lookup, Value, nar
 from burnish.compiler.lower.halves import product_of_halves
 from burnish.compiler.lower.movement import read_padded
 from burnish.compiler.lower.narrowing import nearest_tf32, to_tf32
-from burnish.compiler.lower.operands import aligned, in_shares, innermost, is_transposed
+from burnish.compiler.lower.operands import aligned, in_shares, innermost, is_transposed, is_vectored
 from burnish.compiler.lower.site import ONE, ZERO, Lowering, Point, Rules, Shape, Site, Tensor, reduced, require
 from burnish.core.device import Device
 
@@ -93,6 +93,15 @@ def _as_permitted(lowering: Lowering, a: Tensor, b: Tensor) -> Product:
     reducer, rounded = permitted(lowering, a.dtype, lowering.precision.tf32_matmul)
     a, b = (Tensor(x.shape, x.dtype, lambda at, x=x: rounded(x[at])) for x in (a, b))  # type: ignore[misc]
     return _contracted(lowering, a, b, reducer)
+
+
+def _aligned(lowering: Lowering, a: Tensor, b: Tensor) -> Product:
+    def ready(x: Tensor) -> Tensor:
+        if is_vectored(x):
+            return aligned(_operand(lowering, x))
+        return lowering.copy("aligned", aligned(x), last=innermost(x))
+
+    return _as_permitted(lowering, ready(a), ready(b))
 
 
 def _bfloat16(lowering: Lowering, a: Tensor, b: Tensor) -> Product:
@@ -175,6 +184,7 @@ def _in_shares(lowering: Lowering, a: Tensor, b: Tensor, way: Way, count: int) -
 
 WAYS: dict[str, Way] = {
     "direct": _direct,
+    "aligned": _aligned,
     "packed": _packed,
     "packed_first": _packed_first,
     "halves": _halves,

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 from burnish.compiler.axes import step
-from burnish.compiler.ir.index import Index
+from burnish.compiler.ir.index import Division, Index
 from burnish.compiler.ir.nest import volume
 from burnish.compiler.ir.node import find
 from burnish.compiler.ir.values import Load
 from burnish.compiler.lower.movement import read_padded
-from burnish.compiler.lower.site import Shape, Tensor
+from burnish.compiler.lower.site import ONE, Shape, Tensor
 
 DEPTH_ALIGNMENT = 64  # lines are padded with zeros, so that the main loop needs no mask
 SHORTEST_DEPTH = 16
 LINE_ALIGNMENT = 16
+VECTOR_BYTES = 16
 
 
 def is_transposed(x: Tensor) -> bool:
@@ -20,6 +21,18 @@ def is_transposed(x: Tensor) -> bool:
     (line,), (depth,) = (position.free for position in x.anywhere[-2:])
     largest = max(find([x[x.anywhere]], Load), key=lambda load: volume(load.free).typical, default=None)
     return largest is not None and 0 < step(largest.offset, line) < step(largest.offset, depth)
+
+
+def is_vectored(x: Tensor) -> bool:
+    """Whether a GPU can fetch its tiles in whole vectors, which it must to fetch them ahead."""
+    value, at, unit = x[x.anywhere], x.anywhere, VECTOR_BYTES // x.dtype.itemsize
+    for load in find([value], Load):
+        along = [axis for position in at[-2:] for axis in position.free if load.offset.stride(axis) is ONE]
+        if load.free < value.free or find([load.offset], Division):  # it is small, or no more can be said
+            continue
+        if not along or not all(n.exactly_over(unit) for n in (along[0].extent, load.offset - along[0])):
+            return False
+    return True
 
 
 def aligned(x: Tensor) -> Tensor:

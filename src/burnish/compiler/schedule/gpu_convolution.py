@@ -14,7 +14,7 @@ from burnish.compiler.ir.index import Axis, Index
 from burnish.compiler.ir.nest import Matmul, Nest, volume
 from burnish.compiler.ir.node import find
 from burnish.compiler.ir.values import Load
-from burnish.compiler.schedule.gpu_matmul import GpuMatmuls
+from burnish.compiler.schedule.gpu_matmul import GpuMatmuls, is_on_tensor_cores
 from burnish.compiler.schedule.model import scaled
 from burnish.compiler.schedule.tiling import FULL_WIDTH, SMALLEST_DOT, Bands, Schedule, elements, programs, windows
 
@@ -39,6 +39,8 @@ class GpuConvolutions(GpuMatmuls):
         if not _is_windowed(nest):
             return super()._for_matmul(nest)
         schedule = self._filled(nest)
+        if 2 * programs(self.tilings(nest, schedule)) < self.device.cores:  # few pixels, as at the end of a network
+            return super()._for_matmul(nest)
         matmul, bands, tilings = nest.matmuls[0], Bands.of(nest), self.tilings(nest, schedule)
         rows, columns = elements(tilings, bands.rows), schedule.columns
         # A thread holds a run of the unit's columns, so those are the side to reduce along, or else the longer.
@@ -92,7 +94,7 @@ class GpuConvolutions(GpuMatmuls):
 
 
 def _area(matmul: Matmul) -> int:
-    return AREA if matmul.operands.itemsize == 2 or matmul.is_tf32 else AREA // 4
+    return AREA if is_on_tensor_cores(matmul) else AREA // 4
 
 
 def _is_windowed(nest: Nest) -> bool:

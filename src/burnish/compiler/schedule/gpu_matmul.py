@@ -13,13 +13,18 @@ from burnish.compiler.ir.node import find
 from burnish.compiler.ir.values import Load, Value
 from burnish.compiler.schedule.boxes import box_of
 from burnish.compiler.schedule.model import Model, scaled
-from burnish.compiler.schedule.tiling import LANES_IN_A_WARP, Bands, Schedule, elements, programs
+from burnish.compiler.schedule.tiling import LANES_IN_A_WARP, SMALLEST_DOT, Bands, Schedule, elements, programs
 
 MOST_SUMS = 128  # in one thread's registers
 LINE_OVERHEAD = 64  # loading a line of a tile takes as long as this many of its sums
 DEEP = 4096  # from this depth on, a program's start and its epilogue take little of its time
 SHORTEST_SHARE = 1024  # of a depth that is split
 MANY_TURNS = 16  # of a resident program, for its one start to be worth a fixed order of tiles
+ENOUGH_STAGED = 1 << 17  # bytes on their way to one multiprocessor, to cover the wait for memory
+# A clock's worth, from the datasheet: of a tile's cost in 16 bits, and of results that are stored and read again.
+COST_A_CLOCK, STORED_A_CLOCK = 4096, 256
+PLAIN_SLOWNESS = 8  # of multiply-adds outside the matrix unit, with the loading of lines as it is
+LAUNCH_CLOCKS = 4000
 
 
 class GpuMatmuls(Model):
@@ -45,6 +50,7 @@ class GpuMatmuls(Model):
         tilings, is_deep = self.tilings(nest, schedule), matmul.depth.extent.typical >= DEEP
         if tilings[matmul.depth].is_whole and self.fits(nest, small := self._for_writing(nest, schedule)):
             schedule = small
+        schedule = self._staged(nest, schedule)
         if matmul.is_tf32:
             # Only the matrix unit's first operand may come from registers, where transposing it costs nothing.
             first, second = (_runs_along(operand, matmul.depth) for operand in matmul.products[0])
@@ -57,13 +63,46 @@ class GpuMatmuls(Model):
 
     def _split_in_depth(self, nest: Nest, whole: Schedule) -> Schedule:
         """A long depth lets several multiprocessors share a tile, so tiles are chosen as for that many times fewer."""
-        depth, cores = nest.matmuls[0].depth, self.device.cores
-        if depth not in nest.splittable or depth.extent.typical < DEEP:
+        summed, cores = nest.matmuls[0].reduce.axes, self.device.cores
+        if not summed <= nest.splittable or (terms := volume(summed).typical) < DEEP:
             return whole
-        fewer = replace(self.device, cores=math.ceil(cores * SHORTEST_SHARE / depth.extent.typical))
+        fewer = replace(self.device, cores=math.ceil(cores * SHORTEST_SHARE / terms))
         schedule = replace(self, device=fewer)._best_matmul(nest, LINE_OVERHEAD)
         tiles = programs(self.tilings(nest, schedule))
         return self._split_to_fill(nest, schedule, cores // tiles * tiles) if 3 * tiles <= cores else whole
+
+    def _staged(self, nest: Nest, schedule: Schedule) -> Schedule:
+        """Two programs on a multiprocessor hide each other's waits. A lone small one must ask for more at once."""
+        matmul, room = nest.matmuls[0], self.device.local_bytes
+        if not is_on_tensor_cores(matmul) or len(matmul.products) > 1 or schedule.split:
+            return schedule
+        if programs(self.tilings(nest, schedule)) > self.device.cores:
+            shorter = replace(schedule, stages=3)
+            makes_room = 2 * self._shared_bytes(nest, shorter) <= room < 2 * self._shared_bytes(nest, schedule)
+            return shorter if makes_room and schedule.warps == 4 else schedule
+        deeper = scaled(schedule, depth=2)
+        is_even = matmul.depth.extent.exactly_over(deeper.depth) is not None
+        has_trips = volume(matmul.reduce.axes).typical >= schedule.stages * deeper.depth
+        has_room = self._shared_bytes(nest, deeper) <= min(ENOUGH_STAGED, room)
+        return self._staged(nest, deeper) if is_even and has_trips and has_room else schedule
+
+    def _pays(self, producer: Nest, kernel: Nest) -> bool:
+        """An epilogue is quicker in a kernel of its own if it scatters, or if its whole rows leave too few tiles."""
+        if producer.matmuls and not kernel.prologue and _scatters(kernel):
+            return False
+        if producer.matmuls and not kernel.prologue and kernel.held:
+            alone = self.arranged(producer)
+            apart = LAUNCH_CLOCKS + volume(alone.matmuls[0].reduce.free).typical / STORED_A_CLOCK
+            if self._clocks(kernel) > self._clocks(alone) + apart:
+                return False
+        return super()._pays(producer, kernel)
+
+    def _clocks(self, nest: Nest) -> float:
+        """Roughly, of a matmul's main loop."""
+        matmul = nest.matmuls[0]
+        cost = self._matmul_cost(nest, self._best_matmul(nest, LINE_OVERHEAD), LINE_OVERHEAD)
+        slowness = matmul.operands.itemsize / 2 if is_on_tensor_cores(matmul) else PLAIN_SLOWNESS
+        return cost * volume(matmul.reduce.axes).typical * len(matmul.products) * slowness / COST_A_CLOCK
 
     def _for_writing(self, nest: Nest, schedule: Schedule) -> Schedule:
         """With little depth the stores are all that counts: many small programs at once, which write whole rows."""
@@ -79,9 +118,9 @@ class GpuMatmuls(Model):
 
     def _matmul_options(self, nest: Nest) -> Iterator[Schedule]:
         matmul, bands = nest.matmuls[0], Bands.of(nest)
-        on_tensor_cores = matmul.operands.itemsize == 2 or matmul.is_tf32
+        on_tensor_cores = is_on_tensor_cores(matmul)
         sides = (256, 128, 64, 32, 16) if on_tensor_cores else (64, 32, 16)
-        split = int(bool(nest.splittable - {matmul.depth}))
+        split = int(bool(nest.splittable - matmul.reduce.axes))
         depth = 64 if on_tensor_cores and operand_bytes(matmul) <= 4 else 32
         for rows in sides[-4:]:
             for columns in sides:
@@ -107,6 +146,18 @@ class GpuMatmuls(Model):
         yield replace(scaled(schedule, depth=0.5), stages=schedule.stages * 2)
         yield scaled(schedule, group=2)
         yield self._split_to_fill(nest, schedule, self.device.cores)
+
+
+def is_on_tensor_cores(matmul: Matmul) -> bool:
+    return matmul.operands.itemsize == 2 or matmul.is_tf32
+
+
+def _scatters(nest: Nest) -> bool:
+    """Whether neighbours in memory are stored by many different programs, each an element at a time."""
+    matmul = nest.matmuls[0]
+    batch = [axis for axis in matmul.reduce.free - matmul.rows - matmul.columns if axis.extent.typical >= SMALLEST_DOT]
+    whole = (store for store in nest.stores if store.free >= matmul.reduce.free)
+    return any(step(store.offset, axis) == 1 for store in whole for axis in batch)
 
 
 def _runs_along(operand: Value, axis: Axis) -> bool:

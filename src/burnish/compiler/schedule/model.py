@@ -11,7 +11,7 @@ from burnish.compiler.axes import normalized, step
 from burnish.compiler.ir.index import Division
 from burnish.compiler.ir.nest import Matmul, Nest, volume
 from burnish.compiler.ir.node import find
-from burnish.compiler.ir.values import Load
+from burnish.compiler.ir.values import Load, Value
 from burnish.compiler.schedule.tiling import Bands, Schedule, Tilings, elements, programs, tilings_of
 from burnish.core.device import Device
 
@@ -58,17 +58,18 @@ class Model:
             if producer.reduces and any(_feeds(producer, link.matmuls[0]) for link in links):
                 return None
         if below and producer.reduces and self._is_costly_to_store(below) and not all(map(_suits_a_tile, kernels)):
-            return False
+            # The statistics are left to the matmul's kernel, unless they come free with a pass that is made anyway.
+            return all(map(_reads_rows_once, kernels)) and not self.repeats(below, 2)
         return all(self._pays(producer, kernel) for kernel in kernels)
 
     def repeats(self, producer: Nest, readers: int) -> bool:
         terms = volume(producer.matmuls[0].reduce.axes).typical
         return self._is_costly_to_store(producer) and terms * (readers - 1) <= self.terms_for_a_store
 
-    def skips(self, finder: Nest, chain: Nest) -> bool:
+    def skips(self, hidden: Value, chain: Nest) -> bool:
         outer = chain.matmuls[0]
         points = volume(outer.reduce.free - outer.columns | outer.reduce.axes).typical
-        is_cheap = not finder.reads or MASK_USES * volume(finder.axes).typical <= points
+        is_cheap = not find([hidden], Load) or MASK_USES * volume(hidden.free).typical <= points
         return is_cheap and outer.depth.extent.typical >= SHORTEST_SKIPPED
 
     def has_meeting(self, nest: Nest, schedule: Schedule) -> bool:
@@ -115,7 +116,7 @@ class Model:
 
     def _pays(self, producer: Nest, kernel: Nest) -> bool:
         if kernel.matmuls:
-            repeating = (_is_cheap_to_repeat(producer, matmul) for matmul in kernel.inner or kernel.matmuls[:1])
+            repeating = (_is_cheap_to_repeat(producer, kernel, each) for each in kernel.inner or kernel.matmuls[:1])
             return bool(producer.reduces) or all(repeating)
         if not producer.reduces or volume(kernel.axes).typical <= SMALL_KERNEL:
             return True
@@ -126,18 +127,17 @@ class Model:
         return volume(kernel.parallel | kernel.splittable).typical >= min(0.75 * self.device.cores, alone)
 
     def _best_matmul(self, nest: Nest, overhead: int) -> Schedule:
-        """The option that ends soonest, if a tile costs its area and `overhead` for each line that it loads."""
-        bands = Bands.of(nest)
-
-        def cost(schedule: Schedule) -> float:
-            tilings = self.tilings(nest, schedule)
-            rows, columns = elements(tilings, bands.rows), elements(tilings, bands.columns)
-            tiles = math.prod(tilings[axis].tiles.typical for axis in nest.matmuls[0].reduce.free)
-            at_once = min(programs(tilings), self.device.cores)
-            return math.ceil(tiles / at_once) * (rows * columns + overhead * (rows + columns))
-
         options = list(self._matmul_options(nest))
-        return min([option for option in options if self.fits(nest, option)] or options, key=cost)
+        fitting = [option for option in options if self.fits(nest, option)]
+        return min(fitting or options, key=lambda option: self._matmul_cost(nest, option, overhead))
+
+    def _matmul_cost(self, nest: Nest, schedule: Schedule, overhead: int) -> float:
+        """Of one term, to the busiest core, if a tile costs its area and `overhead` for each line that it loads."""
+        tilings, bands = self.tilings(nest, schedule), Bands.of(nest)
+        rows, columns = elements(tilings, bands.rows), elements(tilings, bands.columns)
+        tiles = math.prod(tilings[axis].tiles.typical for axis in nest.matmuls[0].reduce.free)
+        at_once = min(programs(tilings), self.device.cores)
+        return math.ceil(tiles / at_once) * (rows * columns + overhead * (rows + columns))
 
     def _split_to_fill(self, nest: Nest, schedule: Schedule, wanted: int) -> Schedule:
         """Splits the reduction so that there are about `wanted` programs, if there would be far fewer."""
@@ -163,14 +163,24 @@ def _suits_a_tile(kernel: Nest) -> bool:
     return volume(kernel.shared).typical <= WIDEST_ROW and volume(alone).typical <= LONGEST_SHARE
 
 
+def _reads_rows_once(kernel: Nest) -> bool:
+    """Whether it uses short rows twice, each of which is a run of memory."""
+    last = kernel.axes[-1]
+    is_plain = kernel.shared == kernel.reduced == {last} and all(step(x.offset, last) <= 1 for x in kernel.accesses)
+    return is_plain and last.extent.typical <= LONGEST_SHARE
+
+
 def _feeds(producer: Nest, matmul: Matmul) -> bool:
     """Whether it has become part of an operand."""
     return any(load.buffer in producer.reads for load in find([matmul.reduce], Load))
 
 
-def _is_cheap_to_repeat(producer: Nest, matmul: Matmul) -> bool:
+def _is_cheap_to_repeat(producer: Nest, kernel: Nest, matmul: Matmul) -> bool:
     if not _feeds(producer, matmul):
         return True
+    computed = (operand for pair in matmul.products for operand in pair if not isinstance(operand, Load))
+    if kernel.inner and all(kernel.matmuls[0].depth not in operand.free for operand in computed):
+        return True  # the operand that a chain's rows own is made ready once
     products = volume(matmul.reduce.free | matmul.reduce.axes).typical
     return products // volume(producer.free).typical <= MOST_REPEATED_LINES and not find([producer], Division)
 

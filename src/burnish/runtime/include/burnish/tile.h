@@ -13,6 +13,12 @@ constexpr float NOT_A_NUMBER = __builtin_nanf("");
 
 BURNISH_INLINE int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
 
+// Whether a bit is set for any of the 64 stretches that a tile meets.
+BURNISH_INLINE bool is_marked(uint64_t marks, int64_t stretch, int64_t trip, int64_t tile) {
+    const int64_t low = trip * tile / stretch, high = least((trip * tile + tile - 1) / stretch, 63);
+    return marks >> low << (63 - high + low);
+}
+
 template <class V> BURNISH_INLINE V rsqrt_(V x) { return 1.0f / sqrt_(x); }
 
 // Calls body(position, count) for each vector. Whole ones get a constant count, so that their masks fold away.
