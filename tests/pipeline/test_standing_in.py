@@ -107,6 +107,21 @@ def test_several_threads_at_once(tuned, frozen, device):
     assert_close(torch.stack(results), model(inputs))
 
 
+def test_a_thread_may_call_while_another_traces(unsearched, monkeypatch):
+    def line_of(stack_trace):
+        if not results:
+            with ThreadPoolExecutor(1) as other:
+                results.append(other.submit(torch.no_grad()(fast), x).result())
+        return ""
+
+    model, x, results = Model(), torch.randn(3, 16), []
+    fast = unsearched(model, x)
+    fast(x)
+    monkeypatch.setattr("burnish.capture.pieces.line_of", line_of)
+    with torch.inference_mode():
+        assert_close([fast(x), *results], [model(x)] * 2)
+
+
 @pytest.mark.gpu
 def test_side_streams_wait_for_their_own_inputs_and_share_no_memory(tuned, frozen):
     model, inputs = Model().to("cuda"), torch.randn(20, 100, 16, device="cuda")

@@ -20,7 +20,7 @@ from torch import Tensor, fx
 from torch._decomp.decompositions import upsample_compute_output_size
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo import config as config
-from torch._dynamo.convert_frame import compile_lock as compile_lock
+from torch._dynamo.convert_frame import compile_lock
 from torch._dynamo.convert_frame import has_tensor_in_frame as has_tensor_in_frame
 from torch._dynamo.source import ConstantSource
 from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy

@@ -81,7 +81,7 @@ class Piece:
             results = interpreter.run(*values)
             return [torch.empty(0, result) if at in numbers else result for at, result in enumerate(results)]
 
-        with internals.compile_lock:
+        with internals.compiling():
             if (inputs, symbols) not in self.traces:
                 with self._tracing(), because("tracing it failed"):
                     plan, variant = trace_varying(run, inputs, symbols, self._weights, lambda: interpreter.line)
@@ -142,7 +142,7 @@ class Pieces:
 
         def run(*inputs: Any) -> Sequence[Any]:
             if piece.run is None:
-                with internals.compile_lock:  # tracing patches `nn.Module` for all threads
+                with internals.compiling():
                     if not piece.is_examined:
                         piece.examine(inputs, self._weight_ids(), self._sizes_vary)
                 piece.run = self._bind(piece)
