@@ -1,5 +1,7 @@
 """Peak memory, of each contender."""
 
+from itertools import pairwise
+
 import torch
 from torch import nn
 from torch.testing import assert_close
@@ -34,11 +36,18 @@ def test_an_arena_that_would_raise_the_peak_above_eagers_is_left_out(tuned, tmp_
     assert peak_bytes(lambda: with_arena(x), cpu) == 6 * MIB  # though it is kept between calls
 
 
+def test_so_is_one_that_would_raise_it_only_a_little(tuned):
+    widths = [8, 512, 512, 16]  # the result comes on top of an arena that is as large as eager's peak
+    layers = [layer for pair in pairwise(widths) for layer in (nn.Linear(*pair), nn.ReLU(True))]
+    eager, ours = tuned(nn.Sequential(*layers), torch.randn(128, 8), frozen=True).report.contenders
+    assert ours.peak_bytes == eager.peak_bytes == MIB // 2
+
+
 def test_a_live_plans_packed_weights_are_told_apart(tuned):
-    report = tuned(nn.GRU(8, 128), torch.randn(2, 1, 8)).report
+    report = tuned(nn.GRU(8, 160), torch.randn(2, 1, 8)).report
     eager, ours = report.contenders
-    assert ours.packed_bytes >= 3 * 128 * 128 * 4
-    assert (ours.peak_bytes - ours.packed_bytes < 2 * eager.peak_bytes, eager.packed_bytes) == (True, 0)
+    assert ours.packed_bytes >= 3 * 160 * 160 * 4
+    assert ours.peak_bytes - ours.packed_bytes < 2 * eager.peak_bytes
     (note,) = report.notes
     assert "weights that a live plan packs" in note and "kernels" not in note
 

@@ -15,7 +15,7 @@ from burnish.pipeline.example import Example
 from burnish.runtime import hoist, occupancy
 from burnish.runtime.recipe import Recipe
 
-_SLACK_BYTES = 64 << 10  # not worth any speed, or a note
+_NEGLIGIBLE_BYTES = 256 << 10  # a peak that is not worth any speed, or a note
 
 
 def peak_of(example: Example, call: Callable[..., Any]) -> int | None:
@@ -32,7 +32,7 @@ def limit(example: Example) -> int | None:
 
 
 def tolerated(eagers: int) -> int:
-    return eagers + max(_SLACK_BYTES, eagers // 100)
+    return max(eagers + eagers // 100, _NEGLIGIBLE_BYTES)
 
 
 def packed_bytes(recipe: Recipe) -> int:
