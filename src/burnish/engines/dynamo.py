@@ -11,8 +11,8 @@ from torch import Tensor, nn
 
 from burnish.capture import Interceptor, Piece, Pieces, Scope, State, autocast, compiled
 from burnish.capture.split import Function
-from burnish.core.device import Device
 from burnish.core.plan import Spec
+from burnish.core.sizes import Sizes
 from burnish.engines.runner import Runner, divide
 from burnish.runtime.guards import GRADIENTS
 from burnish.runtime.optimized import Engine, Miss
@@ -65,11 +65,8 @@ class DynamoEngine(UnderDynamo):
     def _planned(self, piece: Piece) -> Function:
         if piece.plan is None or (graph := self._recipe.graphs.get(piece.plan.key)) is None:
             return self._missing(piece, UNSEEN)
-        run = self._frozen(graph) if self._recipe.frozen else _live(graph, self._recipe.device)
-        if (overlaps := overlap_test(graph.plan)) is None:
-            return run
-        fall_back = self._missing(piece, OVERLAP)
-        return lambda *inputs: fall_back(*inputs) if overlaps(inputs) else run(*inputs)
+        run, fall_back = self._run_of(graph), self._missing(piece, OVERLAP)
+        return lambda *inputs: fall_back(*inputs) if (results := run(inputs)) is None else results
 
     def _missing(self, piece: Piece, reason: str) -> Function:
         def run(*inputs: Any) -> Sequence[Any]:
@@ -78,25 +75,27 @@ class DynamoEngine(UnderDynamo):
 
         return run
 
-    def _frozen(self, graph: Graph) -> Function:
-        """Equal layers share a graph, so it is prepared once for each set of weights that it meets."""
+    def _run_of(self, graph: Graph) -> Callable[..., Sequence[Any] | None]:
+        """A function of its tensors, and of the sizes if those vary. It gives None for tensors that overlap."""
+        overlaps = overlap_test(graph.plan)
+        live = None if self._recipe.frozen else Runner(graph, self._recipe.device, None, proven=True)
 
-        def run(*inputs: Tensor) -> Sequence[Any]:
-            weights, others = divide(graph, inputs)
-            return self._prepared(graph, weights)(others)
+        def run(tensors: Sequence[Tensor], *sizes: Sizes) -> Sequence[Any] | None:
+            if overlaps and overlaps(tensors):
+                return None
+            if live:
+                return live((*tensors, *sizes))
+            weights, others = divide(graph, tensors)
+            return self._prepared(graph, weights)((*others, *sizes))
 
         return run
 
     def _prepared(self, graph: Graph, weights: list[Tensor]) -> Runner:
+        """Equal layers share a graph, so it is prepared once for each set of weights that it meets."""
         key = (id(graph), *map(id, weights))
         if key not in self._runners:  # the weights must live for their ids to hold
             self._runners[key] = Runner(graph, self._recipe.device, weights, self._shelf, proven=True), weights
         return self._runners[key][0]
-
-
-def _live(graph: Graph, device: Device) -> Function:
-    runner = Runner(graph, device, None, proven=True)
-    return lambda *inputs: runner(inputs)
 
 
 class CompileEngine(UnderDynamo):

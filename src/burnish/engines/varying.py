@@ -16,10 +16,9 @@ from burnish.core.plan import Spec
 from burnish.core.sizes import Sizes, Variant, fits, varies
 from burnish.engines.buckets import UNTRACED, nearest, remembering
 from burnish.engines.dynamo import UNSEEN, DynamoEngine
-from burnish.engines.runner import Runner, divide
 from burnish.runtime.guards import size_reader
 from burnish.runtime.optimized import Miss
-from burnish.runtime.overlap import OVERLAP, overlap_test
+from burnish.runtime.overlap import OVERLAP
 from burnish.runtime.recipe import Graph, Recipe
 
 
@@ -79,21 +78,6 @@ class VaryingEngine(DynamoEngine):
                     break
             self._interceptor.missed(reason)
             return piece.eager(*inputs)
-
-        return run
-
-    def _run_of(self, graph: Graph) -> Callable[[list[Tensor], Sizes], Sequence[Any] | None]:
-        """It gives None for inputs that overlap."""
-        overlaps = overlap_test(graph.plan)
-        live = None if self._recipe.frozen else Runner(graph, self._recipe.device, None, proven=True)
-
-        def run(tensors: list[Tensor], sizes: Sizes) -> Sequence[Any] | None:
-            if overlaps and overlaps(tensors):
-                return None
-            if live:
-                return live([*tensors, sizes])
-            weights, others = divide(graph, tensors)
-            return self._prepared(graph, weights)([*others, sizes])
 
         return run
 
