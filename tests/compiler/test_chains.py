@@ -284,3 +284,21 @@ def test_matmuls_stay_apart_if_the_scores_are_needed_or_the_sides_are_wide():
 def test_a_chains_tile_is_tall_only_if_that_leaves_no_multiprocessor_idle(heads, rows):
     _, _, kernel = chain_of(plain, operands(rows=128, keys=128, heads=heads), "interpreter")
     assert kernel.program.schedule.rows == rows
+
+
+HUGE = {
+    "a scale": lambda scores, _: scores * 0.3,
+    "a scale above one": lambda scores, _: scores * 1.3,
+    "a scale for each row": lambda scores, q: scores * q[..., :1].sigmoid(),
+    "a scale and a mask": lambda scores, _: (scores * 0.3).masked_fill(distance(scores) < 0, -math.inf),
+}
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("change", HUGE)
+def test_a_huge_scaled_score_is_its_own_peak(change, target):
+    """A multiply-add that is fused would leave a difference whose `exp` overflows."""
+    query, key, value = operands(rows=20, keys=70, heads=1)
+    tensors = [query.clamp(-3, 3), key * 1e12, value]
+    check(lambda q, k, v: HUGE[change](q @ k.mT, q).softmax(-1) @ v, tensors, target)
+    check(lambda q, k: HUGE[change](k.mT[..., :20, :], q).softmax(-1), tensors[:2], target)

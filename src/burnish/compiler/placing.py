@@ -26,6 +26,7 @@ from burnish.compiler.ir.values import (
     Relative,
     Scan,
     Value,
+    const,
     op,
     position,
     where,
@@ -35,6 +36,7 @@ from burnish.compiler.schedule.tiling import Schedule, Tilings
 from burnish.compiler.tiles import Assign, Dot, Fold, Loop, Program, Running, Span, Statement, Var, When, operands
 
 LARGE_OPERAND = 1 << 21  # elements; it would leave the cache before it is read again
+SMALLEST_SCALE = 2.0**-64  # of scores; two whose difference overflows are then still far apart
 
 
 def to_tiles(nest: Nest, schedule: Schedule, tilings: Tilings) -> Program:
@@ -201,16 +203,16 @@ class _Builder:
 
     def _relative(self, node: Relative, body: list[Statement], known: Known) -> State:
         """`fade` is a quick `exp` of what is not positive."""
-        score = _resolved(node.state[0], known)
+        score, scale = _unscaled(_resolved(node.state[0], known))
         (highest,) = self._folded(Reduce(node.reducer, node.axes, node.state), (score,), body, node.axes)
         base, weights = self._var("base", FLOAT, node.free - node.axes), self._var("weights", FLOAT, node.free)
         if node in self._peaks:
             peak, decay = self._peaks[node]
             shift = OnlineSoftmax.shift(highest := op("max", peak, highest))
-            body.append(Assign((base, decay, peak), (shift, op("fade", peak - shift), highest)))
+            body.append(Assign((base, decay, peak), (shift, op("fade", (peak - shift) * scale), highest)))
         else:
             body.append(Assign((base,), (OnlineSoftmax.shift(highest),)))
-        body.append(Assign((weights,), (op("fade", score - base),)))
+        body.append(Assign((weights,), (op("fade", (score - base) * scale),)))
         return (weights,)
 
     def _followed(self, node: Node) -> Relative | None:
@@ -289,6 +291,17 @@ class _Builder:
 
     def _var(self, label: str, dtype: torch.dtype, axes: frozenset[Axis]) -> Var:
         return Var(f"{label}{next(self._names)}", dtype, axes)
+
+
+def _unscaled(score: Value) -> tuple[Value, float]:
+    """A scale does not change which score is the peak, and costs nothing where `exp` changes its base."""
+    match score:
+        case Op("mul", (x, Const(scale))) if SMALLEST_SCALE <= scale <= 1:
+            return x, scale
+        case Op("where", (choice, a, b)) if (hidden := const(-math.inf, FLOAT)) in (a, b):
+            seen, scale = _unscaled(b if a is hidden else a)
+            return where(choice, *((hidden, seen) if a is hidden else (seen, hidden))), scale
+    return score, 1
 
 
 def _all_resolved(values: State, known: Known) -> State:

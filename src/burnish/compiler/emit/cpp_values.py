@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import torch
 
-from burnish.compiler.emit.writer import Writer, grouped, shortest
+from burnish.compiler.emit.writer import Writer, grouped, shortest, unfused
 from burnish.compiler.ir.index import Atom, Axis, Division, Index, Variable
 from burnish.compiler.ir.node import Node, walk
 from burnish.compiler.ir.values import (
@@ -156,6 +156,8 @@ class Values(Writer):
         return self._operation(node)
 
     def _operation(self, node: Op) -> str:
+        if (apart := unfused(node)) is not node:
+            return self.value(apart)
         args, result = [self.value(x, self._varies(node)) for x in node.args], TYPES[node.dtype]
         match node.name:
             case name if name in INFIX:

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 import torch
 
 from burnish.compiler.axes import step
-from burnish.compiler.emit.writer import Writer, grouped, shortest
+from burnish.compiler.emit.writer import Writer, grouped, shortest, unfused
 from burnish.compiler.ir.index import Atom, Axis, Division, Index, Variable
 from burnish.compiler.ir.nest import Store
 from burnish.compiler.ir.node import Node, find, walk
@@ -124,12 +124,17 @@ class Values(Writer):
         return text
 
     def _operation(self, node: Op) -> str:
+        if (apart := unfused(node)) is not node:
+            return self._value(apart)
         if node.name in ROUNDINGS:
             return self._value(ROUNDINGS[node.name](node.args[0]))
         if node.name in INFIX:
             plain = sum(isinstance(x, Const) for x in node.args) == 1
             a, b = (literal(x) if plain and _is_plain(x) else self._value(x) for x in node.args)  # type: ignore[arg-type]
             return f"{a} {INFIX[node.name]} {b}"
+        match node.name, node.args:
+            case "fade", (Op("mul", (x, Const(scale))),):
+                return f"tl.exp2({self._value(x)} * {shortest(scale * math.log2(math.e))})"
         args = [self._value(x) for x in node.args]
         match node.name:
             case "not":

@@ -11,7 +11,7 @@ import numpy
 
 from burnish.compiler.ir.index import Index, Variable
 from burnish.compiler.ir.node import find
-from burnish.compiler.ir.values import Lookup
+from burnish.compiler.ir.values import Lookup, Op, Value, op
 from burnish.compiler.schedule.tiling import Tiling
 from burnish.compiler.tiles import Program, operands, statements
 
@@ -60,6 +60,17 @@ def trip_limits(tiling: Tiling, limit: Index | None = None) -> list[Index]:
 def first_position(tiling: Tiling) -> Index:
     """Where a program's share of an axis begins."""
     return Index.of(tiling.block or 0) * (tiling.tile * (tiling.trips or 0))
+
+
+def unfused(node: Op) -> Value:
+    """In `exp(a * b - peak)` the product must be rounded as its peak was, or a huge one overflows.
+
+    Both compilers would fuse it with the subtraction. Adding zero gives them something else to fuse it with.
+    """
+    match node:
+        case Op("exp" | "fade" as name, (Op("sub", (Op("mul") as product, peak)),)):
+            return op(name, product + 0.0 - peak)
+    return node
 
 
 def grouped(text: str) -> str:
