@@ -9,6 +9,7 @@ from typing import Any
 
 from burnish.compiler.emit import launch_of
 from burnish.compiler.fuse import fuse
+from burnish.compiler.integers import with_short_integers
 from burnish.compiler.ir.nest import Nest
 from burnish.compiler.ir.values import Buffer
 from burnish.compiler.keyed import Keyed, keyed
@@ -138,7 +139,7 @@ def _emitted(name: str, nest: Nest, device: Device, schedule: Schedule | None) -
     schedule = schedule or model.default(nest)
     if device.kind == "cpu":  # another may have turned a GPU's knobs, and C++ has no place for these two
         schedule = replace(schedule, resident=0, lanewise=False)
-    unrolled = model.unrolled(nest, schedule)
+    unrolled = with_short_integers(model.unrolled(nest, schedule))
     tilings = model.tilings(unrolled, schedule)
     if model.has_meeting(nest, schedule):
         meeting = to_meeting(nest, schedule, tilings, name)

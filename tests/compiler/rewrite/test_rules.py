@@ -78,6 +78,13 @@ CASES = {
         "var_mean * mul max_pool2d_with_indices mul sub *",
     ),
     "least": ("extremes", (32, 300), [], lambda x: torch.sigmoid(1 - x).amax(1), "amin rsub sigmoid"),
+    "masked logarithm": (
+        "extremes",
+        (8, 300, 16),
+        [],
+        lambda x: (x.relu().log1p() * (x[..., :1] > 0)).amax(1),
+        "gt relu mul amax log1p",
+    ),
     "chain": ("chains", (32, 48), [*LINEAR, (24, 64)], lambda x, w, b, v: F.linear(F.linear(x, w, b), v), "addmm"),
     "scores": ("chains", (2, 128, 8), [], lambda x: x @ x.mT @ x, "bmm bmm"),
     "siblings": (
@@ -214,6 +221,11 @@ def test_sixteen_bits_are_rounded_where_the_model_rounds():
     x, w = torch.randn(32, 48).half(), torch.randn(48, 64).half()
     assert not rewritten(Model(lambda x, w: (x @ w * 3).sum(1), w).problem(x)).rules
     assert rewritten(Model(lambda x: x.tanh().amax(1)).problem(x)).rules == ("extremes",)
+
+
+@pytest.mark.parametrize("function", [lambda x: x.log1p().amax(1), lambda x: (x.relu().log1p() * x.abs()).amax(1)])
+def test_no_maximum_passes_a_logarithm_that_may_hide_a_nan_or_meet_a_scale(function):
+    assert not rewritten(Model(function).problem(torch.randn(32, 300))).rules
 
 
 def test_the_moments_of_a_sixteen_bit_group_norm_stay_in_float32():

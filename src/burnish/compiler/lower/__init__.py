@@ -31,11 +31,13 @@ def lower(plan: Plan, lowering: Lowering) -> list[Nest]:
     sizes = [name for call in plan.steps for name in call.reads if not name.isidentifier()]
     values = _inputs(plan, [*plan.inputs, *sizes], lowering.device)
     nesting: Counter[str] = Counter()
+    copies = _copies(plan)
     for call in plan.steps:
         assert isinstance(call, Call)
         for name, tensor in _lower_call(call, plan, values, lowering).items():
             values[name], nesting[name] = tensor, 1 + max((nesting[read] for read in call.reads), default=0)
-            is_large = not call.is_view and (nesting[name] > MOST_NESTED_CALLS or _nodes(tensor) > MOST_NODES)
+            nodes = 0 if call.is_view else _nodes(tensor) * max(copies[name], 1)
+            is_large = nodes > MOST_NODES or (nesting[name] > MOST_NESTED_CALLS and not call.is_view)
             if name in plan.outputs:
                 buffer = buffer_of(plan, name)
                 stored = lowering.store(tensor, buffer)
@@ -100,6 +102,20 @@ def _lower_call(call: Call, plan: Plan, values: dict[str, Any], lowering: Loweri
     require(site.dtype in COMPUTED_AS)
     args, kwargs = map_refs((call.args, call.kwargs), lambda ref: values[ref.name])
     return dict(zip(call.writes, lower_operator(site, call.operator, args, kwargs), strict=False))
+
+
+def _copies(plan: Plan) -> Counter[str]:
+    """How often shifted reads, as a stencil's, would copy each value's expression. Padding doubles it with masks."""
+    copies: Counter[str] = Counter()
+    for call in reversed(plan.steps):
+        assert isinstance(call, Call)
+        if call.op == "aten.constant_pad_nd.default":
+            copies[call.reads[0]] += 2 * copies.pop(call.writes[0], 0)
+        elif call.is_view or call.op == "aten.roll.default":
+            whole, part = (buffer_of(plan, name).elements.typical for name in (call.reads[0], call.writes[0]))
+            is_shift = not call.is_view or whole > part > whole / 2
+            copies[call.reads[0]] += max(copies.pop(call.writes[0], 0), is_shift)
+    return copies
 
 
 def _nodes(tensor: Tensor) -> int:

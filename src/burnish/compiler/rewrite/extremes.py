@@ -10,6 +10,8 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
+import torch
+
 from burnish.compiler.rewrite.graph import Term, Value, is_constant
 from burnish.compiler.rewrite.patterns import GroupNorm, affine_readings
 from burnish.compiler.rewrite.pooling import Pooling
@@ -20,6 +22,7 @@ _FARTHEST = 12  # calls
 _FLOORED = ("relu", "sigmoid", "tanh", "hardtanh", "hardsigmoid", "erf", "exp", "expm1", "softplus", "elu")
 _RISING: dict[str, Callable[[Mapping[str, Any]], bool]] = {
     **dict.fromkeys((*_FLOORED, "clamp", "clamp_min", "clamp_max", "maximum", "minimum"), lambda _: True),
+    "log1p": lambda given: _is_not_negative(given["self"]),
     "leaky_relu": lambda given: given["negative_slope"] > 0,
     "softplus": lambda given: given["beta"] > 0 and given["threshold"] >= 20,  # it steps down at the threshold
     "elu": lambda given: min(given["alpha"], given["scale"], given["input_scale"]) > 0,
@@ -50,6 +53,8 @@ def _moved(pooling: Pooling, x: Value, sign: Term, has_zeros: bool, reach: int) 
         is_whole = inner.shape == x.shape and inner.spec.dtype == x.spec.dtype
         if is_whole and inner is x.arguments["self"] and all(map(pooling.is_even, bounds)):
             yield from (x.again({inner: result}) for result in ways(inner, sign, has_zeros))
+    if (masked := _mask_moved_inside(x)) and not has_zeros:
+        yield from _moved(pooling, masked, sign, has_zeros, reach - 1)
     for affine in affine_readings(x):
         if affine.scale != 0 and all(is_constant(t) and pooling.is_even(t) for t in (affine.scale, affine.shift)):
             turned, zeros = _turned(sign, affine.scale), has_zeros or isinstance(affine.scale, Value)
@@ -61,6 +66,28 @@ def _moved(pooling: Pooling, x: Value, sign: Term, has_zeros: bool, reach: int) 
     if not isinstance(sign, Value) and x.is_view:
         for inner_pooling, source, restored in pooling.beneath(x):
             yield from map(restored, _moved(inner_pooling, source, sign, has_zeros, reach - 1))
+
+
+def _mask_moved_inside(x: Value) -> Value | None:
+    """`f(y) * mask` as `f(y * mask)`, where `f` keeps both zero and infinity, so that the same terms are NaN."""
+    if x.kind != "mul" or len(x.operands) != 2:
+        return None
+    for outer, mask in (x.operands, x.operands[::-1]):
+        is_whole = outer.shape == x.shape and outer.spec.dtype == x.spec.dtype
+        if outer.kind == "log1p" and is_whole and _is_not_negative(outer.operands[0]) and _is_mask(mask):
+            return outer.again({outer.operands[0]: outer.operands[0] * mask})
+    return None
+
+
+def _is_mask(x: Value) -> bool:
+    is_converted = x.kind == "_to_copy" or (x.is_view and x.spec.dtype == x.operands[0].spec.dtype)
+    return x.spec.dtype == torch.bool or (is_converted and _is_mask(x.operands[0]))
+
+
+def _is_not_negative(x: Value) -> bool:
+    if x.kind == "mul" and len(x.operands) == 2:
+        return all(map(_is_not_negative, x.operands))
+    return x.kind in ("relu", "abs", "exp", "sigmoid") or _is_mask(x)
 
 
 def _turned(sign: Term, scale: Term) -> Term:

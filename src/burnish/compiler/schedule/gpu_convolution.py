@@ -14,6 +14,7 @@ from burnish.compiler.ir.index import Axis, Index
 from burnish.compiler.ir.nest import Matmul, Nest, volume
 from burnish.compiler.ir.node import find
 from burnish.compiler.ir.values import Load
+from burnish.compiler.pairs import is_pairwise, with_coordinates_written_out
 from burnish.compiler.schedule.gpu_matmul import GpuMatmuls, is_on_tensor_cores
 from burnish.compiler.schedule.model import scaled
 from burnish.compiler.schedule.tiling import FULL_WIDTH, SMALLEST_DOT, Bands, Schedule, elements, programs, windows
@@ -31,6 +32,8 @@ class GpuConvolutions(GpuMatmuls):
     def arranged(self, nest: Nest) -> Nest:
         """Rows of pixels that fill no power of two are laid end to end, so that no tile is left partly empty."""
         nest = normalized(nest)
+        if is_pairwise(nest):
+            nest = normalized(with_coordinates_written_out(nest))
         while nest.matmuls and (change := _end_to_end(nest)):
             nest = nest.substituted(change)
         return nest.substituted({axis: Index.of(Axis((n,), axis.extent)) for n, axis in enumerate(nest.axes)})

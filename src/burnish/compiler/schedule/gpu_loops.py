@@ -11,6 +11,7 @@ from burnish.compiler.ir.index import Variable
 from burnish.compiler.ir.nest import Nest, volume
 from burnish.compiler.ir.node import find
 from burnish.compiler.ir.values import Reduce
+from burnish.compiler.pairs import is_pairwise
 from burnish.compiler.schedule.model import SMALL_KERNEL, Model, scaled
 from burnish.compiler.schedule.tiling import LANES_IN_A_WARP, Bands, Schedule, elements, power_of_two_above, programs
 
@@ -75,6 +76,8 @@ class GpuLoops(Model):
         return Schedule(columns=1024 if nest.accesses[0].buffer.dtype.itemsize >= 4 else 2048)
 
     def _for_reduction(self, nest: Nest, bands: Bands) -> Schedule:
+        if is_pairwise(nest) and not nest.shared:  # each element that is loaded then serves a whole side of the tile
+            return Schedule(columns=16, depth=128, lanewise=True)
         length = math.prod(power_of_two_above(axis.extent.typical) for axis in bands.depth)
         if nest.axes[-1] in bands.columns and nest.axes[-1].extent.typical >= 8:  # contiguous across the reduction
             depth = length if length <= (1024 if nest.shared else 64) else 512 if nest.shared else 32
