@@ -3,6 +3,8 @@
 import itertools
 import math
 import re
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import pytest
@@ -161,6 +163,19 @@ def test_a_size_is_not_taken_for_a_fixed_one_that_it_equals_by_accident(traced):
     fast = traced(torch.sin, torch.randn(3, 3, 2, 4), dynamic="batch=2..4", frozen=False)
     for batch in 2, 3, 4:
         same(fast, torch.sin, torch.randn(batch, 3, 2, 4))
+
+
+def test_threads_that_meet_a_variant_together_do_not_use_up_the_tracing(traced):
+    def call(x):
+        together.wait()
+        with torch.inference_mode():
+            return fast(x)
+
+    fast = traced(branching, torch.randn(2, 4), dynamic="batch=1..4, length=3..14", frozen=False)
+    together = threading.Barrier(8)
+    with ThreadPoolExecutor(8) as threads:
+        for x in map(torch.randn, itertools.product((1, 2), (4, 12))):
+            assert_close(list(threads.map(call, [x] * 8)), [branching(x)] * 8)
 
 
 def test_a_live_model_follows_its_weights_and_misses_when_it_changes(traced):

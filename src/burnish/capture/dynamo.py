@@ -41,6 +41,10 @@ ALL_SIZES_VARY = {"assume_static_by_default": False, "specialize_int": False}
 MARKED_SIZES_VARY = {"automatic_dynamic_shapes": True, "specialize_int": False}  # as in `torch.compile`
 
 
+class _Overtaken(Exception):
+    """While this call waited to trace, another thread did, and most likely the same."""
+
+
 class Interceptor:
     """When a guard of Dynamo's fails it traces again, since the graph often turns out to be one that is known."""
 
@@ -58,6 +62,7 @@ class Interceptor:
         self._compiled: list[Callable[..., Any]] = []
         self._traces: Counter[CodeType] = Counter()
         self._allowance = TRACING_CALLS
+        self._traced = 0  # frames, by all threads
         self._call = threading.local()
         # Dynamo keeps backends and their results for good, so they must not keep the model and its packed weights.
         myself = weakref.proxy(self)
@@ -72,14 +77,14 @@ class Interceptor:
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any], miss: Miss) -> Any:
         """`miss` is told once if any part of the call runs as it would without Burnish."""
         call = self._call
-        call.miss, call.has_traced = miss, False
-        if not self._marks:
-            return self._entry(*args, **kwargs)
-        call.arguments = args, kwargs
-        try:
-            return self._entry(*args, **kwargs)
-        finally:
-            del call.arguments
+        while True:
+            call.miss, call.has_traced, call.traced_before, call.arguments = miss, False, self._traced, (args, kwargs)
+            try:
+                return self._entry(*args, **kwargs)
+            except _Overtaken:
+                continue
+            finally:
+                call.arguments = None
 
     def renew(self) -> None:
         """What has been traced so far no longer counts against the bounds."""
@@ -104,6 +109,10 @@ class Interceptor:
         """Stands before Dynamo's conversion of each frame for which it has no compiled code."""
         if not internals.has_tensor_in_frame(frame):
             return convert()
+        if self._call.traced_before != self._traced:
+            if frame.f_code is self._entry_code:  # nothing has run yet
+                raise _Overtaken
+            self._call.has_traced = True  # threads that start together count as one call
         if self._traces[frame.f_code] == _TRACES_OF_A_FUNCTION or not (self._allowance or self._call.has_traced):
             self.missed("the model's Python state keeps changing, and it is no longer traced again")
             return internals.run_as_it_is()
@@ -118,6 +127,8 @@ class Interceptor:
                 # Dynamo cannot inline code of a module that is absent from `sys.modules`, but it can start there.
                 return internals.start_further_in()
             failure = f"tracing failed with {first_line(getattr(error, 'inner_exception', error))}"
+        finally:
+            self._traced += 1
         self.missed(failure)
         return internals.run_as_it_is()
 
