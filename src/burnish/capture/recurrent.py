@@ -49,7 +49,7 @@ _STAND_INS = {getattr(torch, layer): _stand_in(layer) for layer in _LAYERS}
 REAL_NAMES = {f"burnish_whole.{layer}.default": f"aten.{layer}.input" for layer in _LAYERS}
 
 
-def kept_whole(function: Any, args: Sequence[Any]) -> Any:
+def kept_whole(function: Any) -> Any:
     """What to trace in place of a torch function."""
     return partial(_whole, function) if function in _STAND_INS else function
 

@@ -113,7 +113,7 @@ class _Watcher(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with _traceable(getattr(func, "__name__", "")):
-            result = kept_whole(spelled_out(func), args)(*args, **(kwargs or {}))
+            result = kept_whole(spelled_out(func))(*args, **(kwargs or {}))
         for node in takewhile(lambda node: "origin" not in node.meta, reversed(self.graph.nodes)):
             node.meta["origin"] = self.origin()
         return result

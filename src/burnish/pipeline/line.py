@@ -19,7 +19,7 @@ from burnish.core.precision import Precision
 from burnish.core.report import Listener, Progress, Report
 from burnish.engines import ExportEngine, dynamo_engine, hand_over
 from burnish.judge import Judge, released
-from burnish.pipeline import measure
+from burnish.pipeline import measure, peaks
 from burnish.pipeline.blaming import mended
 from burnish.pipeline.capturing import Captured, capture
 from burnish.pipeline.consulting import Consultation
@@ -66,7 +66,7 @@ def run(
         captured = capture_ranges(example, frozen, ranges) if ranges else capture(example, frozen)
         agents.prepare(captured.sites.values())
         start = time.perf_counter()
-        unaided = tune(captured.sites.values(), device, options, judge, store, tell)
+        unaided = tune(captured.sites.values(), device, options, judge, store, tell, peaks.limit(example))
         aided = agents.improve(unaided, judge) if judge and not no_toolchain else None
         search_seconds = time.perf_counter() - start
         unrewritten = without_rewrites(unaided, device, options, judge, store, tell) if options.ablates else None
