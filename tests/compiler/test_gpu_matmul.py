@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from compiling import TARGETS, assert_like_eager, check, compiled, left_to_pytorch, placed, problems, run, traced
 
+from burnish import runtime
 from burnish.compiler.compile import Settings, compile_problem
 from burnish.compiler.recipes import recipes_for
 from burnish.compiler.schedule import model_of
@@ -235,3 +236,9 @@ def test_a_norm_joins_its_matmul_only_if_tiles_enough_remain(rows, width, kernel
 def test_a_result_with_its_batch_innermost_is_transposed_by_a_kernel_of_its_own():
     steps = launches(lambda a, b: (a @ b).permute(1, 2, 0).contiguous(), (64, 4096, 64), (64, 64, 64))
     assert [step.kernel.name for step in steps] == ["matmul_kernel", "elementwise_kernel"]
+
+
+def test_two_programs_of_a_shallow_matmul_share_a_multiprocessor():
+    tensors = [x.bfloat16() for x in large((50176, 256), (512, 256))]
+    (used,) = runtime.resources(compiled(F.linear, tensors, "interpreter"), H100).values()
+    assert 2 * used.shared_bytes <= H100.local_bytes

@@ -18,6 +18,7 @@ from burnish.compiler.schedule.tiling import LANES_IN_A_WARP, SMALLEST_DOT, Band
 MOST_SUMS = 128  # in one thread's registers
 LINE_OVERHEAD = 64  # loading a line of a tile takes as long as this many of its sums
 DEEP = 4096  # from this depth on, a program's start and its epilogue take little of its time
+FEW_TERMS = 512  # up to here the epilogue counts, and the widest tile leaves no room for a program to overlap it
 SHORTEST_SHARE = 1024  # of a depth that is split
 MANY_TURNS = 16  # of a resident program, for its one start to be worth a fixed order of tiles
 ENOUGH_STAGED = 1 << 17  # bytes on their way to one multiprocessor, to cover the wait for memory
@@ -122,8 +123,9 @@ class GpuMatmuls(Model):
         sides = (256, 128, 64, 32, 16) if on_tensor_cores else (64, 32, 16)
         split = int(bool(nest.splittable - matmul.reduce.axes))
         depth = 64 if on_tensor_cores and operand_bytes(matmul) <= 4 else 32
+        is_shallow = len(matmul.products) == 1 and volume(matmul.reduce.axes).typical <= FEW_TERMS
         for rows in sides[-4:]:
-            for columns in sides:
+            for columns in sides[-4:] if is_shallow else sides:
                 option = Schedule(rows, columns, depth, split, group=8, stages=4)
                 tilings = self.tilings(nest, option)
                 area = elements(tilings, bands.rows + bands.columns)
