@@ -4,6 +4,8 @@ import pytest
 import torch
 from torch import nn
 
+from burnish import pipeline, runtime
+
 
 @pytest.mark.filterwarnings("ignore:LSTM with projections")
 @pytest.mark.parametrize(("layer", "options"), [(nn.GRU, {}), (nn.RNN, {}), (nn.LSTM, {"proj_size": 5})])
@@ -13,6 +15,16 @@ def test_under_autocast(unsearched, device, layer, options):
         fast = unsearched(model, x, frozen=True)
         torch.testing.assert_close(fast(x), model(x), atol=0.02, rtol=0)
     assert any(op.startswith(layer.__name__.lower()) for region in fast.report.regions for op in region.ops)
+
+
+def test_a_live_layer_serves_any_length(device, monkeypatch):
+    monkeypatch.setattr(runtime, "missing_toolchain", lambda device: "There is no compiler.")
+    model = nn.GRU(3, 4).to(device).eval()
+    options = pipeline.Options(0, False, "raise", force=True, dynamic="length=2..9")
+    fast = pipeline.run(model, (torch.randn(5, 2, 3, device=device),), None, options)
+    assert fast.report.winner == "burnish"
+    x = torch.randn(7, 2, 3, device=device)
+    torch.testing.assert_close(fast(x), model(x), check_stride=True)
 
 
 def test_with_keywords(unsearched):

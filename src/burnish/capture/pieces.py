@@ -16,6 +16,7 @@ from burnish.capture import internals
 from burnish.capture.convert import Inexpressible, because
 from burnish.capture.dynamo import ALL_SIZES_VARY, Interceptor, Scope
 from burnish.capture.origins import line_of
+from burnish.capture.recurrent import whole_under_dynamo
 from burnish.capture.split import Function, split
 from burnish.capture.state import State
 from burnish.capture.tracer import trace
@@ -110,7 +111,7 @@ class Pieces:
         @contextmanager
         def converting() -> Iterator[None]:
             # Dynamo fails if what it has read through a weak reference is gone when it writes the guard.
-            with tracing(), internals.every_size_apart(), not_collecting():
+            with tracing(), internals.every_size_apart(), not_collecting(), whole_under_dynamo():
                 yield
 
         self.breaks: list[str] = []  # where and why the model's graph breaks

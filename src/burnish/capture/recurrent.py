@@ -6,10 +6,12 @@ Each layer is traced as a stand-in with the same schema and no body, and gets it
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor
@@ -52,6 +54,19 @@ REAL_NAMES = {f"burnish_whole.{layer}.default": f"aten.{layer}.input" for layer 
 def kept_whole(function: Any) -> Any:
     """What to trace in place of a torch function."""
     return partial(_whole, function) if function in _STAND_INS else function
+
+
+@contextmanager
+def whole_under_dynamo() -> Iterator[None]:
+    """To learn a layer's shapes Dynamo would run each step on fake tensors, which is slow and fixes the length."""
+    keys = (torch._C.DispatchKey.Autograd, torch._C.DispatchKey.CompositeImplicitAutograd)
+    with ExitStack() as patches:
+        for layer in _LAYERS:
+            operator, whole = getattr(torch.ops.aten, layer).input, partial(_whole, getattr(torch, layer))
+            patches.callback(operator._dispatch_cache.clear)
+            patches.enter_context(patch.dict(operator.py_kernels, dict.fromkeys(keys, whole)))
+            operator._dispatch_cache.clear()
+        yield
 
 
 def _whole(function: Any, *args: Any, **kwargs: Any) -> Any:
