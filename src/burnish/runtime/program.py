@@ -103,8 +103,9 @@ class Program:
         last = {name: index for index, batch in enumerate(batches) for step in batch for name in step.reads}
         ends: dict[int, list[str]] = defaultdict(list)  # the values that no later batch needs
         written = {name: index for index, batch in enumerate(batches) for step in batch for name in step.writes}
+        outputs = set(self._plan.outputs)  # `prepare` has one for each weight
         for name, index in (written | last).items():
-            ends[max(index, written.get(name, 0))] += [name] * (name not in self._plan.outputs)
+            ends[max(index, written.get(name, 0))] += [name] * (name not in outputs)
         for index, batch in enumerate(batches):
             if isinstance(step := batch[0], Call):
                 self._call(step)

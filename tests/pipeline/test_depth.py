@@ -1,7 +1,10 @@
-from handmade import call, spec
+"""Planning does not walk a whole model for each of its parts."""
+
+from handmade import CPU, call, spec
 
 from burnish.core.plan import Plan
 from burnish.pipeline.parts import as_region
+from burnish.runtime.program import Program
 
 
 class Counted(tuple):
@@ -11,6 +14,9 @@ class Counted(tuple):
         self.walks += 1
         return super().__iter__()
 
+    def __contains__(self, name):
+        return name in iter(self)
+
 
 def test_a_part_does_not_walk_all_of_the_models_weights():
     weights = Counted(f"w{layer}" for layer in range(5))
@@ -19,3 +25,13 @@ def test_a_part_does_not_walk_all_of_the_models_weights():
     plan = Plan(("x0", *weights[:]), tuple(steps), ("x5",), specs, weights)
     assert [as_region(plan, [step]).reference.weights for step in steps] == [("w1",)] * 5
     assert weights.walks == 1
+
+
+def test_a_step_does_not_walk_all_of_the_outputs():
+    def walks(count):
+        outputs = Counted(f"y{number}" for number in range(count))
+        steps = tuple(call("neg.default", "x", to=name) for name in outputs)
+        Program(Plan(("x",), steps, outputs, dict.fromkeys(("x", *outputs), spec(2))), CPU)
+        return outputs.walks
+
+    assert walks(20) == walks(2)
