@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 from burnish.core.plan import Spec, Symbol
+from burnish.core.sizes import spec_at
 from burnish.runtime import Executable
 from burnish.runtime.arena import Arena
 from burnish.runtime.memory import conform, span
@@ -82,8 +83,10 @@ def test_at_any_sizes_buffers_that_are_alive_together_lie_apart_and_equal_layers
     plan, found = arena(4)
     assert found.stack.height == arena(40)[1].stack.height
     for n, m in (1, 1), (999, 1), (1, 9999), (20, 100):
-        size, starts, specs = found.stack.at((n, m))
+        size, starts, _ = found.stack.at((n, m))
         for step in plan.steps:
             names = {*step.reads, *step.writes} & found.offsets.keys()
-            places = sorted((starts[found.stack.levels[name]], span(specs[plan.specs[name]])) for name in names)
+            places = sorted(
+                (starts[found.stack.levels[name]], span(spec_at(plan.specs[name], {"n": n, "m": m}))) for name in names
+            )
             assert all(start + taken <= after for (start, taken), (after, _) in pairwise([*places, (size, 0)]))

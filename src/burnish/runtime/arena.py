@@ -2,24 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
-from functools import lru_cache, partial
 from typing import Any
 from weakref import WeakSet
 
 import torch
 
-from burnish.core.plan import Call, Launch, Plan, Spec
+from burnish.core import source
+from burnish.core.plan import Call, Launch, Plan, Size, Spec
 from burnish.core.sizes import spec_at, typical
 from burnish.runtime import internals
 from burnish.runtime.memory import span
 from burnish.runtime.operators import aliased, borrows, sources
 
 _BUFFER_ALIGNMENT = 256
-_REMEMBERED_SIZES = 256
 
 _Tops = Collection[tuple[int, Spec]]  # of buffers: the level at which each starts, and its spec
+# From the symbols' values to the size of the block, where each level starts, and the shape and strides of what is lent.
+_Stacking = Callable[[Sequence[int]], tuple[int, Sequence[int], Sequence[tuple[Any, Any]]]]
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,7 @@ class Arena:
         called = {name for step in plan.steps if isinstance(step, Call) for name in step.reads}
         self.lent = {name: plan.specs[name] for name in self.offsets if name in called}
         self.idle: list[tuple[Any, ...]] = []
-        self.stack = _Stack(plan, buffers, rivals, self.offsets) if plan.symbols else None
+        self.stack = _Stack(plan, buffers, rivals, self.offsets, self.lent) if plan.symbols else None
         self._allocate = internals.allocator(torch.device(self.device).type)
         _arenas.add(self)
 
@@ -65,7 +66,10 @@ class Arena:
         except IndexError:
             with torch.inference_mode(False):
                 block = self._allocate((self.size,), (1,), torch.uint8)
-                views = [_view(block, self.offsets[name], spec) for name, spec in self.lent.items()]
+                views = [
+                    _view(block, self.offsets[name], spec.dtype, spec.shape, spec.strides)
+                    for name, spec in self.lent.items()
+                ]
             return block, block.data_ptr(), *views
 
     def acquire_for(self, *sizes: int) -> tuple[Any, ...]:
@@ -77,13 +81,16 @@ class Arena:
             frame = None, None
         if frame[1] == sizes:
             return frame
-        size, starts, specs = self.stack.at(sizes)
+        size, starts, layouts = self.stack.at(sizes)
         with torch.inference_mode(False):
             if frame[0] is None or len(frame[0]) < size:
                 del frame  # first, for its memory
                 frame = (self._allocate((size,), (1,), torch.uint8),)
             block = frame[0]
-            views = [_view(block, starts[self.stack.levels[name]], specs[spec]) for name, spec in self.lent.items()]
+            views = [
+                _view(block, starts[self.stack.levels[name]], spec.dtype, *layout)
+                for (name, spec), layout in zip(self.lent.items(), layouts, strict=True)
+            ]
         address = block.data_ptr()
         return block, sizes, *[address + start for start in starts], *views
 
@@ -101,7 +108,12 @@ class _Stack:
     """Buffers that rest on the same ones share a level, so a model's equal layers need few."""
 
     def __init__(
-        self, plan: Plan, buffers: list[_Buffer], rivals: Mapping[str, list[_Buffer]], offsets: Mapping[str, int]
+        self,
+        plan: Plan,
+        buffers: list[_Buffer],
+        rivals: Mapping[str, list[_Buffer]],
+        offsets: Mapping[str, int],
+        lent: Collection[str],
     ) -> None:
         self.levels: dict[str, int] = {}
         floors: dict[frozenset[tuple[int, Spec]], int] = {}
@@ -111,29 +123,41 @@ class _Stack:
             self.levels[buffer.name] = floors.setdefault(floor, len(floors))
         self.height = len(floors)
         tops = {(self.levels[buffer.name], buffer.spec) for buffer in buffers}
-        names = [symbol.name for symbol in plan.symbols]
-        self.at = lru_cache(_REMEMBERED_SIZES)(partial(_stacked, names, list(floors), tops))
+        symbols = {symbol.name: f"s{number}" for number, symbol in enumerate(plan.symbols)}
+        self.at = _stacking(symbols, [*floors, tops], [plan.specs[name] for name in lent])
 
 
-def _stacked(
-    symbols: Sequence[str], floors: Sequence[_Tops], tops: _Tops, values: Sequence[int]
-) -> tuple[int, list[int], dict[Spec, Spec]]:
-    """The size of the block, where each level starts, and what each spec comes to."""
-    sizes = dict(zip(symbols, values, strict=True))
-    specs = {spec: spec_at(spec, sizes) for spec in {spec for _, spec in tops}}
-    rooms = {spec: _room(pinned) for spec, pinned in specs.items()}
-    starts: list[int] = []
-    for floor in (*floors, tops):
-        starts.append(max((starts[level] + rooms[spec] for level, spec in floor), default=0))
-    return starts.pop(), starts, specs
+def _stacking(symbols: Mapping[str, str], floors: Sequence[_Tops], lent: Sequence[Spec]) -> _Stacking:
+    """Straight-line arithmetic, since in real traffic most calls bring new sizes. The last floor is the block's end."""
+
+    def spelled(sizes: Sequence[Size]) -> list[str]:
+        return [f"({source.size(size, symbols)})" for size in sizes]
+
+    def room(spec: Spec) -> str:
+        shape, strides = spelled(spec.shape), spelled(spec.strides)
+        extent = " + ".join(["1", *(f"({size} - 1) * {stride}" for size, stride in zip(shape, strides, strict=True))])
+        rounded = f"(({extent}) * {spec.dtype.itemsize} + {_BUFFER_ALIGNMENT - 1}) & -{_BUFFER_ALIGNMENT}"
+        return f"{rounded} if {' and '.join(shape) or True} else 0"
+
+    rooms = {spec: f"room{number}" for number, spec in enumerate({spec for _, spec in floors[-1]})}
+    *levels, end = names = [f"level{level}" for level in range(len(floors))]
+    lines = [f"{', '.join(symbols.values())}, = sizes", *(f"{name} = {room(spec)}" for spec, name in rooms.items())]
+    for name, floor in zip(names, floors, strict=True):
+        ends = [f"{names[level]} + {rooms[spec]}" for level, spec in floor] or ["0"]
+        lines.append(f"{name} = max({source.group(ends)})")
+    layouts = [source.group([source.group(spelled(sizes)) for sizes in (spec.shape, spec.strides)]) for spec in lent]
+    lines.append(f"return {end}, {source.group(levels)}, {source.group(layouts)}")
+    scope: dict[str, Any] = dict(source.FUNCTIONS)
+    exec(compile("\n    ".join(["def at(sizes):", *lines]), "<burnish arena>", "exec", dont_inherit=True), scope)
+    return scope.pop("at")
 
 
 def _room(spec: Spec) -> int:
     return (size := span(spec)) + -size % _BUFFER_ALIGNMENT
 
 
-def _view(block: torch.Tensor, offset: int, spec: Any) -> torch.Tensor:
-    return block.view(spec.dtype).as_strided(spec.shape, spec.strides, offset // spec.dtype.itemsize)
+def _view(block: torch.Tensor, offset: int, dtype: torch.dtype, shape: Any, strides: Any) -> torch.Tensor:
+    return block.view(dtype).as_strided(shape, strides, offset // dtype.itemsize)
 
 
 def _buffers(plan: Plan, device: str, lend: bool) -> list[_Buffer]:
