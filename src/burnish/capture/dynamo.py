@@ -34,7 +34,10 @@ _SETTINGS = {
     "capture_dynamic_output_shape_ops": False,
     "suppress_errors": False,
     "skip_nnmodule_hook_guards": False,
+    "skip_tensor_guards_with_matching_dict_tags": False,  # else torch 2.11 misses a cast or a move of the weights
 }
+# As `torch.compile` has them. They are quicker, and miss some changes to a model.
+USUAL_GUARDS = {"skip_nnmodule_hook_guards": True, "skip_tensor_guards_with_matching_dict_tags": True}
 
 # What differs from those where sizes vary. Burnish's plans say for themselves which do, so Dynamo may fix none.
 ALL_SIZES_VARY = {"assume_static_by_default": False, "specialize_int": False}

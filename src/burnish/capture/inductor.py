@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, fx
 
 from burnish.capture import internals
-from burnish.capture.dynamo import MARKED_SIZES_VARY, Interceptor, Scope
+from burnish.capture.dynamo import MARKED_SIZES_VARY, USUAL_GUARDS, Interceptor, Scope
 from burnish.core.plan import Size, Spec
 from burnish.core.sizes import evaluate
 
@@ -47,7 +47,7 @@ def compiled(
 
     marks = [(at, dim) for at, spec in enumerate(specs) for dim, size in enumerate(spec.shape) if isinstance(size, str)]
     varying = MARKED_SIZES_VARY if marks else {}
-    return Interceptor(model, backend, tracing, marks, skip_nnmodule_hook_guards=bare, **varying)
+    return Interceptor(model, backend, tracing, marks, **(USUAL_GUARDS if bare else {}), **varying)
 
 
 def autocast(model: Callable[..., Any], device_type: str) -> Callable[..., Any]:
