@@ -60,7 +60,7 @@ def test_a_loop_is_offered_whole_and_its_turns_are_not():
 
 
 def test_layers_that_share_a_mask_are_no_loop():
-    assert "scalar_tensor where mm" in offered(surveyed(layers, [(512, 512)] * 7)[2])  # too wide to chain
+    assert "mm scalar_tensor where" in offered(surveyed(layers, [(512, 512)] * 7)[2])  # too wide to chain
 
 
 def test_no_span_draws_or_writes_to_an_input():
