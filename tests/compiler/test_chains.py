@@ -23,6 +23,7 @@ from burnish.compiler.compile import Settings, compile_problem
 from burnish.compiler.schedule import model_of
 from burnish.compiler.tiles import Dot, Loop, statements
 from burnish.core.device import H100
+from burnish.core.plan import Symbol
 
 ROWS, KEYS = 70, 300
 
@@ -241,6 +242,13 @@ def test_a_union_of_masks_is_taken_to_have_holes_and_a_window_is_not(target):
 
     assert is_marked(with_sinks) and not is_marked(windowed)
     check(with_sinks, operands(keys=600), target)
+
+
+@pytest.mark.parametrize("target", TARGETS[1:])
+def test_holes_are_counted_however_many_keys_there_may_be(target):
+    keys = Symbol("keys", 2, 2**30, 600)
+    plan = check(with_sinks, operands(keys=600), target, symbols=[(1, 2, keys), (2, 2, keys)])
+    assert any("count_marked" in kernel.source for kernel in plan.kernels)
 
 
 @pytest.mark.parametrize(("function", "is_spanned"), [(windowed, True), (linear, True), (capped_alibi, False)])

@@ -242,3 +242,12 @@ def test_two_programs_of_a_shallow_matmul_share_a_multiprocessor():
     tensors = [x.bfloat16() for x in large((50176, 256), (512, 256))]
     (used,) = runtime.resources(compiled(F.linear, tensors, "interpreter"), H100).values()
     assert 2 * used.shared_bytes <= H100.local_bytes
+
+
+def test_all_that_an_operand_is_computed_from_fits_shared_memory():
+    def function(x, y, w):
+        return F.linear((x * y).bfloat16(), w.bfloat16())
+
+    plan = compiled(function, large((256, 2048), (256, 2048), (16, 2048)), "interpreter")
+    (used,) = runtime.resources(plan, H100).values()
+    assert used.shared_bytes <= H100.local_bytes

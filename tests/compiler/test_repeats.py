@@ -1,6 +1,7 @@
+import pytest
 import torch
 import torch.nn.functional as F
-from compiling import check, run, traced
+from compiling import check, problems, run, traced
 
 from burnish.core.plan import op_names
 
@@ -53,3 +54,22 @@ def test_a_mask_that_all_layers_share_is_turned_into_a_bias_once():
 
     assert op_names(traced(function, [torch.randn(4)], "cpp")).count("where") == 1
     check(function, [torch.randn(4)], "cpp")
+
+
+TURNS = {
+    "a gate that every turn inverts": lambda x, h, gate: (x, h, gate.sigmoid()),
+    "a transposed state": lambda x, h, gate: (x, h.T.contiguous().T, gate),
+    "transposed inputs": lambda x, h, gate: (x.mT.contiguous().mT, h, gate),
+}
+
+
+@pytest.mark.parametrize("before", TURNS)
+def test_the_turns_of_a_loop_stay_alike_so_that_it_is_rolled(before):
+    def function(x, h, gate, weight):
+        x, h, gate = TURNS[before](x, h, gate)
+        for step in x:
+            h = (1 - gate) * h + gate * (step + h @ weight).tanh()
+        return h
+
+    tensors = [torch.randn(8, 2, 6), torch.randn(2, 6), torch.rand(6), torch.randn(6, 6)]
+    assert len(problems(traced(function, tensors, "cpp"), "cpp")[1]) <= 3

@@ -26,8 +26,12 @@ Order = tuple[int, ...]  # of dimensions in memory, the outermost first
 CHANNELS_LAST = (0, 2, 3, 1)
 
 
-def with_layouts(plan: Plan) -> Plan:
-    return _ChannelsLast(_Rows(plan).carried()).carried()
+def with_channels_last(plan: Plan) -> Plan:
+    return _ChannelsLast(plan).carried()
+
+
+def with_streams_in_rows(plan: Plan) -> Plan:
+    return _Rows(plan).carried()
 
 
 class _Twins:

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 
 import torch
 
-from burnish.compiler.emit.writer import Writer, grouped, shortest, unfused
+from burnish.compiler.emit.rounding import unfused
+from burnish.compiler.emit.writer import Writer, grouped, shortest
 from burnish.compiler.ir.index import Atom, Axis, Division, Index, Variable
 from burnish.compiler.ir.node import Node, walk
 from burnish.compiler.ir.values import (
@@ -156,12 +157,14 @@ class Values(Writer):
         return self._operation(node)
 
     def _operation(self, node: Op) -> str:
-        if (apart := unfused(node)) is not node:
+        if (apart := unfused(node, self.shared)) is not node:
             return self.value(apart)
         args, result = [self.value(x, self._varies(node)) for x in node.args], TYPES[node.dtype]
         match node.name:
             case name if name in INFIX:
                 return f" {INFIX[name]} ".join(args)
+            case "rounded_mul":
+                return f"target::rounded({args[0]} * {args[1]})"
             case "cast":
                 return f"{'from_bool' if node.args[0].dtype == BOOL else 'to'}<{result}>({args[0]})"
             case "bitcast":

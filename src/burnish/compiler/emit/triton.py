@@ -14,7 +14,6 @@ from burnish.compiler.ir.nest import Store
 from burnish.compiler.ir.node import Node, find, walk
 from burnish.compiler.ir.reducers import identity
 from burnish.compiler.ir.values import Const, Load, Lookup
-from burnish.compiler.schedule.tiling import power_of_two_above
 from burnish.compiler.tiles import (
     Assign,
     Dot,
@@ -34,11 +33,11 @@ HEADER = "import triton\nimport triton.language as tl\nfrom triton.language.extr
 MOST_EARLY_LOADS = 5  # of an epilogue; more would take the registers of the main loop
 MARKS = """
 @triton.jit
-def count_marked(marks, stretch: tl.constexpr, tile: tl.constexpr, trips, after, stop):
-    low = tl.minimum(trips * tile // stretch, 63)
-    high = tl.minimum((trips * tile + tile - 1) // stretch, 63)
-    is_marked = (marks >> low) << (63 - high + low) != 0
-    return tl.sum((is_marked & (trips > after) & (trips < stop)).to(tl.int32))
+def count_marked(marks, bits: tl.constexpr, tiles: tl.constexpr, first, stop):
+    part = tl.arange(0, 64)  # of the keys: a tile of several bits, or a bit's several tiles
+    is_marked = (marks >> tl.minimum(part * bits, 63)) << (64 - bits) != 0
+    inside = tl.minimum(part * tiles + tiles, stop) - tl.maximum(part * tiles, first)
+    return tl.sum(tl.where(is_marked, tl.maximum(inside, 0), 0))
 
 
 @triton.jit
@@ -166,13 +165,12 @@ class Triton(Scans, Dots):
     def _loop_over_marks(self, loop: Loop, span: Span) -> None:
         """It jumps from one marked tile to the next. With a branch in its body, Triton would fetch nothing ahead."""
         tiling, trip, marks = self.tilings[loop.axis], f"{loop.axis}_trip", f"{loop.axis}_marks"
-        sizes = f"{span.stretch}, {tiling.tile}"
+        bits, tiles = min(max(tiling.tile // span.stretch, 1), 64), max(span.stretch // tiling.tile, 1)
         self._functions += [MARKS] * (MARKS not in self._functions)
         self.line(f"{marks}, {trip} = tl.max({span.marks}), tl.max({span.first}) - 1")
-        trips = f"tl.arange(0, {power_of_two_above(tiling.tiles.high)})"
-        count = f"count_marked({marks}, {sizes}, {trips}, {trip}, tl.max({span.stop}))"
+        count = f"count_marked({marks}, {bits}, {tiles}, {trip} + 1, tl.max({span.stop}))"
         with self.block(f"for _ in tl.range({count}):"):
-            self.line(f"{trip} = next_marked({marks}, {sizes}, {trip} + 1)")
+            self.line(f"{trip} = next_marked({marks}, {span.stretch}, {tiling.tile}, {trip} + 1)")
             self._enter(loop, trip, count)
             self._body(loop.body)
 

@@ -10,7 +10,8 @@ from contextlib import contextmanager
 import torch
 
 from burnish.compiler.axes import step
-from burnish.compiler.emit.writer import Writer, grouped, shortest, unfused
+from burnish.compiler.emit.rounding import unfused
+from burnish.compiler.emit.writer import Writer, grouped, shortest
 from burnish.compiler.ir.index import Atom, Axis, Division, Index, Variable
 from burnish.compiler.ir.nest import Store
 from burnish.compiler.ir.node import Node, find, walk
@@ -124,7 +125,7 @@ class Values(Writer):
         return text
 
     def _operation(self, node: Op) -> str:
-        if (apart := unfused(node)) is not node:
+        if (apart := unfused(node, self.shared)) is not node:
             return self._value(apart)
         if node.name in ROUNDINGS:
             return self._value(ROUNDINGS[node.name](node.args[0]))
@@ -137,6 +138,8 @@ class Values(Writer):
                 return f"tl.exp2({self._value(x)} * {shortest(scale * math.log2(math.e))})"
         args = [self._value(x) for x in node.args]
         match node.name:
+            case "rounded_mul":  # LLVM would drop a plain `+ 0.0` after a square
+                return f"tl.fma({args[0]}, {args[1]}, 0.0)"
             case "not":
                 return f"~{args[0]}"
             case "cast":

@@ -9,9 +9,10 @@ from itertools import count
 
 import numpy
 
+from burnish.compiler.emit.rounding import shared_values
 from burnish.compiler.ir.index import Index, Variable
 from burnish.compiler.ir.node import find
-from burnish.compiler.ir.values import Lookup, Op, Value, op
+from burnish.compiler.ir.values import Lookup
 from burnish.compiler.schedule.tiling import Tiling
 from burnish.compiler.tiles import Program, operands, statements
 
@@ -19,6 +20,7 @@ from burnish.compiler.tiles import Program, operands, statements
 class Writer:
     def __init__(self, program: Program) -> None:
         self.program, self.tilings = program, program.tilings
+        self.shared = shared_values(program)
         self.lines: list[str] = []
         self.names: ChainMap[Hashable, str] = ChainMap()
         self._depth, self._numbers = 1, count()
@@ -60,17 +62,6 @@ def trip_limits(tiling: Tiling, limit: Index | None = None) -> list[Index]:
 def first_position(tiling: Tiling) -> Index:
     """Where a program's share of an axis begins."""
     return Index.of(tiling.block or 0) * (tiling.tile * (tiling.trips or 0))
-
-
-def unfused(node: Op) -> Value:
-    """In `exp(a * b - peak)` the product must be rounded as its peak was, or a huge one overflows.
-
-    Both compilers would fuse it with the subtraction. Adding zero gives them something else to fuse it with.
-    """
-    match node:
-        case Op("exp" | "fade" as name, (Op("sub", (Op("mul") as product, peak)),)):
-            return op(name, product + 0.0 - peak)
-    return node
 
 
 def grouped(text: str) -> str:

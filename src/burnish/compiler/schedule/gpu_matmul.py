@@ -46,6 +46,11 @@ class GpuMatmuls(Model):
         staged = schedule.stages * (rows + columns) * depth * operand_bytes(nest.matmuls[0])
         return staged + 4 * rows * columns * schedule.is_flattened  # the sums pass through on their way out
 
+    def _fetched_bytes(self, nest: Nest, schedule: Schedule) -> int:
+        """All that an operand is computed from waits in shared memory, in the type that it was stored as."""
+        tilings, loads = self.tilings(nest, schedule), find([nest.matmuls[0].reduce], Load)
+        return schedule.stages * sum(elements(tilings, load.free) * load.buffer.dtype.itemsize for load in loads)
+
     def _for_matmul(self, nest: Nest) -> Schedule:
         matmul, schedule = nest.matmuls[0], self._split_in_depth(nest, self._best_matmul(nest, LINE_OVERHEAD))
         tilings, is_deep = self.tilings(nest, schedule), matmul.depth.extent.typical >= DEEP
@@ -84,7 +89,7 @@ class GpuMatmuls(Model):
         deeper = scaled(schedule, depth=2)
         is_even = matmul.depth.extent.exactly_over(deeper.depth) is not None
         has_trips = volume(matmul.reduce.axes).typical >= schedule.stages * deeper.depth
-        has_room = self._shared_bytes(nest, deeper) <= min(ENOUGH_STAGED, room)
+        has_room = max(self._shared_bytes(nest, deeper), self._fetched_bytes(nest, deeper)) <= min(ENOUGH_STAGED, room)
         return self._staged(nest, deeper) if is_even and has_trips and has_room else schedule
 
     def _pays(self, producer: Nest, kernel: Nest) -> bool:

@@ -91,6 +91,18 @@ BURNISH_INLINE floats multiply_add(floats a, floats b, floats c) {
 #endif
 }
 
+// A product that the compiler cannot fuse with the sum that it goes into. It costs no instruction.
+template <class V> BURNISH_INLINE V rounded(V x) {
+#if defined(__AVX__)
+    asm("" : "+v"(x));
+#elif defined(__aarch64__)
+    asm("" : "+w"(x));
+#elif !defined(__x86_64__)
+    asm("" : "+m"(x));
+#endif
+    return x;
+}
+
 // Stops GCC from loading x again for each of its uses, which makes a matrix product wait for the load units.
 BURNISH_INLINE void keep_in_register([[maybe_unused]] floats& x) {
 #if defined(__AVX__)

@@ -1,0 +1,50 @@
+"""A product that a compiler fused with a sum in one place, and not in another, would differ from itself."""
+
+import re
+from pathlib import Path
+
+import pytest
+import torch
+from compiling import TARGETS, compiled, placed, run
+
+from burnish.core.device import H100
+from burnish.core.plan import Launch
+from burnish.runtime import gpu
+
+
+def at_the_peak(x):
+    return x == x.amax(-1, keepdim=True)
+
+
+OF_A_PRODUCT = {
+    "a huge log_softmax": lambda y: (y * 1e12).log_softmax(-1).exp(),
+    "a huge softmax by hand": lambda y: ((y * 1e12 - (y * 1e12).amax(-1, keepdim=True)) / 2).exp(),
+    "above the least": lambda y: (y - y.amin(-1, keepdim=True)).sign(),
+    "the least negated": lambda y: (-y.amin() + y).sign(),
+    "below the greatest so far": lambda y: (y.cummax(-1).values - y).sign(),
+    "each against each": lambda y: (y[0, :, None] - y[0]).sign(),
+    "a peak in two loops": lambda y: at_the_peak(y - 1) * y,
+}
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("case", OF_A_PRODUCT)
+def test_a_product_equals_itself(case, target):
+    def function(x):
+        return OF_A_PRODUCT[case](x * 0.3)
+
+    tensors = placed([torch.randn(40, 70)], target)
+    torch.testing.assert_close(run(compiled(function, tensors, target), tensors, target)[0], function(*tensors))
+
+
+def assembly(function):
+    plan = compiled(function, [torch.randn(1, 32)], "interpreter")
+    (launch,) = (step for step in plan.steps if isinstance(step, Launch))
+    cubin = gpu.build(gpu.job_for(launch, plan, H100), H100)["cubin"]
+    return Path(cubin).with_suffix(".ptx").read_text()
+
+
+def test_a_gpu_rounds_a_square_before_it_takes_the_peak_from_it():
+    fused = re.compile(r"fma\.rn\.f32\s+%\w+, (%\w+), \1, %")
+    assert fused.search(assembly(lambda x: x * x + x.amax()))
+    assert not fused.search(assembly(lambda x: x * x - (x * x).amax()))
