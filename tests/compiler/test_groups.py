@@ -38,6 +38,17 @@ def test_a_small_operand_that_needs_the_large_one_keeps_its_place():
     check(gated, operands(), "cpp")
 
 
+def test_what_each_layer_makes_of_one_large_value_is_not_made_all_at_once():
+    def layers(x, condition, *weights):
+        context = F.layer_norm(x, (24,))
+        for weight in weights:
+            x = x @ weight + context * (condition @ weight)
+        return x
+
+    tensors = [*operands()[:2], *(torch.randn(24, 24) for _ in range(6))]
+    assert {len(each.reference.outputs) for each in problems(traced(layers, tensors, "cpp"), "cpp")[1]} == {1}
+
+
 def test_an_operand_that_pytorch_makes_keeps_its_place():
     def noisy(x, condition, weight, _):
         y = x @ weight

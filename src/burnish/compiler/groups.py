@@ -19,6 +19,7 @@ from burnish.core.problem import Region
 
 # Past this, fusing saves little more, and kernels grow slow to compile.
 MOST_CALLS = 48
+MOST_READERS = 4  # of a value that draws calls forwards; with more, all their results would wait in memory at once
 _SPELLED = 3  # the matmuls that a call with a spelling counts as: more than a chain's, so that it stays alone
 _CUTS = {"slice", "select", "split", "split_with_sizes", "unbind"}
 
@@ -58,7 +59,7 @@ def grown_forwards(
 ) -> tuple[list[Group], dict[str, Call]]:
     """Each call joins a group that it reads from, if it can. That makes epilogues, in a valid order."""
     used = {name for step in plan.steps for name in step.reads} | set(plan.outputs)
-    pinned, divided = _addressed_directly(plan), _divided(plan)
+    pinned, readings = _addressed_directly(plan), _readings(plan)
     line = _Line()
     views: dict[str, Call] = {}
     lowerings: dict[str, Lowering | None] = {}  # a model's layers repeat the same calls
@@ -86,7 +87,9 @@ def grown_forwards(
         new.operands += alone.matmuls if alone and lowered else ()
         sizes = {source_of(name, views): _elements(name, plan) for name in call.reads if lowered and not matmuls}
         # Work on one part of a product is no epilogue of it. It is left to be a prologue of whatever reads it.
-        line.add(new, {name: n for name, n in sizes.items() if not (name in divided and line.is_after_a_product(name))})
+        sizes = {name: n for name, n in sizes.items() if not (_is_divided(readings[name]) and line.has_product(name))}
+        is_popular = any(n == max(sizes.values()) and len(readings[name]) > MOST_READERS for name, n in sizes.items())
+        line.add(new, dict.fromkeys(sizes, 0) if is_popular else sizes)
     return line.groups, views
 
 
@@ -102,7 +105,7 @@ class _Line:
     def groups(self) -> list[Group]:
         return sorted(self._places, key=self._places.__getitem__)
 
-    def is_after_a_product(self, name: str) -> bool:
+    def has_product(self, name: str) -> bool:
         return name in self._writers and bool(self._writers[name].matmuls)
 
     def add(self, new: Group, sizes: Mapping[str, int]) -> None:
@@ -137,22 +140,27 @@ def _elements(name: str, plan: Plan) -> int:
     return buffer_of(plan, name).elements.typical if name in plan.specs else 0
 
 
-def _divided(plan: Plan) -> set[str]:
-    """The values that are read only in parts, and in several, as queries, keys and values are."""
+def _readings(plan: Plan) -> dict[str, list[str | None]]:
+    """For each value, the part of it that each of its readers takes, or None for the whole."""
     views: dict[str, Call] = {}
     parts: dict[str, str] = {}  # for a part and each view of it, that part
-    read: dict[str, set[str | None]] = defaultdict(set)
+    read: dict[str, list[str | None]] = defaultdict(list)
     for call in (step for step in plan.steps if isinstance(step, Call)):
         if not call.is_view:
             for name in call.reads:
-                read[source_of(name, views)].add(parts.get(name))
+                read[source_of(name, views)].append(parts.get(name))
             continue
         whole = call.reads[0]
         for name in call.writes:
             views[name] = call
             if whole in parts or (kind_of(call) in _CUTS and plan.specs.get(name) != plan.specs.get(whole)):
                 parts[name] = parts.get(whole, name)
-    return {name for name, found in read.items() if len(found) > 1 and None not in found}
+    return read
+
+
+def _is_divided(parts: Sequence[str | None]) -> bool:
+    """Whether a value is read only in parts, and in several, as queries, keys and values are."""
+    return None not in parts and any(part != parts[0] for part in parts)
 
 
 def _whole_loop(loop: Sequence[Call], views: dict[str, Call], epoch: int) -> Group:

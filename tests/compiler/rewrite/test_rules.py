@@ -228,6 +228,11 @@ def test_no_maximum_passes_a_logarithm_that_may_hide_a_nan_or_meet_a_scale(funct
     assert not rewritten(Model(function).problem(torch.randn(32, 300))).rules
 
 
+def test_a_mask_does_not_move_inside_the_logarithm_of_integers_and_give_them_its_type():
+    model = Model(lambda x: (x.int().abs().log1p() * (x[:, :1] > 0).half()).amax(1))
+    assert not rewritten(model.problem(torch.randn(32, 300))).rules
+
+
 def test_the_moments_of_a_sixteen_bit_group_norm_stay_in_float32():
     _, shape, weights, function, _ = CASES["pooled norm"]
     model, x = Model(function, *weights).half(), (torch.randn(shape) * 400).half()

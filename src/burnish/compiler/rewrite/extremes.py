@@ -87,7 +87,8 @@ def _is_mask(x: Value) -> bool:
 def _is_not_negative(x: Value) -> bool:
     if x.kind == "mul" and len(x.operands) == 2:
         return all(map(_is_not_negative, x.operands))
-    return x.kind in ("relu", "abs", "exp", "sigmoid") or _is_mask(x)
+    # Integers wrap, and take the type of the mask that they meet.
+    return (x.kind in ("relu", "abs", "exp", "sigmoid") and x.spec.dtype.is_floating_point) or _is_mask(x)
 
 
 def _turned(sign: Term, scale: Term) -> Term:
