@@ -67,7 +67,7 @@ TURNS = {
 def test_the_turns_of_a_loop_stay_alike_so_that_it_is_rolled(before):
     def function(x, h, gate, weight):
         x, h, gate = TURNS[before](x, h, gate)
-        return torch.stack([h := (1 - gate) * h + gate * (step + h @ weight).tanh() for step in x])
+        return torch.stack([h := gate * h + (1 - gate) * (x[t] + h @ weight).tanh() for t in range(8)])
 
     tensors = [torch.randn(8, 2, 6), torch.randn(2, 6), torch.rand(6), torch.randn(6, 6)]
     assert len(problems(traced(function, tensors, "cpp"), "cpp")[1]) == 2
