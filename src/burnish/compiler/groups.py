@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence, Sized
 from dataclasses import dataclass, field, replace
 from itertools import count
 from operator import itemgetter
@@ -88,8 +88,7 @@ def grown_forwards(
         sizes = {source_of(name, views): _elements(name, plan) for name in call.reads if lowered and not matmuls}
         # Work on one part of a product is no epilogue of it. It is left to be a prologue of whatever reads it.
         sizes = {name: n for name, n in sizes.items() if not (_is_divided(readings[name]) and line.has_product(name))}
-        is_popular = any(n == max(sizes.values()) and len(readings[name]) > MOST_READERS for name, n in sizes.items())
-        line.add(new, dict.fromkeys(sizes, 0) if is_popular else sizes)
+        line.add(new, _drawing(sizes, readings))
     return line.groups, views
 
 
@@ -138,6 +137,13 @@ class _Line:
 
 def _elements(name: str, plan: Plan) -> int:
     return buffer_of(plan, name).elements.typical if name in plan.specs else 0
+
+
+def _drawing(sizes: Mapping[str, int], readings: Mapping[str, Sized]) -> Mapping[str, int]:
+    """Where many calls read the largest operand, only another that is as large draws a call forwards."""
+    largest = [name for name, n in sizes.items() if n == max(sizes.values())]
+    seldom_read = {name: sizes[name] for name in largest if len(readings[name]) <= MOST_READERS}
+    return sizes if len(seldom_read) == len(largest) else dict.fromkeys(sizes, 0) | seldom_read
 
 
 def _readings(plan: Plan) -> dict[str, list[str | None]]:
