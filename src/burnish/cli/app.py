@@ -7,7 +7,15 @@ from typing import Annotated, Any
 
 import typer
 
-from burnish.cli import agent_commands, data_commands, flags
+from burnish.cli import (
+    agent_commands,
+    bundle_commands,
+    data_commands,
+    export_commands,
+    flags,
+    report_commands,
+    store_commands,
+)
 from burnish.cli.failures import reported
 from burnish.cli.subject import Subject
 from burnish.core.errors import BurnishError
@@ -22,8 +30,8 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-app.add_typer(agent_commands.app)
-app.add_typer(data_commands.app)
+for group in (report_commands, export_commands, bundle_commands, store_commands, agent_commands, data_commands):
+    app.add_typer(group.app)
 
 Merge = Annotated[list[Path] | None, typer.Option(metavar="FILE", help="Run nothing; join this file. Repeatable.")]
 

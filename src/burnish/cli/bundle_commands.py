@@ -1,0 +1,5 @@
+"""The commands that work on saved bundles."""
+
+import typer
+
+app = typer.Typer()

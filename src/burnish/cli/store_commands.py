@@ -1,0 +1,5 @@
+"""The commands that look after the store."""
+
+import typer
+
+app = typer.Typer()
