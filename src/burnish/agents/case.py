@@ -196,7 +196,7 @@ class Case:
     def _tuned(self, node: Node, rival: Node, seconds: float) -> Node:
         assert node.plan
         record = partial(self._desk.record, problem=self.problem, original=_original_of(node))
-        task = Task(self.problem, self.assignment.inputs, scope=f"candidate {node.number}")
+        task = Task(self.problem, self.assignment.inputs, scope=f"candidate {node.solution.key} {node.number}")
         tuner = Tuner(node.solution, node.plan, record, partial(self._is_hopeless, scope=task.scope), seconds)
         history = History(self.problem, self.store, False, task.scope)  # it need not judge the start again
         history.add_time(history.reference, node.judgement.reference_seconds or 0.0)

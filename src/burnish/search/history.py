@@ -3,15 +3,12 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from functools import cache
-from pathlib import Path
-
-import torch
 
 from burnish.core.plan import Call, Plan, digest
 from burnish.core.problem import Candidate, Problem
 from burnish.core.verdict import Verdict
 from burnish.runtime import hoist, toolchain
+from burnish.search.keys import versions
 from burnish.search.store import Attempt, Store
 
 
@@ -36,7 +33,7 @@ class History:
     def __init__(self, problem: Problem, store: Store, force: bool, scope: str = "") -> None:
         self.problem, self.force, self._store = problem, force, store
         names = problem.reference.inputs + problem.reference.outputs
-        self.key = digest(problem.key, names, toolchain(problem.device), _versions(), scope)
+        self.key = digest(problem.key, names, toolchain(problem.device), versions(), scope)
         store.add_problem(self.key, problem)
         self._attempts = {attempt.candidate.plan.key: attempt for attempt in store.attempts(self.key)}
         self.reference = Candidate(problem.reference, "pytorch")
@@ -123,10 +120,3 @@ class History:
 
 def calls_pytorch(plan: Plan) -> bool:
     return any(isinstance(step, Call) and not step.is_view for step in plan.steps)
-
-
-@cache
-def _versions() -> str:
-    """Burnish is known by its source, not its number: an edit to the judge or the compiler outdates what they said."""
-    sources = sorted(Path(__file__).parents[1].rglob("*.py"))
-    return digest(str(torch.__version__), torch.version.cuda, [source.read_bytes() for source in sources])

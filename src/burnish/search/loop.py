@@ -15,7 +15,6 @@ import torch
 from burnish import runtime
 from burnish.core.device import Device
 from burnish.core.errors import BuildError
-from burnish.core.plan import digest
 from burnish.core.problem import Candidate, Problem, Proposer
 from burnish.core.report import Listener, Progress
 from burnish.core.verdict import Verdict
@@ -24,6 +23,7 @@ from burnish.runtime.occupancy import Room
 from burnish.search.calibrate import ceilings
 from burnish.search.contest import Contest
 from burnish.search.history import History, Outcome
+from burnish.search.keys import search_key
 from burnish.search.policy import LARGEST_ROUND, HillClimb, Policy
 from burnish.search.store import Store
 from burnish.search.thrift import leaner
@@ -84,8 +84,7 @@ def search(
                 contests[task.problem.key] = Contest(history, policy(history, proposers), 0, partial(open_trial, task))
             contests[task.problem.key].count += task.count
 
-        terms = (force, policy.__name__, [proposer.name for proposer in proposers])
-        keys = {contest: digest(contest.history.key, terms) for contest in contests.values()}
+        keys = {contest: search_key(contest.history.key, force, policy, proposers) for contest in contests.values()}
         pending = [contest for contest, key in keys.items() if not store.has_concluded(key, budget)]
         first_tasks = {contests[task.problem.key]: task for task in reversed(tasks)}
         _Search(first_tasks, pending, device, judge, store, builders, budget, listener).run()
