@@ -1,4 +1,4 @@
-"""A recipe and its report as a folder."""
+"""Recipes and their reports as a folder, with one entry for each device."""
 
 from __future__ import annotations
 
@@ -6,12 +6,14 @@ import hashlib
 import json
 import os
 import re
-import tempfile
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
+from burnish.core import folders
+from burnish.core.bounds import MANIFEST_MIB, TooLarge, check_size, read_at_most
 from burnish.core.codec import decode, encode
 from burnish.core.errors import BurnishError
 from burnish.core.plan import Kernel, Launch
@@ -20,29 +22,93 @@ from burnish.core.source import show
 from burnish.runtime.hoist import hoist
 from burnish.runtime.recipe import Recipe
 
-FORMAT, VERSION = "burnish bundle", 4
-_READABLE = (1, 2, 3, VERSION)  # 2 added CUDA kernels, 3 precisions and 4 ranges. Each new field has a default.
+FORMAT, VERSION = "burnish bundle", 5
+# 2 added CUDA kernels, 3 precisions, 4 ranges, and 5 binaries and further entries. Each new field has a default.
+_READABLE = range(1, VERSION + 1)
 _MANIFEST, _REPORT = "manifest.json", "report.json"
 _SUFFIXES = {"cpp": "cpp", "cuda": "cu", "triton": "py"}
+_BINARIES = "binaries/"
+
+Place = str | os.PathLike[str]
 
 
-def write(path: str | os.PathLike[str], recipe: Recipe, report: Report) -> None:
+@dataclass(frozen=True)
+class Binaries:
+    """An entry's kernels, built for one kind of machine."""
+
+    target: str  # such as "x86-64-v3" or "sm_90"
+    needs: tuple[str, ...]  # all that a machine must have before any of them is loaded
+    files: Mapping[str, Path]  # by the names that their loader knows
+
+
+@dataclass(frozen=True)
+class Entry:
+    """What was tuned on one device."""
+
+    recipe: Recipe
+    report: Report
+    binaries: tuple[Binaries, ...] = ()
+
+    @property
+    def label(self) -> str:
+        device = self.recipe.device
+        return f"{device.name} ({device.arch}), torch {self.report.versions.get('torch')}"
+
+
+def read(path: Place, device: str | None = None) -> tuple[Recipe, Report]:
+    """Of the first entry, or of the one that `device` picks."""
+    entry = pick(entries(path), device)
+    return entry.recipe, entry.report
+
+
+def entries(path: Place) -> tuple[Entry, ...]:
+    """In the order in which they were added. It runs nothing of the bundle's, and needs none of its devices."""
+    while True:
+        before = _identity(folder := folders.standing(Path(path)))
+        try:
+            return _entries(folder)
+        except BurnishError:
+            if _identity(folders.standing(Path(path))) == before:  # or else a writer replaced it meanwhile
+                raise
+
+
+def pick(found: Iterable[Entry], device: str | None) -> Entry:
+    """By its number from 1, its kind ("cpu", "cuda"), its architecture ("sm_90") or a part of its label ("H100")."""
+    numbered = list(enumerate(found, 1))
+    wanted = (device or "1").lower()
+    for number, entry in numbered:
+        if wanted in (str(number), entry.recipe.device.kind, str(entry.recipe.device), entry.recipe.device.arch):
+            return entry
+    for _, entry in numbered:
+        if wanted in entry.label.lower() and not (wanted.isdigit() and len(wanted) < 3):
+            return entry
+    held = "; ".join(f"{number}: {entry.label}" for number, entry in numbered)
+    raise BurnishError(f"The bundle has no plan for {device!r}. It holds {held}.")
+
+
+def write(path: Place, recipe: Recipe, report: Report) -> None:
     """The folder appears whole or not at all. It may replace an empty folder, or a bundle that holds nothing else."""
-    folder = Path(path).resolve()
+    update(path, lambda: [Entry(recipe, report)])
+
+
+def update(path: Place, contents: Callable[[], Iterable[Entry]]) -> None:
+    """As `write`. No other writer comes between the call of `contents`, which may read the bundle, and the end."""
     try:
-        check_destination(folder)
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=f".{folder.name}.", dir=folder.parent) as scratch:
-            for name, text in _files(recipe, report).items():
-                file = Path(scratch, "new", name)
-                file.parent.mkdir(parents=True, exist_ok=True)
-                file.write_bytes(text.encode())
-            _swap(Path(scratch, "new"), folder, Path(scratch, "old"))
+        with folders.replacing(Path(path).resolve()) as new:
+            check_destination(path)
+            for name, data in _files(tuple(contents())).items():
+                check_size(f"The bundle's {name}", len(data), MANIFEST_MIB)
+                (new / name).parent.mkdir(parents=True, exist_ok=True)
+                (new / name).write_bytes(data)
     except OSError as error:
         raise BurnishError(f"Cannot write the bundle {path}: {error.strerror}. Choose another place.") from None
 
 
-def check_destination(path: str | os.PathLike[str]) -> None:
+def exists(path: Place) -> bool:
+    return os.path.isfile(folders.standing(Path(path)) / _MANIFEST)  # noqa: PTH113  # Path's raises for a long name
+
+
+def check_destination(path: Place) -> None:
     """Raises unless a bundle may be written there, so that a caller can ask before a long search."""
     folder = Path(path)
     if not folder.exists() or (folder.is_dir() and not any(folder.iterdir())):
@@ -60,36 +126,66 @@ def check_destination(path: str | os.PathLike[str]) -> None:
         )
 
 
-def read(path: str | os.PathLike[str]) -> tuple[Recipe, Report]:
-    folder = Path(path)
+def _entries(folder: Path) -> tuple[Entry, ...]:
     manifest = _manifest(folder)
     try:
         if manifest.pop("checksum") != _checksum(_json(manifest)):
             raise ValueError(f"{_MANIFEST} has changed")
         files = {name: _verified(folder, name, checksum) for name, checksum in manifest["files"].items()}
-        recipe = _with_kernels(
-            decode(manifest["recipe"], Recipe), lambda each: replace(each, source=files[each.source])
-        )
-        return recipe, decode(json.loads(files[_REPORT]), Report)
-    except (OSError, ValueError, KeyError, TypeError, AttributeError, BurnishError) as error:
+        records = [manifest, *manifest.get("others", ())]
+        return tuple(_entry(record, _prefix(number), files, folder) for number, record in enumerate(records))
+    except TooLarge:
+        raise
+    except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError, BurnishError) as error:
         raise _damaged(folder, error) from None
 
 
-def _files(recipe: Recipe, report: Report) -> dict[str, str]:
-    """In the manifest, each kernel has the name of its file in place of its source."""
+def _entry(record: Mapping[str, Any], prefix: str, files: Mapping[str, bytes], folder: Path) -> Entry:
+    def with_source(kernel: Kernel) -> Kernel:
+        return replace(kernel, source=files[prefix + kernel.source].decode())
+
+    def binaries(number: int, target: str, needs: tuple[str, ...]) -> Binaries:
+        start = f"{prefix}{_BINARIES}{number}/"
+        paths = {name.removeprefix(start): folder.absolute() / name for name in files if name.startswith(start)}
+        return Binaries(target, needs, paths)
+
+    built = decode(record.get("binaries", []), tuple[tuple[str, tuple[str, ...]], ...])
+    return Entry(
+        _with_kernels(decode(record["recipe"], Recipe), cache(with_source)),
+        decode(json.loads(files[prefix + _REPORT]), Report),
+        tuple(binaries(number, *terms) for number, terms in enumerate(built)),
+    )
+
+
+def _files(contents: tuple[Entry, ...]) -> dict[str, bytes]:
+    """The first entry stands where the only one of an older format did."""
+    files: dict[str, bytes] = {}
+    records = []
+    for number, entry in enumerate(contents):
+        record, own = _stored(entry)
+        records.append(record)
+        files |= {_prefix(number) + name: data for name, data in own.items()}
+    checksums = {name: _checksum(data) for name, data in files.items()}
+    manifest = {"format": FORMAT, "version": VERSION, "files": checksums, **records[0], "others": records[1:]}
+    return files | {_MANIFEST: _json(manifest | {"checksum": _checksum(_json(manifest))})}
+
+
+def _stored(entry: Entry) -> tuple[dict[str, Any], dict[str, bytes]]:
+    """Its part of the manifest, where each kernel has the name of its file in place of its source; and its files."""
     names = {
         kernel: f"kernels/{number}_{re.sub(r'[^A-Za-z0-9_]', '', kernel.name)[:80]}.{_SUFFIXES[kernel.language]}"
-        for number, kernel in enumerate(recipe.kernels)
+        for number, kernel in enumerate(entry.recipe.kernels)
     }
-    files = {name: kernel.source for kernel, name in names.items()} | dict(_listings(recipe))
-    files[_REPORT] = _json(encode(report))
-    manifest = {
-        "format": FORMAT,
-        "version": VERSION,
-        "files": {name: _checksum(text) for name, text in files.items()},
-        "recipe": encode(_with_kernels(recipe, lambda kernel: replace(kernel, source=names[kernel]))),
-    }
-    return files | {_MANIFEST: _json(manifest | {"checksum": _checksum(_json(manifest))})}
+    texts = {name: kernel.source for kernel, name in names.items()} | dict(_listings(entry.recipe))
+    files = {name: text.encode() for name, text in texts.items()} | {_REPORT: _json(encode(entry.report))}
+    for number, built in enumerate(entry.binaries):
+        files |= {f"{_BINARIES}{number}/{name}": file.read_bytes() for name, file in built.files.items()}
+    recipe = _with_kernels(entry.recipe, lambda kernel: replace(kernel, source=names[kernel]))
+    return {"recipe": encode(recipe), "binaries": [[each.target, each.needs] for each in entry.binaries]}, files
+
+
+def _prefix(number: int) -> str:
+    return f"entries/{number + 1}/" if number else ""
 
 
 def _listings(recipe: Recipe) -> Iterator[tuple[str, str]]:
@@ -109,17 +205,6 @@ def _with_kernels(recipe: Recipe, change: Callable[[Kernel], Kernel]) -> Recipe:
     return replace(recipe, graphs=graphs)
 
 
-def _swap(new: Path, folder: Path, old: Path) -> None:
-    if folder.exists():
-        folder.rename(old)
-    try:
-        new.rename(folder)
-    except BaseException:
-        if old.exists() and not folder.exists():
-            old.rename(folder)
-        raise
-
-
 def _manifest(folder: Path) -> dict[str, Any]:
     foreign = BurnishError(f"{folder} is not a Burnish bundle. Give the folder that `save` or `--out` wrote.")
     if not folder.exists():
@@ -127,7 +212,7 @@ def _manifest(folder: Path) -> dict[str, Any]:
     if not (folder / _MANIFEST).is_file():
         raise foreign
     try:
-        manifest = json.loads((folder / _MANIFEST).read_bytes())
+        manifest = json.loads(read_at_most(folder / _MANIFEST, MANIFEST_MIB))
     except (OSError, ValueError, RecursionError) as error:
         raise _damaged(folder, f"{_MANIFEST} cannot be read ({error})") from None
     if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
@@ -141,14 +226,16 @@ def _manifest(folder: Path) -> dict[str, Any]:
     return manifest
 
 
-def _verified(folder: Path, name: str, checksum: str) -> str:
+def _verified(folder: Path, name: str, checksum: str) -> bytes:
     file = folder / name
     if Path(name).is_absolute() or ".." in Path(name).parts or not file.is_file():
         raise ValueError(f"{name} is missing")
-    found = file.read_bytes().decode(errors="replace")
-    for text in (found, found.replace("\r\n", "\n")):  # version control may have changed the line ends
-        if _checksum(text) == checksum:
-            return text
+    found = read_at_most(file, MANIFEST_MIB)
+    if _checksum(found) == checksum:
+        return found
+    # Version control may have changed the line ends. A binary is loaded from its file, so that must be right as it is.
+    if _BINARIES not in name and _checksum(text := found.replace(b"\r\n", b"\n")) == checksum:
+        return text
     raise ValueError(f"{name} has changed")
 
 
@@ -156,9 +243,17 @@ def _damaged(folder: Path, fault: object) -> BurnishError:
     return BurnishError(f"The bundle {folder} is damaged: {fault}. Copy it afresh, or optimise the model again.")
 
 
-def _json(data: Mapping[str, Any]) -> str:
-    return json.dumps(data, indent=1, allow_nan=False) + "\n"
+def _identity(folder: Path) -> tuple[int, int] | None:
+    try:
+        facts = folder.stat()
+    except OSError:
+        return None
+    return facts.st_ino, facts.st_ctime_ns
 
 
-def _checksum(text: str) -> str:
-    return hashlib.sha256(text.encode()).hexdigest()
+def _json(data: Mapping[str, Any]) -> bytes:
+    return (json.dumps(data, indent=1, allow_nan=False) + "\n").encode()
+
+
+def _checksum(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()
