@@ -69,7 +69,7 @@ class _Definitions:
             return self._add_module(kernel.source)[kernel.name]
         self.imports.add("import burnish")
         writes = f", writes={len(launch.writes)}" * (kernel.language == "cpp")  # its signature does not tell
-        made = f"burnish.{kernel.language}_kernel({_quoted(kernel.source)}, {kernel.name!r}{writes})"
+        made = f"burnish.{kernel.language}_kernel({quoted(kernel.source)}, {kernel.name!r}{writes})"
         name = self._name(made, kernel.name)
         self.texts[name] = f"{name} = {made}"
         return name
@@ -102,5 +102,6 @@ def _renamed(text: str, names: Mapping[str, str]) -> str:
     return re.sub(r"(?<![\w.])\w+", lambda word: names.get(word[0], word[0]), text)
 
 
-def _quoted(source: str) -> str:
+def quoted(source: str) -> str:
+    """A string literal, with its lines as lines where that is possible."""
     return f"r'''{source}'''" if source.endswith("\n") and not re.search(r"'''|\r|\0", source) else repr(source)

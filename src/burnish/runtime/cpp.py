@@ -22,7 +22,7 @@ from burnish.runtime.diagnostics import failure
 from burnish.runtime.environment import without_secrets
 
 _INCLUDE = Path(__file__).with_name("include")
-_FLAGS = (
+FLAGS = (
     *("-std=c++17", "-O2", "-fopenmp", "-shared", "-fPIC", "-pipe", "-Wno-psabi"),
     *("-fno-math-errno", "-ffp-contract=fast", "-fwrapv"),  # integers wrap as in PyTorch; NaN and order are respected
     "-fno-strict-aliasing",  # GCC drops stores that only an `asm` operand of another type reads
@@ -47,12 +47,17 @@ def _find(chosen: str, path: str) -> Compiler:
     for program, *options in offers:
         if (found := shutil.which(program, path=path)) and (version := _version(found)):
             native = "-mcpu=native" if platform.machine().lower() in ("aarch64", "arm64") else "-march=native"
-            flags = (*options, *_FLAGS, native)
-            headers = [header.read_bytes() for header in sorted(_INCLUDE.rglob("*.h"))]
-            return Compiler((found, *flags, f"-I{_INCLUDE}"), digest(version, flags, headers, _cpu_features()))
+            flags = (*options, *FLAGS, native)
+            texts = [text.encode() for text in headers().values()]
+            return Compiler((found, *flags, f"-I{_INCLUDE}"), digest(version, flags, texts, _cpu_features()))
     if chosen.strip():
         raise BuildError(f"CXX is {chosen!r}, which is not a working C++ compiler. Correct it, or unset it.")
     raise BuildError("No C++ compiler was found. Install g++ or clang++, or set CXX to one.")
+
+
+def headers() -> dict[str, str]:
+    """Their texts, by the names that a kernel includes."""
+    return {path.relative_to(_INCLUDE).as_posix(): path.read_bytes().decode() for path in sorted(_INCLUDE.rglob("*.h"))}
 
 
 def _version(program: str) -> bytes:
