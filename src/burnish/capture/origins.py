@@ -11,6 +11,8 @@ from pathlib import Path
 import torch
 from torch import fx
 
+from burnish.core.origin import Origin
+
 _TORCH = str(Path(torch.__file__).parent)
 _LAYERS = str(Path(torch.nn.modules.__file__).parent)
 _CAPTURE = str(Path(__file__).parent)
@@ -49,4 +51,4 @@ def _most_telling(innermost_first: Iterable[tuple[str, int | str]]) -> str:
     own = [place for place in places if not place[0].startswith((_TORCH, _CAPTURE))]
     layers = [place for place in places if place[0].startswith(_LAYERS)]
     file, line = next(iter(own or layers), ("", 0))
-    return _GENERATED[file].get(int(line), "") if file in _GENERATED else file and f"{Path(file).name}:{line}"
+    return _GENERATED[file].get(int(line), "") if file in _GENERATED else file and Origin.at(file, int(line))

@@ -67,4 +67,4 @@ def concluded(fast: Optimized, out: Path | None) -> output.Answer:
         output.say(f"Saved in {out}. Load it with burnish.load({str(out)!r}, model).")
     verdict = next((each.verdict for each in fast.report.contenders if each.name == "burnish"), None)
     status = STATUSES[verdict.status] if verdict else Status.DONE
-    return output.Answer(encode(fast.report), summary(fast.report), status)
+    return output.Answer(encode(fast.report.brief), summary(fast.report), status)

@@ -33,6 +33,7 @@ class Candidate:
     plan: Plan
     proposer: str
     settings: Mapping[str, Any] = field(default_factory=dict)  # JSON; the proposer's own account of this plan
+    parent: str = field(default="", compare=False, metadata={"sparse": True})  # the key of the plan that it varies
 
 
 class Proposer(Protocol):

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from burnish.core.plan import Kernel
+from burnish.core.roofline import Ceilings, Work
 from burnish.core.verdict import Speedup, Verdict
 
 
@@ -18,6 +19,7 @@ class Contender:
     verdict: Verdict | None = None  # against the user's own model; holds the error against float64
     peak_bytes: int | None = None  # the most that a call on the example holds at once, beside inputs and weights
     packed_bytes: int = field(default=0, metadata={"sparse": True})  # of that, for a live plan's work on weights alone
+    speedup: Speedup | None = None  # of the "burnish" contender over this one
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,27 @@ class BatchReport:
 
     sizes: str  # such as "batch=3, length=17"
     seconds: dict[str, float]  # by contender
+
+
+@dataclass(frozen=True)
+class Operation:
+    """One call of a PyTorch operator."""
+
+    op: str  # such as "aten.addmm.default"
+    results: str  # such as "float32[32, 64]"
+    origin: str  # the user's line
+    text: str  # what that line says
+
+
+@dataclass(frozen=True)
+class Anatomy:
+    """What a part of the model does, and what does it in PyTorch's place."""
+
+    key: str  # of its reference
+    operations: tuple[Operation, ...]
+    work: Work
+    kernels: tuple[Kernel, ...] = ()
+    verdict: Verdict | None = None  # on those
 
 
 @dataclass(frozen=True)
@@ -42,6 +65,44 @@ class RegionReport:
     author: str = ""  # of the solution that won, if it was not the compiler's
     default_seconds: float | None = None  # in benchmarks: with no search
     sizes: str = ""  # that it was tuned for, where they vary
+    anatomy: Anatomy | None = field(default=None, repr=False)
+
+
+@dataclass(frozen=True)
+class LeftReport:
+    """Equal calls of an operator that the compiler does not take."""
+
+    anatomy: Anatomy
+    count: int
+    reason: str
+    seconds: float | None  # of one; None when it was not timed
+
+
+@dataclass(frozen=True)
+class Tried:
+    """One candidate."""
+
+    author: str
+    change: str  # what sets it apart from its parent
+    seconds: float | None = None
+    verdict: Verdict | None = None  # None: it was timed, and was not worth the full check
+    parent: int | None = None  # its place among the candidates
+    moment: float | None = None  # seconds since the epoch; None for one from an earlier run
+
+
+@dataclass(frozen=True)
+class SearchReport:
+    """All that was tried for one part of the model, oldest first. The times are on one scale."""
+
+    key: str  # of its reference
+    ops: tuple[str, ...]
+    origin: str
+    count: int
+    reference_seconds: float | None
+    candidates: tuple[Tried, ...]
+    winner: int | None = None  # its place among them
+    sizes: str = ""
+    by_agents: bool = False
 
 
 @dataclass(frozen=True)
@@ -92,6 +153,18 @@ class Report:
     ranges: tuple[str, ...] = ()  # of the sizes that vary, such as "batch=1..64"
     batches: tuple[BatchReport, ...] = ()  # a contender's time is then its mean over these
     is_sampled: bool = False  # whether they are the user's own. If not, that mean is geometric.
+    model: str = ""  # its name
+    arguments: tuple[str, ...] = ()  # the example's tensors, such as "float32[32, 64]"
+    flags: dict[str, str] = field(default_factory=dict)  # Burnish's and PyTorch's
+    ceilings: Ceilings | None = None
+    left: tuple[LeftReport, ...] = field(default=(), repr=False)
+    searches: tuple[SearchReport, ...] = field(default=(), repr=False)
+
+    @property
+    def brief(self) -> Report:
+        """Without what only a page shows, which may be megabytes."""
+        regions = tuple(replace(region, anatomy=None) for region in self.regions)
+        return replace(self, regions=regions, left=(), searches=())
 
 
 @dataclass(frozen=True)
@@ -99,6 +172,8 @@ class Progress:
     stage: str  # "capture", "search", "agent", "check", "race"
     detail: str = ""
     fraction: float | None = None  # of this stage
+    # What this stage has tried so far. It is worked out only for a listener that asks.
+    searches: Callable[[], tuple[SearchReport, ...]] | None = field(default=None, compare=False, repr=False)
 
 
 Listener = Callable[[Progress], None]

@@ -118,10 +118,10 @@ def _expression(step: Step) -> str:
 
 
 def _remark(plan: Plan, names: tuple[str, ...]) -> str:
-    return "  # " + "; ".join(_describe(plan.specs.get(name)) for name in names) if names else ""
+    return "  # " + "; ".join(described(plan.specs.get(name)) for name in names) if names else ""
 
 
-def _describe(spec: Spec | None) -> str:
+def described(spec: Spec | None) -> str:
     if spec is None:
         return "?"
     return f"{str(spec.dtype).removeprefix('torch.')}[{', '.join(map(str, spec.shape))}]"

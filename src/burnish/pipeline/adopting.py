@@ -12,6 +12,7 @@ from burnish.core.report import RegionReport
 from burnish.core.solution import Judgement
 from burnish.core.verdict import Timing, Verdict
 from burnish.judge import Judge
+from burnish.pipeline.describing import anatomy
 from burnish.pipeline.spans import replacing
 from burnish.pipeline.survey import Piece, Survey
 from burnish.pipeline.tuning import Tuning
@@ -26,6 +27,7 @@ class Win:
     candidate: Candidate
     report: RegionReport
     saved_seconds: float
+    node: Node
 
 
 def with_wins(tuning: Tuning, survey: Survey, wins: Mapping[Piece, Win]) -> Tuning:
@@ -64,7 +66,8 @@ def contest(assignment: Assignment, nodes: Sequence[Node], judge: Judge, store: 
                 if verdict.passed:
                     report = _report(assignment, node, plan, pytorch.seconds, _time(result), len(nodes))
                     saved = max(before.seconds - _time(result), 1e-12)
-                    return Win(Candidate(plan, node.lineage.author), replace(report, rejections=tuple(reasons)), saved)
+                    report = replace(report, rejections=tuple(reasons), anatomy=anatomy(problem, plan, verdict))
+                    return Win(Candidate(plan, node.lineage.author), report, saved, node)
                 reasons.append(verdict.reason)
                 if verdict.status == "rejected" and node.number in {own.number for own in store.nodes(problem)}:
                     store.revise_node(replace(node, judgement=Judgement(verdict)))

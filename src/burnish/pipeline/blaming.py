@@ -8,6 +8,7 @@ from dataclasses import replace
 from functools import partial
 
 from burnish.core.report import Listener, Progress
+from burnish.pipeline.describing import without_winner
 from burnish.pipeline.entrants import Fault
 from burnish.pipeline.race import Race
 from burnish.pipeline.tuning import Tuning
@@ -44,6 +45,7 @@ def mended(
                 f"The region of {', '.join(report.ops)}{place} stays with PyTorch. {_DROPPED} {fault.evidence}"
             )
             dropped = replace(report, kernels=(), author="", reason=_DROPPED, seconds=report.reference_seconds)
+            dropped = replace(dropped, anatomy=without_winner(report.anatomy))
             kept = replace(_keeping(kept, kept.winners.keys() - {culprit}), reports={**kept.reports, culprit: dropped})
             fault = fault_of(kept)
     if not fault:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
-from functools import cache
+from dataclasses import replace
+from functools import cache, partial
 from typing import Self
 
 from burnish.agents.case import Case
@@ -12,17 +13,18 @@ from burnish.agents.desk import Desk
 from burnish.agents.llm import Chat
 from burnish.agents.loop import improve
 from burnish.core.errors import BurnishError, first_line
-from burnish.core.report import AgentReport, Listener, Progress
+from burnish.core.report import AgentReport, Listener, Progress, SearchReport
 from burnish.exchange.recording import Original
 from burnish.judge import Judge, released
 from burnish.pipeline import starting
-from burnish.pipeline.adopting import contest, with_wins
+from burnish.pipeline.adopting import Win, contest, with_wins
 from burnish.pipeline.capturing import Site
 from burnish.pipeline.example import Example
 from burnish.pipeline.options import Options
 from burnish.pipeline.survey import Listing, Piece, Survey
 from burnish.pipeline.tuning import Cut, Tuning
-from burnish.search import Store
+from burnish.search import Store, account
+from burnish.search.node import BUILT_IN
 
 _MOST_CASES = 6  # each holds its inputs, and shares in the budget
 _WORTH_ASKING = 1.02  # the whole model's speed-up, were a piece at its floor
@@ -35,6 +37,7 @@ class Consultation:
     def __init__(self, example: Example, options: Options, store: Store, tell: Listener) -> None:
         self.notes: list[str] = []
         self.report: AgentReport | None = None
+        self.searches: tuple[SearchReport, ...] = ()
         self._example, self._options, self._store, self._tell = example, options, store, tell
         self._original: Original | None = None
         self._resources = ExitStack()
@@ -74,6 +77,7 @@ class Consultation:
                         self.notes.append(f"{unused}. {result}")
                     else:
                         wins[piece] = result
+            self.searches = self._searches(survey, wins)
             return with_wins(tuning, survey, wins) if wins else None
         return None
 
@@ -85,8 +89,20 @@ class Consultation:
         except Exception as error:
             self.notes.append(f"{consequence}. {error if isinstance(error, BurnishError) else f'{first_line(error)}.'}")
 
+    def _searches(self, survey: Survey, wins: Mapping[Piece, Win]) -> tuple[SearchReport, ...]:
+        """The tree of each piece that an agent has worked on."""
+        return tuple(
+            account.of_nodes(piece.problem, nodes, piece.count, wins[piece].node if piece in wins else None)
+            for piece, nodes in survey.trees(self._store).items()
+            if any(node.lineage.author not in BUILT_IN for node in nodes)
+        )
+
     def _consult(self, survey: Survey, judge: Judge) -> None:
         options, desk = self._options, self._desk()
+
+        def tell(news: Progress) -> None:
+            self._tell(replace(news, searches=partial(self._searches, survey, {})))
+
         with ExitStack() as opened:
 
             def case_of(piece: Piece) -> Case:
@@ -103,7 +119,7 @@ class Consultation:
                 with self.guarded(f"The LLM was not given {piece.name}"):
                     cases.append(case_of(piece))
             with released(desk.device):
-                self.report = improve(cases, self._chat, options.llm, self._store, options.approve, self._tell)
+                self.report = improve(cases, self._chat, options.llm, self._store, options.approve, tell)
 
 
 def _promising(listings: Mapping[Piece, Listing]) -> list[Piece]:

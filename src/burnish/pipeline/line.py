@@ -19,12 +19,13 @@ from burnish.core.precision import Precision
 from burnish.core.report import Listener, Progress, Report
 from burnish.engines import ExportEngine, dynamo_engine, hand_over
 from burnish.judge import Judge, released
-from burnish.pipeline import measure, peaks
+from burnish.pipeline import describing, measure, peaks
 from burnish.pipeline.blaming import mended
 from burnish.pipeline.capturing import Captured, capture
 from burnish.pipeline.consulting import Consultation
 from burnish.pipeline.covering import capture_ranges
 from burnish.pipeline.example import Example
+from burnish.pipeline.journal import Journal
 from burnish.pipeline.options import Options
 from burnish.pipeline.race import AIDED, BURNISH, UNAIDED, UNREWRITTEN, Race, baselines
 from burnish.pipeline.ranges import Ranges
@@ -33,7 +34,7 @@ from burnish.pipeline.unpadding import Unpadding
 from burnish.runtime.guards import Contract
 from burnish.runtime.optimized import Engine, Optimized
 from burnish.runtime.recipe import Export, Recipe
-from burnish.search import Store, ceilings
+from burnish.search import Store
 
 _NO_TF32 = "A CPU has no TF32, so nothing is rounded to it."
 
@@ -50,9 +51,9 @@ def run(
     example = Example(model, args, kwargs)
     unpadding = None if options.skip_padding is None else Unpadding(options.skip_padding, options.dynamic, example)
     ranges = unpadding.ranges if unpadding else None if options.dynamic is None else Ranges.of(options.dynamic, example)
-    device, frozen, tell = example.device, options.frozen, listener or (lambda _: None)
+    device, frozen, name = example.device, options.frozen, describing.model_name(example.model)
     no_toolchain = runtime.missing_toolchain(device)
-    with ExitStack() as borrowing, ExitStack() as searching:
+    with Journal(name, device.name, listener) as tell, ExitStack() as borrowing, ExitStack() as searching:
         store = searching.enter_context(Store())
         agents = searching.enter_context(Consultation(example, options, store, tell))
         if judge is None and not no_toolchain:
@@ -71,7 +72,8 @@ def run(
         search_seconds = time.perf_counter() - start
         unrewritten = without_rewrites(unaided, device, options, judge, store, tell) if options.ablates else None
         permitted = Precision.permitted(options.precision, device.kind)
-        floor = measure.floor(captured.sites.values(), permitted, ceilings(device, store)) if options.studies else None
+        limits = None if no_toolchain else measure.known_ceilings(device, store)
+        floor = measure.floor(captured.sites.values(), permitted, limits) if limits and options.studies else None
         with released(device):
             searching.close()
             runtime.warm_up(device)
@@ -99,6 +101,8 @@ def run(
         shown = tuning.around(ranges.example.sizes) if ranges else tuning
         whole_seconds = 0.0 if ranges else winner.seconds or 0.0
         share = measure.kernel_share(shown.plans, device, frozen, whole_seconds) if winner.recipe.kernels else 0.0
+        example.restore()
+        left = measure.left_alone(shown, device, frozen, timed=not (no_toolchain or options.studies))
         notes = [no_toolchain, _NO_TF32 * ((options.precision, device.kind) == ("tf32", "cpu")), *captured.notes]
         report = Report(
             device=device.name,
@@ -121,7 +125,14 @@ def run(
             ranges=tuple(map(str, eager.contract.ranges)),
             batches=race.batches,
             is_sampled=bool(captured.sampled),
+            model=name,
+            arguments=describing.arguments(example),
+            flags=describing.flags(options, device),
+            ceilings=limits,
+            left=left,
+            searches=(*unaided.searches, *agents.searches),
         )
+        tell.conclude(report)
         del race  # and with it the losers' memory, before the device goes back
     return hand_over(example.model, winner.recipe, report, winner.engine)
 

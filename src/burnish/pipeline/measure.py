@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from functools import partial
 from itertools import groupby
 from typing import Any
@@ -11,18 +13,21 @@ import torch
 
 from burnish.core.device import Device
 from burnish.core.errors import BuildError
-from burnish.core.plan import Launch, Plan, op_names
+from burnish.core.plan import Call, Launch, Plan, op_names
 from burnish.core.precision import Precision
-from burnish.core.report import Floor
+from burnish.core.report import Floor, LeftReport
 from burnish.core.roofline import Ceilings, work
 from burnish.core.sizes import pinned, typical
 from burnish.engines.runner import Runner, divide
 from burnish.judge import interleave
 from burnish.judge.timing import StreamClock, WallClock, rounds
 from burnish.pipeline.capturing import Site
+from burnish.pipeline.describing import anatomy, why_left
 from burnish.pipeline.parts import as_region, visit
-from burnish.runtime import graphable, hoist
+from burnish.pipeline.tuning import Cut, Tuning, problem_of
+from burnish.runtime import graphable, hoist, operators
 from burnish.runtime.recipe import Graph
+from burnish.search import Store, ceilings
 
 _SECONDS = 0.02  # for one measurement
 _LAUNCH_BOUND_SECONDS = 100e-6  # steps that take longer than this on average hide the cost of starting the next
@@ -79,6 +84,50 @@ def kernel_share(tuned: Iterable[tuple[Site, Plan]], device: Device, frozen: boo
             if region.reference.kernels or op_names(region.reference):
                 seconds[bool(region.reference.kernels)] += site.count * stopwatch(region.reference, operands)
     return seconds[True] / max(sum(seconds.values()), whole_seconds)
+
+
+def left_alone(tuning: Tuning, device: Device, frozen: bool, timed: bool) -> tuple[LeftReport, ...]:
+    """The calls that stay with PyTorch, equal ones together."""
+    counts: Counter[str] = Counter()
+    firsts: dict[str, tuple[Call, Plan]] = {}
+    times: dict[str, float] = {}
+    for cut in tuning.cuts:
+        new: dict[int, str] = {}
+        for place, call, plan in _steady_calls(cut, frozen):
+            counts[plan.key] += cut.site.count
+            if plan.key not in firsts:
+                firsts[plan.key] = call, plan
+                new |= {place: plan.key} if timed and not operators.mutated(call) else {}
+        with suppress(Exception):  # a figure for a picture must not cost the result
+            visits = visit(cut.plan, cut.parts[: max(new, default=-1) + 1], cut.site.inputs, device)
+            for place, (_, region, operands) in enumerate(visits):
+                times |= {new[place]: Stopwatch(device)(pinned(region.reference), operands)} if place in new else {}
+    return tuple(
+        LeftReport(
+            anatomy(problem_of(plan, device, frozen, tuning.precision)),
+            max(1, counts[key]),
+            why_left(call, plan, device),
+            times.get(key),
+        )
+        for key, (call, plan) in firsts.items()
+    )
+
+
+def _steady_calls(cut: Cut, frozen: bool) -> Iterator[tuple[int, Call, Plan]]:
+    """Among the parts, those that are no region and that work at each call: each with its place, and as a plan."""
+    calls = [(place, part) for place, part in enumerate(cut.parts) if isinstance(part, Call) and not part.is_view]
+    prepared = hoist(cut.plan)[0].places if frozen and calls else {}
+    for place, call in calls:
+        if not any(name in prepared for name in call.writes):
+            yield place, call, as_region(cut.plan, [call]).reference
+
+
+def known_ceilings(device: Device, store: Store) -> Ceilings | None:
+    """None if the model has left no room to measure them."""
+    try:
+        return ceilings(device, store)
+    except torch.OutOfMemoryError:
+        return None
 
 
 def floor(sites: Iterable[Site], precision: Precision, limits: Ceilings) -> Floor:

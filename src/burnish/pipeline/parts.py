@@ -8,6 +8,7 @@ from functools import cache
 from typing import Any
 
 from burnish.core.device import Device
+from burnish.core.origin import origin as origin
 from burnish.core.plan import Call, Plan, Step
 from burnish.core.problem import Region
 from burnish.core.sizes import Sizes, is_size, pinned
@@ -47,8 +48,3 @@ def visit(
             for name in (*region.reads, *region.writes):
                 if last_reader.get(name, -1) <= index:
                     del values[name]
-
-
-def origin(plan: Plan) -> str:
-    calls = sorted((step for step in plan.steps if isinstance(step, Call)), key=lambda call: call.is_view)
-    return next((call.origin for call in calls if call.origin), "")

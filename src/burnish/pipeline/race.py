@@ -193,7 +193,10 @@ class Race:
 
     @property
     def speedup(self) -> Speedup | None:
-        ours, theirs = self.entrants.get(BURNISH), self.entrants[self.best_pytorch]
+        return self._speedup_over(self.best_pytorch)
+
+    def _speedup_over(self, name: str) -> Speedup | None:
+        ours, theirs = None if name == BURNISH else self.entrants.get(BURNISH), self.entrants[name]
         return speedup(theirs.timing, ours.timing) if ours and ours.timing and theirs.timing else None
 
     @property
@@ -214,7 +217,8 @@ class Race:
         names = sorted(self.entrants, key=lambda name: (name.startswith(BURNISH), name == BURNISH))
         entrants = [(name, self.entrants[name]) for name in names]
         return tuple(
-            Contender(name, each.seconds, each.verdict, each.peak_bytes, each.packed_bytes) for name, each in entrants
+            Contender(name, each.seconds, each.verdict, each.peak_bytes, each.packed_bytes, self._speedup_over(name))
+            for name, each in entrants
         )
 
     def _hear(self, name: str, verdict: Verdict, batch: Batch) -> None:

@@ -86,14 +86,22 @@ class Survey:
         incumbent = self._incumbent(cut, span.region)
         return Assignment(piece.name, piece.problem, inputs, piece.count, origin(reference), incumbent)
 
-    def solutions(self, store: Store) -> dict[Piece, list[Node]]:
-        """Those that passed, the quickest first. They are judged again, so threads, flags and freezing may differ."""
+    def trees(self, store: Store) -> dict[Piece, list[Node]]:
+        """All that the store has. Solutions are judged again, so threads, flags and freezing may differ."""
         pieces = {piece.problem.reference.key: piece for piece in self.pieces}
         found: dict[Piece, list[Node]] = defaultdict(list)
         for _, problem in store.problems("nodes"):
             if piece := pieces.get(problem.reference.key):
-                found[piece] += [node for node in store.nodes(problem) if node.lineage.author not in BUILT_IN]
-        return {piece: passed for piece, nodes in found.items() if (passed := ranked(nodes))}
+                found[piece] += store.nodes(problem)
+        return found
+
+    def solutions(self, store: Store) -> dict[Piece, list[Node]]:
+        """The agents' own that passed, the quickest first."""
+        return {
+            piece: passed
+            for piece, nodes in self.trees(store).items()
+            if (passed := ranked(node for node in nodes if node.lineage.author not in BUILT_IN))
+        }
 
     def chosen(self, saved: Mapping[Piece, float]) -> dict[Cut, dict[Span, Piece]]:
         """In each graph, the places of those pieces that together save most."""

@@ -12,10 +12,11 @@ from burnish.core.device import Device
 from burnish.core.plan import Call, Plan, op_names
 from burnish.core.precision import Precision
 from burnish.core.problem import Candidate, Problem, Region
-from burnish.core.report import Listener, Progress, RegionReport
+from burnish.core.report import Listener, Progress, RegionReport, SearchReport
 from burnish.core.sizes import Sizes, distance, is_size, pinned, typical, varies
 from burnish.judge import Judge, released
 from burnish.pipeline.capturing import Site
+from burnish.pipeline.describing import anatomy
 from burnish.pipeline.options import Options
 from burnish.pipeline.parts import as_region, origin, visit
 from burnish.runtime.memory import conform
@@ -58,6 +59,7 @@ class Tuning:
     winners: Mapping[str, Candidate]
     reports: Mapping[str, RegionReport]
     precision: str = "match"
+    searches: tuple[SearchReport, ...] = ()
 
     @property
     def plans(self) -> list[tuple[Site, Plan]]:
@@ -135,7 +137,8 @@ def _completed(
     outcomes = {task.problem.reference.key: found[task.problem.key] for task in tasks}
     winners = {key: outcome.winner for key, outcome in outcomes.items() if outcome.winner}
     reports = {task.problem.reference.key: region_report(task, found[task.problem.key]) for task in tasks}
-    return replace(known, winners={**known.winners, **winners}, reports={**known.reports, **reports})
+    searches = (*known.searches, *(outcome.search for outcome in outcomes.values() if outcome.search))
+    return replace(known, winners={**known.winners, **winners}, reports={**known.reports, **reports}, searches=searches)
 
 
 def _rooms(cuts: Iterable[Cut], most_bytes: int | None) -> Mapping[str, set[Room]]:
@@ -219,6 +222,7 @@ def region_report(task: Task, outcome: Outcome) -> RegionReport:
         rejections=outcome.rejections,
         default_seconds=outcome.default_seconds,
         sizes=task.bucket,
+        anatomy=anatomy(task.problem, outcome.winner.plan if outcome.winner else None, outcome.verdict),
     )
 
 

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+import time
+from dataclasses import dataclass, field, replace
 
 from burnish.core.plan import Call, Plan, digest
 from burnish.core.problem import Candidate, Problem
+from burnish.core.report import SearchReport
 from burnish.core.verdict import Verdict
 from burnish.runtime import hoist, toolchain
 from burnish.search.keys import versions
@@ -21,6 +23,13 @@ class Outcome:
     rejections: tuple[str, ...] = ()
     reason: str = ""  # why the reference stays
     default_seconds: float | None = None  # of the default schedule, or of the reference if that is quicker
+    search: SearchReport | None = field(default=None, compare=False)
+
+    @property
+    def verdict(self) -> Verdict | None:
+        """On the winner."""
+        search = self.search
+        return search.candidates[search.winner].verdict if search and search.winner is not None else None
 
 
 class History:
@@ -37,6 +46,7 @@ class History:
         store.add_problem(self.key, problem)
         self._attempts = {attempt.candidate.plan.key: attempt for attempt in store.attempts(self.key)}
         self.reference = Candidate(problem.reference, "pytorch")
+        self.moments: dict[str, float] = {}  # by key, when each was first tried, if that was in this run
 
     def __contains__(self, candidate: Candidate) -> bool:
         return candidate.plan.key in self._attempts
@@ -115,6 +125,8 @@ class History:
 
     def _add(self, attempt: Attempt) -> None:
         self._store.add_attempt(self.key, attempt)
+        if attempt.candidate not in self:
+            self.moments[attempt.candidate.plan.key] = round(time.time(), 3)
         self._attempts[attempt.candidate.plan.key] = attempt
 
 

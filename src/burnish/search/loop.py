@@ -16,10 +16,11 @@ from burnish import runtime
 from burnish.core.device import Device
 from burnish.core.errors import BuildError
 from burnish.core.problem import Candidate, Problem, Proposer
-from burnish.core.report import Listener, Progress
+from burnish.core.report import Listener, Progress, SearchReport
 from burnish.core.verdict import Verdict
 from burnish.judge import Elsewhere, Judge, Trial, VaryingTrial, hold, meter, released
 from burnish.runtime.occupancy import Room
+from burnish.search import account
 from burnish.search.calibrate import ceilings
 from burnish.search.contest import Contest
 from burnish.search.history import History, Outcome
@@ -93,6 +94,9 @@ def search(
                 store.conclude(keys[contest], budget)
         lean = {} if force else leaner({contest: task.rooms for contest, task in first_tasks.items()})
     outcomes = {key: contest.outcome(lean.get(contest)) for key, contest in contests.items()}
+    for key, contest in contests.items():
+        tried = account.of_history(contest.history, contest.count, first_tasks[contest].bucket, outcomes[key].winner)
+        outcomes[key] = replace(outcomes[key], search=tried)
     if not rates_defaults:  # which a search that had concluded would have to compile again
         return outcomes
     return {key: replace(outcomes[key], default_seconds=each.default_seconds()) for key, each in contests.items()}
@@ -234,7 +238,13 @@ class _Search:
     def _tell(self, detail: str) -> None:
         if self.listener:
             spent = 1 - self._seconds_left / self.budget if 0 < self.budget < float("inf") else None
-            self.listener(Progress("search", detail, spent))
+            self.listener(Progress("search", detail, spent, self._so_far))
+
+    def _so_far(self) -> tuple[SearchReport, ...]:
+        return tuple(
+            account.of_history(contest.history, contest.count, task.bucket, contest.history.leader)
+            for contest, task in self.contests.items()
+        )
 
 
 def _distinct(candidates: Sequence[Candidate]) -> list[Candidate]:

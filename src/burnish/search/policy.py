@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cached_property, partial
 from itertools import islice, zip_longest
 from typing import Protocol
@@ -69,7 +70,7 @@ class HillClimb:
         if key not in self._neighbours:
             self._neighbours[key] = self._proposers[best.proposer].neighbours(history.problem, best)
         untried = (each for each in self._neighbours[key] if history.admits(each) and each not in history)
-        return list(islice(untried, LARGEST_ROUND))
+        return [replace(each, parent=key) for each in islice(untried, LARGEST_ROUND)]
 
     def _fruitless(self) -> int:
         """How many neighbours were tried since the last worthwhile gain."""

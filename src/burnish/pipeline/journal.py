@@ -1,0 +1,116 @@
+"""How far each run has got, in a file for `burnish report --watch`. A run never fails for want of one."""
+
+from __future__ import annotations
+
+import json
+import os
+import time
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Self
+
+import psutil
+
+from burnish.core.codec import decode, encode
+from burnish.core.errors import BurnishError
+from burnish.core.home import home
+from burnish.core.report import Listener, Progress, Report, SearchReport
+
+_KEPT = 8  # of runs that have ended
+_SECONDS_BETWEEN_WRITES = 1.0
+_MOST_COST = 0.02  # of the search's time
+
+
+@dataclass(frozen=True)
+class Entry:
+    """The latest state of a run."""
+
+    model: str
+    device: str
+    started: float  # seconds since the epoch
+    stage: str = "capture"
+    detail: str = ""
+    fraction: float | None = None
+    seconds: float = 0.0
+    searches: tuple[SearchReport, ...] = ()
+    report: Report | None = None  # once it is done
+
+
+class Journal:
+    """Passes the news on, and notes it. News comes between measurements, so the writing disturbs none."""
+
+    def __init__(self, model: str, device: str, listener: Listener | None) -> None:
+        self._entry, self._listener = Entry(model, device, time.time()), listener
+        self._name = f"{time.time_ns()}-{os.getpid()}"
+        self._latest: dict[str, Progress] = {}  # by stage, the news that tells of candidates
+        self._due = 0.0
+
+    def __enter__(self) -> Self:
+        with suppress(OSError, BurnishError):
+            for file in [file for file in runs() if not is_running(file)][_KEPT:]:
+                file.unlink(missing_ok=True)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        with suppress(OSError, BurnishError):
+            self._file(".running").replace(self._file(".ended"))
+
+    def __call__(self, news: Progress) -> None:
+        if self._listener:
+            self._listener(news)
+        if news.searches:
+            self._latest[news.stage] = news
+        # Outside the search, news is rare, and a long silence follows it.
+        if news.stage != "search" or self._entry.stage != "search" or time.monotonic() >= self._due:
+            self._write(news)
+
+    def conclude(self, report: Report) -> None:
+        self._entry, self._latest = replace(self._entry, report=report), {}
+        self._write(Progress("done"))
+
+    def _write(self, news: Progress) -> None:
+        start, draft = time.monotonic(), None
+        with suppress(OSError, BurnishError):
+            searches = tuple(one for each in self._latest.values() if each.searches for one in each.searches())
+            now = {"stage": news.stage, "detail": news.detail, "fraction": news.fraction, "searches": searches}
+            self._entry = replace(self._entry, seconds=time.time() - self._entry.started, **now)  # type: ignore[arg-type]
+            draft = self._file(".draft")
+            draft.parent.mkdir(exist_ok=True)
+            draft.write_text(json.dumps(encode(self._entry)))
+            draft.replace(self._file(".running"))
+        end = time.monotonic()
+        self._due = end + max(_SECONDS_BETWEEN_WRITES, (end - start) / _MOST_COST)
+
+    def _file(self, suffix: str) -> Path:
+        return _folder() / f"{self._name}{suffix}"
+
+
+def runs() -> list[Path]:
+    """The files of the runs that use this `BURNISH_HOME`, the newest first. Among them are drafts."""
+    return sorted(_folder().glob("[0-9]*-[0-9]*.*"), reverse=True)
+
+
+def started(file: Path) -> float:
+    return int(file.stem.partition("-")[0]) / 1e9
+
+
+def is_running(file: Path) -> bool:
+    """A run that was killed could not say so, and by now another process may have its number."""
+    try:
+        process = psutil.Process(int(file.stem.partition("-")[2]))
+        is_alive = process.status() != psutil.STATUS_ZOMBIE and process.create_time() <= started(file) + 1
+    except (psutil.Error, ValueError):
+        return False
+    return is_alive and file.suffix != ".ended"
+
+
+def read(file: Path) -> Entry:
+    try:
+        return decode(json.loads(file.read_bytes()), Entry)
+    except (OSError, ValueError) as error:
+        raise BurnishError(f"Cannot read the news of a run in {file}: {error}.") from None
+
+
+def _folder() -> Path:
+    return home() / "runs"
