@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from burnish.core.verdict import Verdict
     from burnish.learning import Reward, reward
     from burnish.native import cpp_kernel, cuda_kernel
+    from burnish.pipeline import Options
     from burnish.runtime.optimized import Optimized
 
 __all__ = [
@@ -40,6 +41,7 @@ __all__ = [
     "cuda_kernel",
     "load",
     "optimize",
+    "retune",
     "reward",
 ]
 
@@ -110,22 +112,7 @@ def optimize(
         dynamic=dynamic,
         skip_padding=skip_padding,
     )
-    if not _is_watched():
-        fast = pipeline.run(model, args, kwargs, options)
-        if not fast.report.kernels:
-            reasons = fast.report.notes or dict.fromkeys(region.reason for region in fast.report.regions)
-            message = " ".join(["Burnish returns a model with none of its own kernels.", *reasons])
-            warnings.warn(f"{message} See its `report`.", FallbackWarning, stacklevel=2)
-        return fast
-
-    from rich.console import Console
-
-    from burnish.report import progress_display, summary
-
-    with progress_display() as listener:
-        fast = pipeline.run(model, args, kwargs, options, listener)
-    Console(stderr=True).print(summary(fast.report))
-    return fast
+    return _optimized(model, args, kwargs, options)
 
 
 def check(
@@ -177,11 +164,64 @@ def check(
     return checker.check_once(reference, candidate, args, kwargs, device, options)
 
 
-def load(path: str | os.PathLike[str], model: Callable[..., Any]) -> Optimized:
-    """Joins a saved bundle to the model that it was made for, with no search. A bundle is code: trust its source."""
+def load(
+    path: str | os.PathLike[str],
+    model: Callable[..., Any],
+    args: Sequence[Any] | None = None,
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    device: str | None = None,
+    check: bool = False,
+) -> Optimized:
+    """Joins a saved bundle to the model that it was made for, with no search. A bundle is code: trust its source.
+
+    On another device or version of PyTorch than it was tuned with, it is first checked against the model.
+
+    Args:
+        args: An example call for that check, with `kwargs`. Without one, Burnish makes one up.
+        device: Which of the bundle's plans to take, such as "cpu", "sm_90" or "H100". By default the nearest.
+        check: Check it now, wherever it was tuned and whatever is remembered.
+    """
     from burnish import engines
 
-    return engines.load(path, model)
+    return engines.load(path, model, args, kwargs, device, check)
+
+
+def retune(
+    path: str | os.PathLike[str],
+    model: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    budget: float | str = 60,
+) -> Optimized:
+    """Optimises the model on this machine, with the options that made the bundle. `save(path, add=True)` keeps both."""
+    from burnish.pipeline.retuning import options_of
+
+    return _optimized(model, args, kwargs, options_of(path, model, args, kwargs, budget))
+
+
+def _optimized(
+    model: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any] | None, options: Options
+) -> Optimized:
+    from burnish import pipeline
+
+    if not _is_watched():
+        fast = pipeline.run(model, args, kwargs, options)
+        if not fast.report.kernels:
+            reasons = fast.report.notes or dict.fromkeys(region.reason for region in fast.report.regions)
+            message = " ".join(["Burnish returns a model with none of its own kernels.", *reasons])
+            warnings.warn(f"{message} See its `report`.", FallbackWarning, stacklevel=3)
+        return fast
+
+    from rich.console import Console
+
+    from burnish.report import progress_display, summary
+
+    with progress_display() as listener:
+        fast = pipeline.run(model, args, kwargs, options, listener)
+    Console(stderr=True).print(summary(fast.report))
+    return fast
 
 
 def _is_watched() -> bool:

@@ -79,12 +79,11 @@ def test_a_difference_that_changes_nothing_is_let_through(saved):
     assert_close(burnish.load(saved, model)(x), model(x))
 
 
-def test_another_device_is_refused(saved):
+def test_an_absent_device_is_refused(saved):
     recipe, report = bundle.read(saved)
-    for device, message in [(replace(H100, index=63), "absent"), (replace(recipe.device, arch="z80"), "z80")]:
-        bundle.write(saved, replace(recipe, device=device), report)
-        with pytest.raises(BurnishError, match=message):
-            burnish.load(saved, make())
+    bundle.write(saved, replace(recipe, device=replace(H100, index=63)), report)
+    with pytest.raises(BurnishError, match="absent"):
+        burnish.load(saved, make())
 
 
 def edit_manifest(folder, **changes):

@@ -156,15 +156,16 @@ def without_cudnn() -> Iterator[None]:
 
 
 class BeforeWrites(TorchDispatchMode):
-    """Shows each tensor to `notify` just before an operator writes to it."""
+    """Shows each tensor to `notify` just before an operator writes to it. `count` hears of every operator."""
 
     supports_higher_order_operators = True
 
-    def __init__(self, notify: Callable[[Tensor], None]) -> None:
+    def __init__(self, notify: Callable[[Tensor], None], count: Callable[[], None]) -> None:
         super().__init__()
-        self._notify = notify
+        self._notify, self._count = notify, count
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self._count()
         kwargs = kwargs or {}
         for position, parameter in enumerate(func._schema.arguments if isinstance(func, OpOverload) else ()):
             is_written = parameter.alias_info is not None and parameter.alias_info.is_write

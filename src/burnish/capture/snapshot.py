@@ -14,6 +14,7 @@ from torch import Tensor
 
 from burnish.capture import internals
 from burnish.capture.state import State, Variable
+from burnish.core.bounds import operator_counter
 from burnish.core.tree import CONSTANTS, is_plain_tensor
 
 _HOLDERS = (dict, list, deque, set, Variable)
@@ -68,7 +69,7 @@ class Snapshot(PythonSnapshot):
     @contextmanager
     def watching(self) -> Iterator[None]:
         """Parts of the model that the user has compiled run in eager meanwhile, or their writes would go unseen."""
-        with torch.compiler.set_stance("force_eager"), internals.BeforeWrites(self._save):
+        with torch.compiler.set_stance("force_eager"), internals.BeforeWrites(self._save, operator_counter()):
             yield
 
     def restore(self) -> None:

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from burnish.core.bounds import MANIFEST_MIB, TooLarge, read_at_most
 from burnish.core.errors import BurnishError
 
 _FLOATS = ("float32", "float16", "bfloat16", "float8_e4m3fn", "float8_e5m2")
@@ -93,8 +94,8 @@ def read_workloads(path: Path, kernel: Kernel) -> list[Workload]:
 
 def _mentions(file: Path, name: str) -> bool:
     """A fault in the file of another definition must not stop this one."""
-    with suppress(OSError):
-        data = file.read_bytes()
+    with suppress(OSError, TooLarge):
+        data = read_at_most(file, MANIFEST_MIB)
         text = data.decode(json.detect_encoding(data), errors="replace")
         return json.dumps(name) in text or f'"{name}"' in text
     return False
@@ -187,7 +188,7 @@ def _records(text: str) -> Iterator[tuple[int, Any]]:
 
 def _text(path: Path) -> str:
     try:
-        data = path.read_bytes()
+        data = read_at_most(path, MANIFEST_MIB)
     except OSError as error:
         raise BurnishError(f"Cannot read {path}: {error.strerror}. Name a file of a FlashInfer-Bench set.") from None
     refuse_pointer(path, data)

@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 
+from burnish.core.bounds import SOURCE_MIB, read_at_most
 from burnish.core.errors import BurnishError, first_line, is_out_of_memory
 from burnish.core.plan import digest
 
@@ -30,7 +31,7 @@ class UserCodeError(BurnishError):
 def read(path: Path, hint: str = "") -> bytes | str:
     """Bytes, so that Python applies its own rules for byte-order marks, line ends and declared encodings."""
     try:
-        source = path.read_bytes()
+        source = read_at_most(path, SOURCE_MIB)
     except OSError as error:
         raise BurnishError(f"Cannot read {path}: {error.strerror}. {hint}".strip()) from None
     if source.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):  # as PowerShell's `>` writes it

@@ -19,6 +19,7 @@ from burnish.runtime.optimized import Engine, Miss
 from burnish.runtime.overlap import OVERLAP, overlap_test
 from burnish.runtime.recipe import Baseline, Graph, Recipe
 from burnish.runtime.shelf import Shelf
+from burnish.runtime.skipping import unskipped
 
 UNSEEN = (
     "the model now does something else than when it was optimised "
@@ -138,6 +139,11 @@ def _gradient_test(model: Callable[..., Any], asks_modules: bool = True) -> Call
         yield from (each for found in outermost if (module := found()) is not None for each in module.parameters())
 
     return lambda: any(weight is not None and weight.requires_grad for weight in weights())
+
+
+def renew(engine: Engine | None) -> None:
+    if engine and isinstance(inner := unskipped(engine), UnderDynamo):
+        inner.renew()
 
 
 def baseline_model(model: Callable[..., Any], recipe: Recipe) -> Callable[..., Any]:

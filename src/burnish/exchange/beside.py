@@ -8,10 +8,10 @@ from contextlib import suppress
 from pathlib import Path
 
 from burnish.core import files
+from burnish.core.bounds import SOURCE_FILES, SOURCE_MIB
 from burnish.core.errors import BurnishError
 from burnish.core.solution import Solution
 
-_MOST_MIB, _MOST_FILES = 4, 200
 _QUOTED = re.compile(r"""(?<=["'/<])[\w.-]+(?=["'/>])""")  # a part of a path, in a string or an #include
 _IMPORT = re.compile(r"^[ \t]*(?:from[ \t]+\S+[ \t]+)?import\s+(?:\([^)]*\)|[^#\n]*)", re.MULTILINE)
 
@@ -27,9 +27,9 @@ def gathered(file: Path, hint: str) -> Solution:
             unnamed.update(_entries(path))
         elif path == file or _is_text(path):
             size += path.stat().st_size if path.exists() else 0
-            if size > _MOST_MIB << 20 or len(texts) >= _MOST_FILES:
+            if size > SOURCE_MIB << 20 or len(texts) >= SOURCE_FILES:
                 raise BurnishError(
-                    f"With {path}, the solution exceeds {_MOST_MIB} MiB or {_MOST_FILES} files. "
+                    f"With {path}, the solution exceeds {SOURCE_MIB} MiB or {SOURCE_FILES} files. "
                     "Give it a folder that holds only its sources."
                 )
             text = texts[path] = text_of(path, hint)

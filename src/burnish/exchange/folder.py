@@ -15,11 +15,11 @@ from torch import Tensor
 
 from burnish.core.assignment import Assignment
 from burnish.core.errors import BurnishError, first_line
+from burnish.core.likeness import Likeness, distinct_shape, laid_out
 from burnish.core.plan import Spec, digest
 from burnish.core.problem import Problem
 from burnish.core.solution import Solution
 from burnish.exchange.beside import gathered, text_of
-from burnish.exchange.likeness import Likeness, distinct_shape, laid_out
 from burnish.exchange.manifest import MANIFEST, Manifest, damaged
 from burnish.exchange.problem_file import INPUTS, problem_source
 from burnish.judge.operators import distinct

@@ -7,11 +7,12 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
+from burnish.core.bounds import MANIFEST_MIB, read_at_most
 from burnish.core.codec import decode, encode
 from burnish.core.errors import BurnishError
+from burnish.core.likeness import Likeness
 from burnish.core.plan import op_names
 from burnish.core.problem import Candidate, Problem
-from burnish.exchange.likeness import Likeness
 
 FORMAT, VERSION = "burnish task", 1
 MANIFEST = "task.json"
@@ -60,7 +61,7 @@ def _data(folder: Path) -> dict[str, Any]:
     if not (folder / MANIFEST).is_file():
         raise foreign
     try:
-        data = json.loads((folder / MANIFEST).read_bytes())
+        data = json.loads(read_at_most(folder / MANIFEST, MANIFEST_MIB))
     except (OSError, ValueError, RecursionError) as error:
         raise damaged(folder, f"{MANIFEST} cannot be read ({error})") from None
     if not isinstance(data, dict) or data.get("format") != FORMAT:

@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 
 from torch import Tensor
 
+from burnish.core.likeness import Likeness
 from burnish.core.plan import Plan
 from burnish.core.problem import Problem
-from burnish.exchange.likeness import Likeness
 from burnish.exchange.listing import ATEN, Listing, is_contiguous, sizes
 from burnish.exchange.rolling import body
 

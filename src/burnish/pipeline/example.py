@@ -13,11 +13,13 @@ import torch
 from torch import Tensor, nn
 
 from burnish.capture import Snapshot, State
+from burnish.core.bounds import TooLarge
 from burnish.core.device import Device
 from burnish.core.errors import BurnishError, first_line, is_out_of_memory
 from burnish.core.precision import Precision
 from burnish.core.sizes import Sizes
 from burnish.core.tree import Flat, Tree
+from burnish.engines.samples import Sample
 from burnish.judge import hold, released
 from burnish.runtime.optimized import original
 from burnish.runtime.permission import permitting
@@ -35,7 +37,7 @@ class Batch:
 
 class Example:
     def __init__(self, model: Any, args: Any, kwargs: Any) -> None:
-        self.model, self.args, self.kwargs = original(model), *_arguments(args, kwargs)
+        self.model, self.args, self.kwargs = original(model), *Sample.of(args, kwargs)
         if not callable(model) or isinstance(model, type):
             what = f"the class {model.__name__}" if isinstance(model, type) else f"a {type(model).__name__}"
             raise BurnishError(f"The model is {what}. Give an instance of a module, or a function.")
@@ -82,7 +84,7 @@ class Example:
         try:
             yield
         except Exception as error:
-            if is_out_of_memory(error):
+            if is_out_of_memory(error) or isinstance(error, TooLarge):
                 raise
             shapes = ", ".join(str(tuple(tensor.shape)) for tensor in Flat((batch.args, batch.kwargs)).tensors)
             raise BurnishError(
@@ -136,7 +138,7 @@ class Example:
             with self._snapshot.watching():
                 return self.model(*self.args, **self.kwargs)
         except (Exception, SystemExit) as error:
-            if is_out_of_memory(error):
+            if is_out_of_memory(error) or isinstance(error, TooLarge):
                 raise
             remedy = "Make sure that `model(*args, **kwargs)` runs."
             if len(self._devices) > 1 and "device" in str(error):
@@ -155,15 +157,6 @@ class Example:
                 f"Memory ran out on {self.device}: checking a model takes a few times what running it does. "
                 "Use a smaller example, or free the device."
             ) from None
-
-
-def _arguments(args: Any, kwargs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    if not isinstance(args, tuple | list | Tensor):
-        raise BurnishError(f"`args` is a {type(args).__name__}. Give a tuple, such as (x,), and keywords in `kwargs`.")
-    kwargs = {} if kwargs is None else kwargs
-    if not isinstance(kwargs, Mapping) or not all(isinstance(name, str) for name in kwargs):
-        raise BurnishError(f"`kwargs` is a {type(kwargs).__name__}. Give a dict from names to values.")
-    return (args,) if isinstance(args, Tensor) else tuple(args), dict(kwargs)
 
 
 def _devices(tensors: Mapping[str, Tensor]) -> dict[torch.device, str]:

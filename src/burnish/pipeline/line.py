@@ -2,22 +2,21 @@
 
 from __future__ import annotations
 
-import platform
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
-from importlib import metadata
 from typing import Any
-
-import torch
 
 from burnish import runtime
 from burnish.capture import State
 from burnish.core.precision import Precision
 from burnish.core.report import Listener, Progress, Report
+from burnish.core.tree import Flat
+from burnish.core.versions import versions
 from burnish.engines import ExportEngine, dynamo_engine, hand_over
+from burnish.engines.samples import likeness
 from burnish.judge import Judge, released
 from burnish.pipeline import describing, measure, peaks
 from burnish.pipeline.blaming import mended
@@ -137,14 +136,6 @@ def run(
     return hand_over(example.model, winner.recipe, report, winner.engine)
 
 
-def versions() -> dict[str, str]:
-    found = {"python": platform.python_version(), "torch": str(torch.__version__)}
-    for package in ("burnish", "triton"):
-        if distribution := next(iter(metadata.distributions(name=package)), None):
-            found[package] = distribution.version
-    return found | ({"cuda": torch.version.cuda} if torch.version.cuda else {})
-
-
 def eager_recipe(example: Example, options: Options, ranges: Ranges | None) -> Recipe:
     contract = Contract.of(example.args, example.kwargs, example.device.kind)
     if ranges:
@@ -153,7 +144,8 @@ def eager_recipe(example: Example, options: Options, ranges: Ranges | None) -> R
     if options.precision != "match":  # each call sets the flags that it needs
         contract = replace(contract, precision=Precision())
     outline = State(example.model).outline()
-    return Recipe(example.device, options.frozen, options.on_miss, contract, outline, granted=granted)
+    values = tuple(map(likeness, Flat((example.args, example.kwargs)).tensors))
+    return Recipe(example.device, options.frozen, options.on_miss, contract, outline, granted=granted, values=values)
 
 
 def assembled(

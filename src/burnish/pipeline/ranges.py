@@ -47,7 +47,7 @@ class Ranges:
             )
         bounds: dict[str, tuple[int, int, int]] = {}
         if isinstance(dynamic, str):
-            named = _everywhere(dynamic, tensors, like, _paths(example), bounds)
+            named = _everywhere(dynamic, tensors, like, argument_paths(example), bounds)
         else:
             named = _by_argument(dynamic, example, bounds)
         return _checked(named, bounds, example)
@@ -92,7 +92,7 @@ def _everywhere(
 
 def named_tensors(key: str | int, example: Example, option: str) -> list[int]:
     """The positions, among the arguments' tensors, of those that a parameter's name, a position or a path leads to."""
-    paths, inside = _paths(example), (f"{key}.", f"{key}[")
+    paths, inside = argument_paths(example), (f"{key}.", f"{key}[")
     meant = [at for at, each in enumerate(paths) if any(path == str(key) or path.startswith(inside) for path in each)]
     if not meant:
         known = ", ".join(each[0] for each in paths)
@@ -101,7 +101,7 @@ def named_tensors(key: str | int, example: Example, option: str) -> list[int]:
 
 
 def _by_argument(patterns: Mapping[Any, Any], example: Example, bounds: _Bounds) -> _Named:
-    tensors, paths = Flat((example.args, example.kwargs)).tensors, _paths(example)
+    tensors, paths = Flat((example.args, example.kwargs)).tensors, argument_paths(example)
     named: _Named = {}
     for key, pattern in patterns.items():
         meant = named_tensors(key, example, "dynamic")
@@ -142,7 +142,7 @@ def _placed(names: list[str], from_end: list[str], tensor: Tensor, path: str) ->
 
 
 def _checked(named: _Named, bounds: _Bounds, example: Example) -> Ranges:
-    flat, paths = Flat((example.args, example.kwargs)), [each[0] for each in _paths(example)]
+    flat, paths = Flat((example.args, example.kwargs)), [each[0] for each in argument_paths(example)]
     if not named:
         raise BurnishError(f"`dynamic` names no dimension that varies. {_FORM}")
     if flat.tree.opaque:
@@ -179,7 +179,7 @@ def _from_sample(sample: Sequence[Any], example: Example) -> Ranges:
     calls += [_as_call(batch, number, example, calls[0]) for number, batch in enumerate(sample)]
     named: _Named = {}
     columns: dict[tuple[int, ...], str] = {}
-    for at, (path, *_) in enumerate(_paths(example)):
+    for at, (path, *_) in enumerate(argument_paths(example)):
         for dim, column in enumerate(zip(*(call.tensors[at].shape for call in calls), strict=True)):
             if len(set(column)) > 1:
                 named[at, dim] = columns.setdefault(column, f"{path}.shape[{dim}]")
@@ -216,7 +216,7 @@ def _outline(node: Tree) -> str:
     return repr((node.kind, node.cls, node.value, spec, node.keys, len(node.items), list(node.attributes)))
 
 
-def _paths(example: Example) -> list[tuple[str, ...]]:
+def argument_paths(example: Example) -> list[tuple[str, ...]]:
     """For each tensor among the arguments, what it may be called: by its parameter first, and by its position."""
     model = example.model
     try:

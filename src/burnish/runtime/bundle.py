@@ -9,6 +9,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cache
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +29,7 @@ _READABLE = range(1, VERSION + 1)
 _MANIFEST, _REPORT = "manifest.json", "report.json"
 _SUFFIXES = {"cpp": "cpp", "cuda": "cu", "triton": "py"}
 _BINARIES = "binaries/"
+_TENSOR = re.compile(r"^\w+(\[.*\]) on \w+$")  # in an outline
 
 Place = str | os.PathLike[str]
 
@@ -84,6 +86,21 @@ def pick(found: Iterable[Entry], device: str | None) -> Entry:
             return entry
     held = "; ".join(f"{number}: {entry.label}" for number, entry in numbered)
     raise BurnishError(f"The bundle has no plan for {device!r}. It holds {held}.")
+
+
+def merged(contents: Iterable[Entry]) -> list[Entry]:
+    """A later entry replaces one for the same device and version of PyTorch. All must be for one model."""
+    found = list({entry.label: entry for entry in contents}.values())
+    for a, b in pairwise(found):
+        check_same_model(a.recipe.outline, b.recipe.outline, f"The plans for {a.label} and for {b.label}")
+    return found
+
+
+def check_same_model(a: Mapping[str, str], b: Mapping[str, str], subject: str) -> None:
+    """By their outlines. A model may have another dtype on each device."""
+    ours, theirs = ({(path, _TENSOR.sub(r"\1", what)) for path, what in each.items()} for each in (a, b))
+    if differing := ours ^ theirs:
+        raise BurnishError(f"{subject} are not of one model: they differ in {min(differing)[0] or 'its class'}.")
 
 
 def write(path: Place, recipe: Recipe, report: Report) -> None:

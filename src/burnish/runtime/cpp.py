@@ -10,6 +10,7 @@ import shlex
 import shutil
 import subprocess
 import tempfile
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -20,6 +21,7 @@ from burnish.core.plan import Kernel, digest
 from burnish.runtime.cache import entry, read, replacing
 from burnish.runtime.diagnostics import failure
 from burnish.runtime.environment import without_secrets
+from burnish.runtime.processor import NATIVE
 
 _INCLUDE = Path(__file__).with_name("include")
 FLAGS = (
@@ -30,6 +32,8 @@ FLAGS = (
 _SECONDS_TO_BUILD = 300
 _SEAL_BYTES = hashlib.sha256().digest_size
 
+_carried: dict[str, ctypes.CDLL] = {}  # the libraries that came in bundles, by their source
+
 
 @dataclass(frozen=True)
 class Compiler:
@@ -37,17 +41,20 @@ class Compiler:
     identity: str  # of all that decides the machine code, beside the source
 
 
-def compiler() -> Compiler:
-    return _find(os.environ.get("CXX", ""), os.environ.get("PATH", os.defpath))
+def compiler(target: str = NATIVE) -> Compiler:
+    """`target` is a value of `-march`."""
+    return _find(os.environ.get("CXX", ""), os.environ.get("PATH", os.defpath), target)
 
 
 @cache
-def _find(chosen: str, path: str) -> Compiler:
+def _find(chosen: str, path: str, target: str) -> Compiler:
     offers = [shlex.split(chosen)] if chosen.strip() else [["g++"], ["clang++"], ["c++"]]
     for program, *options in offers:
         if (found := shutil.which(program, path=path)) and (version := _version(found)):
             native = "-mcpu=native" if platform.machine().lower() in ("aarch64", "arm64") else "-march=native"
             flags = (*options, *FLAGS, native)
+            if target != NATIVE:  # an option such as -mavx512f would outweigh the target
+                flags = (*(flag for flag in flags if not flag.startswith("-m")), f"-march={target}", "-mtune=native")
             texts = [text.encode() for text in headers().values()]
             return Compiler((found, *flags, f"-I{_INCLUDE}"), digest(version, flags, texts, _cpu_features()))
     if chosen.strip():
@@ -73,9 +80,9 @@ def _cpu_features() -> str:
     return next((line for line in lines if line.startswith(("flags", "Features"))), platform.processor())
 
 
-def build(kernel: Kernel) -> Path:
+def build(kernel: Kernel, target: str = NATIVE) -> Path:
     """The kernel's library. It ends with a checksum of itself, because loading a damaged one would crash."""
-    tool = compiler()
+    tool = compiler(target)
     library = entry(f"{digest(tool.identity, kernel.source)}.so")
     contents = read(library)
     if hashlib.sha256(contents[:-_SEAL_BYTES]).digest() != contents[-_SEAL_BYTES:]:
@@ -107,11 +114,19 @@ def _run(command: list[str]) -> subprocess.CompletedProcess[bytes]:
     )
 
 
+def carry(libraries: Mapping[Kernel, Path]) -> None:
+    """From now on these kernels need no compiler. Raises OSError, and then takes up none."""
+    _carried.update({kernel.source: ctypes.CDLL(str(file)) for kernel, file in libraries.items()})
+
+
+def is_carried(kernel: Kernel) -> bool:
+    return kernel.source in _carried
+
+
 def load(kernel: Kernel) -> Any:
     """The kernel as a ctypes function. Its library asks for OpenMP by name, and so gets PyTorch's pool."""
-    library = build(kernel)
     try:
-        return ctypes.CDLL(str(library))[kernel.name]
+        return (_carried.get(kernel.source) or ctypes.CDLL(str(build(kernel))))[kernel.name]
     except (OSError, AttributeError) as error:
         raise BuildError(f"Kernel {kernel.name} did not load: {error}") from None
 

@@ -17,6 +17,11 @@ def stream_getter() -> Callable[[int], int]:
     return torch._C._cuda_getCurrentRawStream
 
 
+def library() -> str:
+    """The file of PyTorch's extension, through which the libraries that it links are found."""
+    return torch._C.__file__
+
+
 def native(operator: OpOverload) -> Callable[..., Any]:
     return operator._op
 

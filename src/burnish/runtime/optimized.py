@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import copy
 import os
+import tempfile
 import threading
 import weakref
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence, Sized
 from contextlib import nullcontext, suppress
+from dataclasses import replace
 from itertools import starmap
+from pathlib import Path
 from typing import Any, NoReturn, Protocol
 
 import torch
@@ -17,7 +21,9 @@ from torch import Tensor, nn
 from burnish.core.errors import BurnishError
 from burnish.core.report import Report
 from burnish.core.tree import PLAIN_TENSORS, is_plain_tensor
-from burnish.runtime import bundle
+from burnish.runtime import bundle, threads
+from burnish.runtime.binaries import with_binaries
+from burnish.runtime.bundle import Entry
 from burnish.runtime.guards import SPELLING, guard
 from burnish.runtime.misses import Misses
 from burnish.runtime.permission import permitting
@@ -65,9 +71,7 @@ class Guarded:
             call = respelled
             found = self._guard(*call)
         if not isinstance(found, str):
-            if self.is_stale or (self.witness and self.witness.has_moved()):
-                with suppress(BurnishError):
-                    self.refresh()
+            self._catch_up()
             found = self._misfit or found
         if isinstance(found, str):
             self.misses.record(found)
@@ -80,6 +84,18 @@ class Guarded:
             results = self.engine(found, *call, self.misses.record)
         self._modes_met.add(mode)
         return results
+
+    def twin(self, engine: Engine, policy: str) -> Guarded:
+        """For a few calls that are not to be counted, by this engine or by one inside it."""
+        self._catch_up()
+        twin = copy.copy(self)
+        twin.engine, twin.misses = engine, Misses(policy)
+        return twin
+
+    def _catch_up(self) -> None:
+        if self.is_stale or (self.witness and self.witness.has_moved()):
+            with suppress(BurnishError):
+                self.refresh()
 
     def refresh(self) -> None:
         self.is_stale = True  # meanwhile, so that no other thread runs on the old weights
@@ -103,10 +119,23 @@ class Optimized(StandIn):
         has_items = isinstance(model, nn.Module) and isinstance(model, Sized)
         return super().__new__(OptimizedContainer if has_items and cls is Optimized else cls)
 
-    def __init__(self, model: Callable[..., Any], recipe: Recipe, report: Report, guarded: Guarded | None) -> None:
-        """With no guarded engine, eager PyTorch has won and every call goes straight to the model."""
-        super().__init__(model, guarded or model)
-        vars(self).update(report=report, _recipe=recipe, _guarded=guarded)
+    def __init__(
+        self,
+        model: Callable[..., Any],
+        recipe: Recipe,
+        report: Report,
+        guarded: Guarded | None,
+        warm_up: Callable[..., Any] | None = None,
+        source: Entry | None = None,
+    ) -> None:
+        """With no guarded engine, eager PyTorch has won and every call goes straight to the model.
+
+        `source` is what it was loaded from. It then keeps to a limit on the CPU, which its tuning knew nothing of.
+        """
+        within: Any = threads.limited if source and recipe.device.kind == "cpu" else lambda function: function
+        super().__init__(model, within(guarded or model))
+        vars(self).update(report=report, _recipe=recipe, _guarded=guarded, _source=source, _within=within)
+        vars(self).update(_warm_up=warm_up or guarded or model)
 
     @property
     def fallbacks(self) -> Counter[str]:
@@ -116,11 +145,28 @@ class Optimized(StandIn):
     def refresh(self) -> None:
         """Takes up the present values of a frozen model's weights. A live model needs no refreshing."""
         if self._guarded:
-            self._guarded.refresh()
+            self._within(self._guarded.refresh)()
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes a bundle for `burnish.load`. It holds no weights."""
-        bundle.write(path, self._recipe, self.report)
+    def warmup(self, /, *args: Any, **kwargs: Any) -> None:
+        """Does now what first calls would, with these arguments or with made-up ones. It changes nothing."""
+        self._within(self._warm_up)(*args, **kwargs)
+
+    def save(self, path: str | os.PathLike[str], *, binaries: bool = False, add: bool = False) -> None:
+        """Writes a bundle for `burnish.load`. It holds no weights.
+
+        Args:
+            binaries: Put the built kernels in too, so that loading needs no compiler.
+            add: Keep the plans that a bundle at `path` holds for other devices and versions.
+        """
+
+        def kept() -> Sequence[Entry]:
+            return bundle.entries(path) if add and bundle.exists(path) else ()
+
+        # What was loaded is saved as it came, so that it is checked again wherever it would have been.
+        entry = replace(self._source, binaries=()) if self._source else Entry(self._recipe, self.report)
+        with tempfile.TemporaryDirectory() if binaries else nullcontext("") as scratch:
+            entry = with_binaries(entry, Path(scratch)) if binaries else entry
+            bundle.update(path, lambda: bundle.merged([*kept(), entry]))
 
     def __reduce_ex__(self, protocol: Any) -> NoReturn:
         raise BurnishError("An optimised model cannot be pickled or copied. Use its `save`, and `burnish.load`.")

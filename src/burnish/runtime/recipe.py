@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from burnish.core.device import Device
+from burnish.core.likeness import Likeness
 from burnish.core.plan import Kernel, Plan
 from burnish.core.precision import Precision
 from burnish.core.sizes import Variant
@@ -80,6 +81,7 @@ class Recipe:
     baseline: Baseline | None = None
     granted: Precision = field(default_factory=Precision)  # what the user asked for by name
     skipping: Skipping | None = field(default=None, metadata={"sparse": True})
+    values: tuple[Likeness, ...] = field(default=(), metadata={"sparse": True})  # of the example's tensors
 
     @property
     def kernels(self) -> tuple[Kernel, ...]:

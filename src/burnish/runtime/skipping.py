@@ -75,6 +75,11 @@ class SkippingEngine:
         return parts
 
 
+def unskipped(engine: Engine) -> Engine:
+    """The one that holds the plans, and computes what the model does on whole batches."""
+    return engine.inner if isinstance(engine, SkippingEngine) else engine
+
+
 def ends_of(mask: Tensor, marks_padding: bool) -> Tensor:
     """Where each row's last real token ends. A row with none is kept whole, since its results come from its padding."""
     is_real, length = mask == 0 if marks_padding else mask != 0, mask.size(1)

@@ -9,8 +9,6 @@ import torch
 from torch import Tensor
 
 from burnish.core.plan import Spec
-from burnish.exchange.listing import numbers
-from burnish.judge.operators import distinct
 
 _SAMPLE = 1 << 20
 _GIANT = 1e30  # masks hold such values, which say nothing of the others
@@ -27,7 +25,7 @@ class Likeness:
 
     @staticmethod
     def of(tensor: Tensor) -> Likeness:
-        values = distinct(tensor).flatten()
+        values = tensor.detach().as_strided(distinct_shape(Spec.of(tensor)), tensor.stride()).flatten()
         values = values[:: len(values) // _SAMPLE | 1].cpu()  # an odd step visits every column
         if values.is_complex():
             values = values.real
@@ -95,16 +93,18 @@ class Likeness:
 
 def distinct_shape(spec: Spec) -> tuple[int, ...]:
     """Without the repeats of a broadcast."""
-    return tuple(
-        size if stride else min(size, 1) for size, stride in zip(numbers(spec.shape), spec.strides, strict=True)
-    )
+    return tuple(size if stride else min(size, 1) for size, stride in zip(*_numbers(spec), strict=True))
 
 
 def laid_out(values: Tensor, spec: Spec) -> Tensor:
     """The tensor that has these distinct values."""
-    strides = numbers(spec.strides)
+    shape, strides = _numbers(spec)
     memory = torch.empty_strided(values.shape, strides, dtype=spec.dtype, device=spec.device)
-    return memory.copy_(values).as_strided(numbers(spec.shape), strides)
+    return memory.copy_(values).as_strided(shape, strides)
+
+
+def _numbers(spec: Spec) -> tuple[list[int], list[int]]:
+    return list(map(int, spec.shape)), list(map(int, spec.strides))
 
 
 def _is_real(dtype: torch.dtype) -> bool:
