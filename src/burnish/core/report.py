@@ -157,6 +157,7 @@ class Report:
     arguments: tuple[str, ...] = ()  # the example's tensors, such as "float32[32, 64]"
     flags: dict[str, str] = field(default_factory=dict)  # Burnish's and PyTorch's
     ceilings: Ceilings | None = None
+    bucket: str = ""  # where sizes vary, the one for which `kernel_share` and `left` were measured
     left: tuple[LeftReport, ...] = field(default=(), repr=False)
     searches: tuple[SearchReport, ...] = field(default=(), repr=False)
 

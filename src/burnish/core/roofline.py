@@ -38,9 +38,11 @@ class Ceilings:
     flops: Mapping[torch.dtype, float]  # a second, by the quickest means that is as exact as the type
     launch_seconds: float
 
+    def rate(self, dtype: torch.dtype) -> float:
+        return self.flops.get(dtype) or max(self.flops.values(), default=math.inf)
+
     def floor(self, work: Work) -> float:
-        rate = self.flops.get(work.dtype) or max(self.flops.values(), default=math.inf)
-        return max(work.bytes / self.bandwidth, work.flops / rate, self.launch_seconds)
+        return max(work.bytes / self.bandwidth, work.flops / self.rate(work.dtype), self.launch_seconds)
 
 
 def work(plan: Plan, precision: Precision | None = None) -> Work:

@@ -17,6 +17,7 @@ from burnish.core.errors import BurnishError
 from burnish.core.home import home
 from burnish.core.report import Listener, Progress, Report, SearchReport
 
+_NEWS, _DRAFT, _ENDED = _SUFFIXES = ".json", ".draft", ".ended"  # the last is empty, and so needs no room on the disk
 _KEPT = 8  # of runs that have ended
 _SECONDS_BETWEEN_WRITES = 1.0
 _MOST_COST = 0.02  # of the search's time
@@ -49,12 +50,13 @@ class Journal:
     def __enter__(self) -> Self:
         with suppress(OSError, BurnishError):
             for file in [file for file in runs() if not is_running(file)][_KEPT:]:
-                file.unlink(missing_ok=True)
+                for suffix in _SUFFIXES:
+                    file.with_suffix(suffix).unlink(missing_ok=True)
         return self
 
     def __exit__(self, *exception: object) -> None:
         with suppress(OSError, BurnishError):
-            self._file(".running").replace(self._file(".ended"))
+            self._file(_ENDED).touch()
 
     def __call__(self, news: Progress) -> None:
         if self._listener:
@@ -70,15 +72,15 @@ class Journal:
         self._write(Progress("done"))
 
     def _write(self, news: Progress) -> None:
-        start, draft = time.monotonic(), None
+        start = time.monotonic()
         with suppress(OSError, BurnishError):
             searches = tuple(one for each in self._latest.values() if each.searches for one in each.searches())
-            now = {"stage": news.stage, "detail": news.detail, "fraction": news.fraction, "searches": searches}
-            self._entry = replace(self._entry, seconds=time.time() - self._entry.started, **now)  # type: ignore[arg-type]
-            draft = self._file(".draft")
+            entry = replace(self._entry, stage=news.stage, detail=news.detail, fraction=news.fraction)
+            self._entry = replace(entry, seconds=time.time() - entry.started, searches=searches)
+            draft = self._file(_DRAFT)
             draft.parent.mkdir(exist_ok=True)
             draft.write_text(json.dumps(encode(self._entry)))
-            draft.replace(self._file(".running"))
+            draft.replace(self._file(_NEWS))
         end = time.monotonic()
         self._due = end + max(_SECONDS_BETWEEN_WRITES, (end - start) / _MOST_COST)
 
@@ -87,22 +89,19 @@ class Journal:
 
 
 def runs() -> list[Path]:
-    """The files of the runs that use this `BURNISH_HOME`, the newest first. Among them are drafts."""
-    return sorted(_folder().glob("[0-9]*-[0-9]*.*"), reverse=True)
-
-
-def started(file: Path) -> float:
-    return int(file.stem.partition("-")[0]) / 1e9
+    """The files of the runs that use this `BURNISH_HOME`, the newest first."""
+    return sorted(_folder().glob(f"[0-9]*-[0-9]*{_NEWS}"), reverse=True)
 
 
 def is_running(file: Path) -> bool:
     """A run that was killed could not say so, and by now another process may have its number."""
     try:
-        process = psutil.Process(int(file.stem.partition("-")[2]))
-        is_alive = process.status() != psutil.STATUS_ZOMBIE and process.create_time() <= started(file) + 1
+        nanoseconds, number = map(int, file.stem.split("-"))
+        process = psutil.Process(number)
+        is_alive = process.status() != psutil.STATUS_ZOMBIE and process.create_time() <= nanoseconds / 1e9 + 1
     except (psutil.Error, ValueError):
         return False
-    return is_alive and file.suffix != ".ended"
+    return is_alive and not file.with_suffix(_ENDED).exists()
 
 
 def read(file: Path) -> Entry:

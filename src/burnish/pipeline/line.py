@@ -128,6 +128,7 @@ def run(
             arguments=describing.arguments(example),
             flags=describing.flags(options, device),
             ceilings=limits,
+            bucket=next((cut.site.bucket for cut in shown.cuts), ""),
             left=left,
             searches=(*unaided.searches, *agents.searches),
         )

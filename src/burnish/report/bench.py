@@ -28,10 +28,10 @@ def bench_table(suite: Suite) -> RenderableType:
     sampled = [each for each in suite.results if each.frozen != settings.frozen or each.variant]
     if failures := [each for each in rows + sampled if each.failure]:
         parts.append(Text("Errors, each counted as 1.00x:"))
-        parts += [Text(f"  {_label(each, settings.frozen)}: {each.failure}") for each in failures]
+        parts += [Text(f"  {label(each, settings.frozen)}: {each.failure}") for each in failures]
     # Such as a baseline that did not compile, which flatters the speed-up.
     noted = [each for each in rows + sampled if not each.failure]
-    if notes := [f"  {_label(each, settings.frozen)}: {note}" for each in noted for note in each.notes]:
+    if notes := [f"  {label(each, settings.frozen)}: {note}" for each in noted for note in each.notes]:
         parts += map(Text, ["Notes:", *notes])
     if resized := [
         f"  {each.problem}: {text.times(each.figure)} with {_sizes(each)}" for each in sampled if each.sizes
@@ -39,7 +39,7 @@ def bench_table(suite: Suite) -> RenderableType:
         parts += map(Text, ["At odd sizes:", *resized])
     if furthest := [f"  {name}: {text.times(ratio)}" for name, ratio in scores.over_floor.items()][:_FURTHEST]:
         parts += map(Text, ["Furthest above their floors:", *furthest])
-    parts.append(text.table(("", ">"), _figures(scores)))
+    parts.append(text.table(("", ">"), figures(scores)))
     search = text.duration(sum(each.search_seconds for each in suite.results))
     walls = " + ".join(text.duration(run.seconds) for run in suite.runs) or "none"
     parts.append(Text(f"Wall time: {walls}. Search, summed over the problems: {search}."))
@@ -49,22 +49,22 @@ def bench_table(suite: Suite) -> RenderableType:
 
 
 def result_line(result: Result, suite_frozen: bool) -> str:
-    label = _label(result, suite_frozen)
+    name = label(result, suite_frozen)
     if result.failure:
-        return f"{label}: error: {result.failure}"
+        return f"{name}: error: {result.failure}"
     sides = dict.fromkeys(("eager", result.best_pytorch, "burnish"))
     times = ", ".join(f"{name} {text.duration(result.times[name])}" for name in sides)
     apart = "" if result.depends_on_input else "; independent of its input"
     floor = f"; {text.times(result.over_floor)} its floor" if result.over_floor else ""
     card = f", {sum(result.card_seconds.values()):.1f} s on the card" if result.card_seconds else ""
     return (
-        f"{label}: {text.times(result.figure)} ({times}); {text.counted(result.kernels, 'kernel')}, "
+        f"{name}: {text.times(result.figure)} ({times}); {text.counted(result.kernels, 'kernel')}, "
         f"{result.kernel_share:.0%} of the time; search {result.search_seconds:.0f} s of {result.wall_seconds:.0f} s"
         f"{card}{floor}{apart}"
     )
 
 
-def _label(result: Result, suite_frozen: bool) -> str:
+def label(result: Result, suite_frozen: bool) -> str:
     variant = result.variant if result.frozen == suite_frozen else "live"
     return f"{result.problem} ({variant})" if variant else result.problem
 
@@ -99,7 +99,7 @@ def _row(result: Result) -> list[str]:
     ]
 
 
-def _figures(scores: Scores) -> Iterator[tuple[str, str]]:
+def figures(scores: Scores) -> Iterator[tuple[str, str]]:
     yield f"Geometric mean over best PyTorch, {text.counted(scores.counted, 'problem')}", text.times(scores.mean)
     yield f"  with each capped at {CAP:g}x", text.times(scores.capped)
     yield "  over eager", text.times(scores.over_eager)

@@ -19,7 +19,7 @@ def summary(report: Report) -> RenderableType:
     if report.regions:
         parts += _regions(report.regions)
     if report.batches:
-        parts.append(_batches(report))
+        parts.append(batches_table(report))
     headers = ("", ">time", ">over eager", *[">memory"] * _has_peaks(report), ">error vs float64", "")
     parts.append(text.table(headers, (_contender(each, report) for each in report.contenders)))
     parts.append(Text(_outcome(report), style="bold"))
@@ -55,11 +55,11 @@ def _regions(regions: tuple[RegionReport, ...]) -> Iterator[RenderableType]:
     yield table
 
 
-def _batches(report: Report) -> RenderableType:
+def batches_table(report: Report) -> RenderableType:
     names = [name for name in report.batches[0].seconds if name in ("eager", report.best_pytorch, "burnish")]
     names.sort(key=lambda name: name == "burnish")
     rows = ((batch.sizes, *(text.duration(batch.seconds[name]) for name in names)) for batch in report.batches)
-    return text.table(("sizes", *(f">{_name(name)}" for name in names)), rows)
+    return text.table(("sizes", *(f">{text.named(name)}" for name in names)), rows)
 
 
 def _runs_as(region: RegionReport) -> str:
@@ -78,11 +78,11 @@ def _contender(contender: Contender, report: Report) -> tuple[str, ...]:
         verdict.status if verdict else "": verdict is not None and not verdict.passed,
     }
     return (
-        _name(contender.name),
+        text.named(contender.name),
         text.duration(contender.seconds),
         text.times(eager / contender.seconds if eager and contender.seconds else None),
         *[_memory(contender.peak_bytes)] * _has_peaks(report),
-        text.error(_error(contender, report)),
+        text.error(error_of(contender, report)),
         ", ".join(mark for mark, applies in marks.items() if applies),
     )
 
@@ -97,7 +97,7 @@ def _memory(size: int | None) -> str:
     return f"{size / 2**20:,.1f} MiB" if size >= 2**20 else f"{size / 2**10:.1f} KiB"
 
 
-def _error(contender: Contender, report: Report) -> float | None:
+def error_of(contender: Contender, report: Report) -> float | None:
     if contender.verdict and contender.verdict.error is not None:
         return contender.verdict.error
     # Eager is the yardstick, so its error comes with the others' verdicts.
@@ -106,7 +106,7 @@ def _error(contender: Contender, report: Report) -> float | None:
 
 
 def _outcome(report: Report) -> str:
-    chosen = f"You get {_name(report.winner)}."
+    chosen = f"You get {text.named(report.winner)}."
     if report.speedup is None or report.best_pytorch is None:
         return chosen
     speed = f"{text.times(report.speedup.value)} the speed of {report.best_pytorch}"
@@ -125,13 +125,13 @@ def _remarks(report: Report) -> Iterator[str]:
     yield from rejections(report)
     for each in report.contenders:
         if each.verdict and not each.verdict.passed and not any(each.verdict.reason in note for note in report.notes):
-            yield f"{_name(each.name)}, {each.verdict.status}: {each.verdict.reason}"
+            yield f"{text.named(each.name)}, {each.verdict.status}: {each.verdict.reason}"
     if report.agent:
-        yield from _agent(report.agent)
+        yield from agent_remarks(report.agent)
     yield from report.notes
 
 
-def _agent(agent: AgentReport) -> Iterator[str]:
+def agent_remarks(agent: AgentReport) -> Iterator[str]:
     cost = "" if agent.cost is None else f", at a cost of {agent.cost:.3g}"
     yield (
         f"{agent.llm} wrote {text.counted(agent.judged, 'candidate')} in {agent.seconds:.0f} s, "
@@ -142,7 +142,3 @@ def _agent(agent: AgentReport) -> Iterator[str]:
         yield f"On the way: {', '.join(f'{mishap} ({count})' for mishap, count in agent.mishaps.items())}."
     if agent.ending and agent.output_tokens:  # or else the warning has it
         yield text.printable(agent.ending)
-
-
-def _name(contender: str) -> str:
-    return contender.replace("burnish", "Burnish")

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 
 from rich.console import Group, RenderableType
+from rich.table import Table
 from rich.text import Text
 
 from burnish.report import text
@@ -18,16 +19,12 @@ def scoring_table(sheet: Scoresheet) -> RenderableType:
     samples = [sample for row in rows.values() for sample in row]
     named = {(each.problem, each.solution): each for each in samples}
     weights = "fixed: the weights never change" if terms.fixed_weights else _WEIGHTS[terms.frozen]
-    rival = "best PyTorch" if terms.against == "best" else "eager"
     counts = ", ".join(f"{status} {count}" for status, count in sorted(figures.samples.items()))
     isolations = ", ".join(sorted({each.isolation for each in samples} - {""})) or text.ABSENT
     walls = " + ".join(text.duration(run.seconds) for run in sheet.runs)
     return Group(
         Text(f"{terms.solutions} for {terms.suite} on {terms.device}, {weights}", style="bold"),
-        text.table(
-            ["problem", "kind", ">passed", ">by allclose", f">fastest over {rival}", ">95%", ">own kernels"],
-            (_row(name, row) for name, row in rows.items() if any(each.status != "missing" for each in row)),
-        ),
+        problems_table(sheet),
         *_listed("Inconclusive, and so not credited:", (each for each in samples if each.status == "inconclusive")),
         *_listed("Errors, each counted as a failure:", (each for each in samples if each.status == "error")),
         *_listed(
@@ -37,24 +34,35 @@ def scoring_table(sheet: Scoresheet) -> RenderableType:
             "Burnish passes these, and KernelBench's rule fails them:", map(named.get, figures.only_burnish_passes)
         ),
         *_notes(samples),
-        *_figures(figures, rival),
+        *figure_tables(figures, rival_of(sheet)),
         Text(f"{text.counted(figures.problems, 'problem')}. Solutions: {counts}. Isolation: {isolations}."),
         Text(f"Wall time: {walls}."),
     )
 
 
+def rival_of(sheet: Scoresheet) -> str:
+    return "best PyTorch" if sheet.settings.against == "best" else "eager"
+
+
+def problems_table(sheet: Scoresheet) -> Table:
+    return text.table(
+        ["problem", "kind", ">passed", ">by allclose", f">fastest over {rival_of(sheet)}", ">95%", ">own kernels"],
+        (_row(name, row) for name, row in sheet.rows().items() if any(each.status != "missing" for each in row)),
+    )
+
+
 def sample_line(sample: Sample) -> str:
     if not sample.passed:
-        return f"{_label(sample)}: {sample.status}: {sample.reason}"
+        return f"{label(sample)}: {sample.status}: {sample.reason}"
     speedups = "".join(
         f", {text.times(sample.speedups[name].value)} over {name}"
         for name in dict.fromkeys(("eager", sample.best_pytorch))
         if name in sample.speedups
     )
-    return f"{_label(sample)}: passed{speedups}{'' if sample.has_own_kernels else ', with no kernel of its own'}"
+    return f"{label(sample)}: passed{speedups}{'' if sample.has_own_kernels else ', with no kernel of its own'}"
 
 
-def _label(sample: Sample) -> str:
+def label(sample: Sample) -> str:
     return f"{sample.problem}, {sample.solution}" if sample.solution else sample.problem
 
 
@@ -69,7 +77,7 @@ def _row(problem: str, samples: Sequence[Sample]) -> list[str]:
 
 
 def _listed(title: str, samples: Iterable[Sample | None]) -> list[Text]:
-    lines = [f"  {_label(each)}: {each.reason}".removesuffix(": ") for each in samples if each]
+    lines = [f"  {label(each)}: {each.reason}".removesuffix(": ") for each in samples if each]
     return [Text(line) for line in [title, *lines] if lines]
 
 
@@ -79,7 +87,7 @@ def _notes(samples: Sequence[Sample]) -> list[Text]:
     return [Text(line) for line in ["Notes:", *notes] if notes]
 
 
-def _figures(figures: Marks, rival: str) -> Iterator[RenderableType]:
+def figure_tables(figures: Marks, rival: str) -> Iterator[RenderableType]:
     columns = ["", ">over best PyTorch", ">with own kernels", ">over eager", ">with own kernels"]
     shares = {p: [f.over_best, f.over_best_own, f.over_eager, f.over_eager_own] for p, f in figures.fast_p.items()}
     yield text.table(

@@ -56,6 +56,10 @@ def operators(names: Sequence[str], most: int = 6) -> str:
     return " ".join(names if len(names) <= most else [*names[: most - 1], f"+{len(names) - most + 1}"])
 
 
+def named(contender: str) -> str:
+    return contender.replace("burnish", "Burnish")
+
+
 def printable(words: str) -> str:
     """An LLM's words must not steer the terminal."""
     return "".join(each if each.isprintable() or each in "\n\t" else "?" for each in words)
