@@ -122,6 +122,9 @@ def test_a_submission_lands_in_the_model_and_runs_only_inside_the_guards(worksho
     assert [(region.ops, region.author) for region in live.report.regions] == [(("sort", "mul"), "someone")]
     assert [each.name for each in live.report.contenders] == ["eager", "burnish without solutions", "burnish"]
     assert not live.report.left_to_pytorch
+    (tree,), anatomy = [each for each in live.report.searches if each.by_agents], live.report.regions[0].anatomy
+    winner = tree.candidates[tree.winner]
+    assert (tree.key, winner.author, winner.parent, anatomy.kernels) == (anatomy.key, "someone", 0, live.report.kernels)
     live.save(tmp_path / "bundle")
     loaded, other = burnish.load(tmp_path / "bundle", leaders), torch.randn(5, 7)
     assert torch.equal(loaded(-x), leaders(-x)) and not loaded.fallbacks

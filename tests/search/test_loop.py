@@ -105,6 +105,20 @@ def test_it_climbs_to_the_best_though_the_machine_slows_and_checks_only_that(run
     assert {progress.stage for progress in news} == {"search"}
 
 
+def test_its_account_says_what_came_of_what_and_outlives_the_run(run):
+    news = []
+    tried = run(Script(valley, {4: WRONG}), listener=news.append).search
+    assert [(each.parent, each.change) for each in tried.candidates[:4]] == [
+        (None, "number 1"),
+        (0, "number 1 → 2"),
+        (1, "number 2 → 3"),
+        (2, "number 3 → 4"),
+    ]
+    assert (tried.winner, tried.candidates[3].verdict, news[-1].searches()) == (2, WRONG, (tried,))
+    resumed = run(Script(valley)).search
+    assert resumed.candidates == tuple(replace(each, moment=None) for each in tried.candidates) != tried.candidates
+
+
 def test_with_no_budget_the_default_is_still_tried_and_checked(run):
     judge = Script(valley)
     assert number(run(judge, Line(starts=(2, 4)), budget=0)) == 2

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+import time
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -34,16 +35,18 @@ def save(source: Path | None, device: str | None, out: Path | None, as_json: boo
 
 
 def watch(source: Path | None, device: str | None, port: int, as_json: bool) -> None:
-    if source and source.exists():
+    if source and _modified(source):
         _page_of(source, device)  # what is neither a bundle nor results will not become either
-    with Server(partial(_latest, source, device), port) as server, suppress(KeyboardInterrupt):
+    with Server(partial(_latest, source, device, time.time()), port) as server, suppress(KeyboardInterrupt):
         output.show({"url": server.url}, f"Watching at {server.url} until Ctrl-C.\n", as_json)
         sys.stdout.flush()
         server.serve_forever()
 
 
 def _page_of(source: Path, device: str | None) -> Page:
-    if os.path.isfile(source):  # noqa: PTH113  # which does not raise for a name that is too long
+    if not (_modified(source) or bundle.exists(source)):
+        raise BurnishError(f"There is no bundle or result file at {source}. Give what `save` or `--out` wrote.")
+    if source.is_file():
         found = results.read(source)
         return suite_page(found) if isinstance(found, Suite) else scoring_page(found)
     entries = bundle.entries(source)
@@ -56,24 +59,31 @@ def _page_of(source: Path, device: str | None) -> Page:
     return report_page(replace(shown.report, notes=(*shown.report.notes, *others)), source.resolve().name)
 
 
-def _latest(source: Path | None, device: str | None) -> Edition:
-    """A bundle appears only when its search is over, so a search that is under way comes first."""
+def _latest(source: Path | None, device: str | None, since: float) -> Edition:
+    """A bundle appears only when its search is over. Until then, a run with newer news stands in for it."""
     if source is None:
         return _latest_run()
-    if not source.is_file() and any(map(journal.is_running, journal.runs())):
-        return _latest_run()
+    written = _modified(source)
+    if not (written and source.is_file()):
+        with suppress(BurnishError):
+            return _latest_run(max(since, written))
+    if not written:
+        raise BurnishError(f"There is no {source} yet, and no search is running.")
+    return Edition(written, partial(_page_of, source, device))
+
+
+def _latest_run(since: float = 0.0) -> Edition:
+    """The newest that is running, or else the newest that has had news since then."""
+    runs = [(journal.is_running(file), file, _modified(file)) for file in journal.runs()]
+    if not (runs := [(is_running, file, news) for is_running, file, news in runs if is_running or news > since]):
+        raise BurnishError("No search has run with this BURNISH_HOME. Start `burnish optimize`, or name a bundle.")
+    is_running, file, _ = latest = max(runs)
+    return Edition(latest, lambda: running_page(journal.read(file), is_running))
+
+
+def _modified(path: Path) -> float:
+    """Zero if there is no such file."""
     try:
-        state = source.stat()
+        return path.stat().st_mtime
     except OSError:
-        raise BurnishError(f"There is no {source} yet, and no search is running.") from None
-    return Edition((state.st_ino, state.st_mtime_ns), partial(_page_of, source, device))
-
-
-def _latest_run() -> Edition:
-    """The newest that is running, or else the newest of all."""
-    for file in sorted(journal.runs(), key=journal.is_running, reverse=True):
-        with suppress(FileNotFoundError):  # it has been pruned
-            is_running = journal.is_running(file)
-            version = file, file.stat().st_mtime_ns, is_running
-            return Edition(version, lambda: running_page(journal.read(file), is_running))  # noqa: B023
-    raise BurnishError("No search has run with this BURNISH_HOME. Start `burnish optimize`, or name a bundle.")
+        return 0.0

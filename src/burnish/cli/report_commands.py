@@ -1,5 +1,6 @@
 """The command that shows a result as a page."""
 
+import os
 from pathlib import Path
 from typing import Annotated
 
@@ -31,7 +32,7 @@ def report(
             raise BurnishError("--watch serves the page, and saves none. Leave out --out or --watch.")
         if port and not watch:
             raise BurnishError("--port is for --watch. Leave it out, or add --watch.")
-        if device and not (source and source.is_dir()):
+        if device and not (source and os.path.isdir(source)):  # noqa: PTH112  # Path's raises for a long name
             raise BurnishError("--device picks one of a bundle's plans. Leave it out, or name a bundle.")
         from burnish.cli import pages
 

@@ -24,15 +24,14 @@ from burnish.pipeline.example import Example
 from burnish.pipeline.options import Options
 from burnish.runtime import operators
 
-_LIBRARY = "torch."
-
 
 def model_name(model: Callable[..., Any]) -> str:
     """Such as "Encoder in speech.py"."""
     named: Any = model if inspect.isroutine(model) else type(model)
     code = getattr(named if inspect.isroutine(model) else getattr(named, "forward", None), "__code__", None)
-    is_the_users = code and not str(named.__module__).startswith(_LIBRARY)
-    return f"{named.__name__} in {Path(code.co_filename).name}" if code and is_the_users else named.__name__
+    name = getattr(named, "__name__", "A model")
+    is_pytorchs = str(getattr(named, "__module__", "")).startswith("torch.")
+    return f"{name} in {Path(code.co_filename).name}" if code and not is_pytorchs else name
 
 
 def arguments(example: Example) -> tuple[str, ...]:
@@ -77,15 +76,17 @@ def without_winner(whole: Anatomy | None) -> Anatomy | None:
     return whole and replace(whole, kernels=(), verdict=None)
 
 
-def why_left(call: Call, plan: Plan, device: Device) -> str:
-    """Why the compiler did not take the call."""
-    specs = [plan.specs.get(name) for name in (*call.reads, *call.writes) if name.isidentifier()]
+def why_left(problem: Problem) -> str:
+    """Why the compiler did not take the one call that it is made of."""
+    plan, device = problem.reference, problem.device
+    (call,) = (step for step in plan.steps if isinstance(step, Call))
+    specs = [plan.specs.get(name) for name in plan.names()]
     reasons = {
         "It is a custom operator, and Burnish cannot see into it.": not operators.is_builtin(call),
         "It draws random numbers, which must stay PyTorch's own.": call.draws,
         "It writes to an argument.": bool(operators.mutated(call)),
         "It only checks its arguments.": not call.writes,
-        "It takes or gives a value that is no tensor, or whose shape depends on the data.": None in specs,
+        "It takes or gives a value that is no tensor of a known shape.": None in specs,
         "It works on a tensor of another device.": any(spec and spec.device != str(device) for spec in specs),
     }
     otherwise = "The compiler has no lowering for this operator with these arguments."

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import groupby
@@ -87,39 +87,39 @@ def kernel_share(tuned: Iterable[tuple[Site, Plan]], device: Device, frozen: boo
 
 
 def left_alone(tuning: Tuning, device: Device, frozen: bool, timed: bool) -> tuple[LeftReport, ...]:
-    """The calls that stay with PyTorch, equal ones together."""
+    """The calls that stay with PyTorch, equal ones together. One that writes to an argument is not timed."""
     counts: Counter[str] = Counter()
-    firsts: dict[str, tuple[Call, Plan]] = {}
+    plans: dict[str, Plan] = {}
     times: dict[str, float] = {}
     for cut in tuning.cuts:
-        new: dict[int, str] = {}
-        for place, call, plan in _steady_calls(cut, frozen):
+        places = set()
+        for place, call in _steady_calls(cut, frozen):
+            plan = as_region(cut.plan, [call]).reference
             counts[plan.key] += cut.site.count
-            if plan.key not in firsts:
-                firsts[plan.key] = call, plan
-                new |= {place: plan.key} if timed and not operators.mutated(call) else {}
+            if plans.setdefault(plan.key, plan) is plan and timed and not operators.mutated(call):
+                places.add(place)
         with suppress(Exception):  # a figure for a picture must not cost the result
-            visits = visit(cut.plan, cut.parts[: max(new, default=-1) + 1], cut.site.inputs, device)
-            for place, (_, region, operands) in enumerate(visits):
-                times |= {new[place]: Stopwatch(device)(pinned(region.reference), operands)} if place in new else {}
+            times.update(_times(cut, places, device) if places else ())
+    problems = {key: problem_of(plan, device, frozen, tuning.precision) for key, plan in plans.items()}
     return tuple(
-        LeftReport(
-            anatomy(problem_of(plan, device, frozen, tuning.precision)),
-            max(1, counts[key]),
-            why_left(call, plan, device),
-            times.get(key),
-        )
-        for key, (call, plan) in firsts.items()
+        LeftReport(anatomy(problem), max(1, counts[key]), why_left(problem), times.get(key))
+        for key, problem in problems.items()
     )
 
 
-def _steady_calls(cut: Cut, frozen: bool) -> Iterator[tuple[int, Call, Plan]]:
-    """Among the parts, those that are no region and that work at each call: each with its place, and as a plan."""
+def _steady_calls(cut: Cut, frozen: bool) -> list[tuple[int, Call]]:
+    """Among the parts, those that are no region and that work at each call, with their places."""
     calls = [(place, part) for place, part in enumerate(cut.parts) if isinstance(part, Call) and not part.is_view]
     prepared = hoist(cut.plan)[0].places if frozen and calls else {}
-    for place, call in calls:
-        if not any(name in prepared for name in call.writes):
-            yield place, call, as_region(cut.plan, [call]).reference
+    return [(place, call) for place, call in calls if not any(name in prepared for name in call.writes)]
+
+
+def _times(cut: Cut, places: Collection[int], device: Device) -> Iterator[tuple[str, float]]:
+    """Of the parts at these places, by their keys. It runs no further than it must."""
+    stopwatch, parts = Stopwatch(device), cut.parts[: max(places, default=-1) + 1]
+    for place, (_, region, operands) in enumerate(visit(cut.plan, parts, cut.site.inputs, device)):
+        if place in places:
+            yield region.reference.key, stopwatch(pinned(region.reference), operands)
 
 
 def known_ceilings(device: Device, store: Store) -> Ceilings | None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -10,6 +11,7 @@ from typing import NamedTuple
 Point = tuple[float, float]
 
 _MOST_TICKS = 6
+_MOST_ALIKE = 300  # dots of one style that are each an element with a title. More would be slow to draw.
 _MARGIN = 0.06  # of an axis, on each side of the data
 _NARROWEST = 1.2  # of a logarithmic axis, from end to end
 
@@ -52,7 +54,7 @@ class Axis:
                 if len(values := [each for each in values if self.low <= each <= self.high]) <= _MOST_TICKS:
                     break
             return values[:: math.ceil(len(values) / _MOST_TICKS)]
-        least = max((self.high - self.low) / (_MOST_TICKS - 1), 0 if self.is_logarithmic else 1)
+        least = max((self.high - self.low) / _MOST_TICKS, 0 if self.is_logarithmic else 1)
         unit = 10.0 ** math.floor(math.log10(least))
         step = next(lead * unit for lead in (1, 2, 5, 10) if lead * unit >= least)
         return [step * count for count in range(math.ceil(self.low / step), math.floor(self.high / step) + 1)]
@@ -76,17 +78,31 @@ class Line(NamedTuple):
 class Chart:
     x: Axis
     y: Axis
-    lines: Sequence[Line]
+    lines: list[Line]
     dots: Sequence[Dot]  # the later lie on top
+
+    @property
+    def single_dots(self) -> list[Dot]:
+        counts = Counter(dot.style for dot in self.dots)
+        return [dot for dot in self.dots if counts[dot.style] <= _MOST_ALIKE]
+
+    @property
+    def clouds(self) -> list[Line]:
+        """The other dots, as strokes of no length with round ends."""
+        alike = defaultdict(list)
+        for dot in self.dots:
+            alike[dot.style].append([(dot.x, dot.y)] * 2)
+        return [Line(strokes, f"cloud {style}") for style, strokes in alike.items() if len(strokes) > _MOST_ALIKE]
 
     def place(self, point: Sequence[float]) -> Point:
         """From the top left."""
         return self.x.at(point[0]), round(100 - self.y.at(point[1]), 2)
 
     def path(self, line: Line) -> str:
-        return "".join(
-            "M" + "L".join("{:g} {:g}".format(*self.place(point)) for point in stroke) for stroke in line.strokes
-        )
+        """Of many strokes, those that nearly coincide are drawn once."""
+        form = "{:.1f} {:.1f}" if len(line.strokes) > _MOST_ALIKE else "{:g} {:g}"
+        strokes = ("L".join(form.format(*self.place(point)) for point in stroke) for stroke in line.strokes)
+        return "".join(f"M{stroke}" for stroke in dict.fromkeys(strokes))
 
 
 def level(across: Axis, height: float, style: str, label: str) -> Line:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from functools import cache
 from itertools import groupby
 
 from pygments import token
+from pygments.lexer import Lexer
 from pygments.lexers import get_lexer_by_name
 
 _LEXERS = {"triton": "python", "python": "python", "cpp": "cpp", "cuda": "cuda"}
@@ -16,7 +18,7 @@ _STYLES = {
     token.Number: "literal",
     token.String: "literal",
 }
-_MOST_CHARACTERS = 300_000  # on one page. Colour beyond that would slow its making and its opening.
+_MOST_CHARACTERS = 150_000  # on one page. Colour beyond that would slow its making and its opening.
 
 
 class Highlighter:
@@ -30,6 +32,16 @@ class Highlighter:
         if len(source) > self._left:
             return [("", source)]
         self._left -= len(source)
-        tokens = get_lexer_by_name(_LEXERS[language], ensurenl=False).get_tokens(source)
-        runs = groupby(tokens, lambda each: next((style for kind, style in _STYLES.items() if each[0] in kind), ""))
+        tokens = _lexer(language).get_tokens(source)
+        runs = groupby(tokens, lambda each: _style(each[0]))
         return [(style, "".join(words for _, words in run)) for style, run in runs]
+
+
+@cache
+def _lexer(language: str) -> Lexer:
+    return get_lexer_by_name(_LEXERS[language], ensurenl=False, stripnl=False)
+
+
+@cache
+def _style(kind: token._TokenType) -> str:
+    return next((style for general, style in _STYLES.items() if kind in general), "")

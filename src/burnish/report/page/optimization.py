@@ -88,7 +88,7 @@ def _lane(contender: Contender, report: Report) -> Lane:
 
 def _families(searches: Sequence[SearchReport]) -> dict[str, list[Family]]:
     """By the key of their reference."""
-    found = defaultdict(list)
+    found: dict[str, list[Family]] = defaultdict(list)
     for search in searches:
         found[search.key] += [Family(search)] if search.candidates else []
     return dict(found)

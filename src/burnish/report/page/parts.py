@@ -59,7 +59,8 @@ class Slice(NamedTuple):
 
 class Bar(NamedTuple):
     seconds: float
-    width: float  # in percent, as those of its slices are of it
+    total: float  # of its slices
+    width: float  # in percent, of the longer bar; and that of a slice, of its own bar
     slices: list[tuple[Slice, float]]
 
 
@@ -90,7 +91,7 @@ def bars(slices: Sequence[Slice], wholes: Sequence[float | None]) -> list[Bar]:
     totals = [sum(each.seconds[side] for each in slices) for side in (0, 1)]
     lengths = [whole or total for whole, total in zip(wholes, totals, strict=True)]
     return [
-        Bar(length, 100 * length / max(lengths), [(each, 100 * each.seconds[side] / total) for each in slices])
+        Bar(length, total, 100 * length / max(lengths), [(each, 100 * each.seconds[side] / total) for each in slices])
         for side, (length, total) in enumerate(zip(lengths, totals, strict=True))
         if total
     ]
