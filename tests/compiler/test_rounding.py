@@ -40,7 +40,7 @@ def test_a_product_equals_itself(case, target):
 def assembly(function):
     plan = compiled(function, [torch.randn(1, 32)], "interpreter")
     (launch,) = (step for step in plan.steps if isinstance(step, Launch))
-    cubin = gpu.build(gpu.job_for(launch, plan, H100), H100)["cubin"]
+    cubin = gpu.build(gpu.job_for(launch, plan, H100), H100)["binary"]
     return Path(cubin).with_suffix(".ptx").read_text()
 
 

@@ -87,7 +87,7 @@ def test_compiled_code_has_wide_loads_and_only_the_assertions_asked_for_even_aft
 def test_what_a_worker_built_is_what_runs_even_after_tritons_environment_has_changed(monkeypatch, tmp_path):
     plan = launching(triton("found", "a, b", "tl.store(b, tl.load(a))"))
     job = gpu.job_for(plan.steps[0], plan, H100)
-    cubin = Path(gpu.build(job, H100)["cubin"])
+    cubin = Path(gpu.build(job, H100)["binary"])
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     monkeypatch.setenv("TRITON_DISABLE_LINE_INFO", "1")
     assert built_kernel(job).kernel == cubin.read_bytes()

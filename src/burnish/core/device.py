@@ -6,7 +6,7 @@ import platform
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 
@@ -17,7 +17,7 @@ from burnish.core.errors import BurnishError
 class Device:
     kind: Literal["cpu", "cuda"]
     name: str
-    arch: str  # "sm_90", "avx2", "avx512", "neon"
+    arch: str  # "sm_90", "gfx942", "avx2", "avx512", "neon"
     cores: int  # multiprocessors, or the threads that PyTorch may use
     local_bytes: int  # the fast memory that one tile may fill: shared memory, or a core's L2 cache
     cache_bytes: int  # the last cache before memory
@@ -31,6 +31,26 @@ class Device:
     def lanes(self) -> int:
         """The float32 values in one vector register of a CPU."""
         return {"avx512": 16, "avx2": 8}.get(self.arch, 4)
+
+    @property
+    def is_amd(self) -> bool:
+        """Whether it is a GPU of AMD's, which PyTorch calls "cuda" too."""
+        return self.arch.startswith("gfx")
+
+    @property
+    def capability(self) -> int:
+        """Of a GPU of NVIDIA's, such as 90; or else 0."""
+        return int(self.arch.removeprefix("sm_")) if self.arch.startswith("sm_") else 0
+
+    @property
+    def warp(self) -> int:
+        """The threads of a GPU that run in step."""
+        return 64 if self.arch.startswith("gfx9") else 32
+
+    @property
+    def most_warps(self) -> int:
+        """In one block."""
+        return 1024 // self.warp
 
     @staticmethod
     def of(device: torch.device | str) -> Device:
@@ -56,9 +76,11 @@ H100 = Device("cuda", "NVIDIA H100 80GB HBM3", "sm_90", 132, 232_448, 50 << 20)
 
 @cache
 def _cuda(index: int) -> Device:
-    card = torch.cuda.get_device_properties(index)
-    arch = f"sm_{card.major}{card.minor}"
-    shared = card.shared_memory_per_block_optin  # type: ignore[attr-defined]
+    card: Any = torch.cuda.get_device_properties(index)
+    if torch.version.hip:
+        arch, shared = card.gcnArchName.partition(":")[0], card.shared_memory_per_block
+    else:
+        arch, shared = f"sm_{card.major}{card.minor}", card.shared_memory_per_block_optin
     return Device("cuda", card.name, arch, card.multi_processor_count, shared, card.L2_cache_size, index)
 
 

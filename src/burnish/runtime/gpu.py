@@ -9,6 +9,7 @@ import subprocess
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -61,14 +62,17 @@ def job_for(launch: Launch, plan: Plan, device: Device) -> Job:
     if unknown := [dtype for dtype in dtypes if dtype not in _TYPES]:
         raise BuildError(f"Kernel {kernel.name} takes {unknown[0]}, which Triton has no type for.")
     types = tuple(f"*{_TYPES[dtype]}" for dtype in dtypes) + ("i64",) * len(launch.sizes)
-    capability = int(limits.card(device).arch.removeprefix("sm_"))
-    cache = str(entry("triton"))
-    return Job(str(path), kernel.name, types, capability, kernel.warps, kernel.stages, kernel.registers, cache)
+    card, cache = limits.card(device), str(entry("triton"))
+    limits.check_warps(kernel, card)
+    return Job(
+        str(path), kernel.name, types, card.arch, card.warp, kernel.warps, kernel.stages, kernel.registers, cache
+    )
 
 
 def build(job: Job, device: Device) -> dict[str, Any]:
     built = _build(job)
     limits.check_shared(job.name, built["shared"], device)
+    limits.check_tensor_memory(job.name, built["tensor_columns"])
     return built
 
 
@@ -85,10 +89,13 @@ def resources(job: Job, device: Device) -> Resources:
     from triton import knobs
 
     built = build(job, device)
-    command = [knobs.nvidia.cuobjdump.path, "-res-usage", built["cubin"]]
-    report = subprocess.check_output(command, text=True, env=without_secrets(os.environ))
-    usage = dict(re.findall(r"(REG|STACK):(\d+)", report))
-    return Resources(built["shared"], int(usage["REG"]), int(usage["STACK"]))
+    if device.is_amd:
+        report = Path(built["binary"]).with_suffix(".amdgcn").read_text()
+        labels = r"\.vgpr_count", r"\.private_segment_fixed_size"
+    else:
+        command = [knobs.nvidia.cuobjdump.path, "-res-usage", built["binary"]]
+        report, labels = subprocess.check_output(command, text=True, env=without_secrets(os.environ)), ("REG", "STACK")
+    return Resources(built["shared"], *(int(re.findall(rf"{label}: *(\d+)", report)[-1]) for label in labels))
 
 
 def warm_up() -> None:
@@ -113,7 +120,7 @@ def load(job: Job, device: Device) -> tuple[Callable[..., None], Any]:
             launcher = compiled.run
     except Exception as error:
         raise BuildError(f"Kernel {job.name} did not load: {explain(error)}") from None
-    if compiled.metadata.global_scratch_size:
+    if getattr(compiled.metadata, "global_scratch_size", 0):  # NVIDIA's alone
         launcher = _with_scratch(launcher, device)
     return launcher, compiled
 

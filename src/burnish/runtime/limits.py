@@ -14,6 +14,7 @@ MOST_ARGUMENTS = 512  # of eight bytes each
 _GRID = (2**31 - 1, 65535, 65535)
 _THREADS, _DEEPEST_BLOCK = 1024, 64
 _REGISTERS, _WARP = 65536, 32
+_TENSOR_COLUMNS = 512
 
 
 def card(device: Device) -> Device:
@@ -51,9 +52,22 @@ def check_block(kernel: Kernel) -> None:
         )
 
 
+def check_warps(kernel: Kernel, device: Device) -> None:
+    if kernel.warps > device.most_warps:
+        raise BuildError(
+            f"Kernel {kernel.name} has {kernel.warps} warps of {device.warp} threads, and a block has {_THREADS}."
+        )
+
+
 def check_shared(name: str, size: int, device: Device) -> None:
     if size > (most := card(device).local_bytes):
         raise BuildError(f"Kernel {name} needs {size} bytes of shared memory, and the card has {most}.")
+
+
+def check_tensor_memory(name: str, columns: int) -> None:
+    """That is where the matrix unit of sm_100 keeps its sums."""
+    if columns > _TENSOR_COLUMNS:
+        raise BuildError(f"Kernel {name} needs {columns} columns of tensor memory, and the card has {_TENSOR_COLUMNS}.")
 
 
 def check_registers(kernel: Kernel, registers: int) -> None:

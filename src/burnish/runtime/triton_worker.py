@@ -19,13 +19,15 @@ from typing import Any, NamedTuple
 
 _SWITCHING = threading.RLock()
 _BUILT = "built"
+_BINARIES = (".cubin", ".hsaco")
 
 
 class Job(NamedTuple):
     path: str
     name: str
     types: tuple[str, ...]  # of the parameters, such as "*fp32" and "i64"
-    capability: int
+    arch: str  # such as "sm_90" or "gfx942"
+    warp: int  # its threads
     warps: int
     stages: int
     registers: int  # 0 for no limit
@@ -54,8 +56,9 @@ def compile_job(job: Job) -> Any:
     import triton
     from triton.backends.compiler import GPUTarget
 
+    backend, arch = ("hip", job.arch) if job.arch.startswith("gfx") else ("cuda", int(job.arch.removeprefix("sm_")))
     with caching_in(job.cache):
-        compiled = triton.compile(_source(job), target=GPUTarget("cuda", job.capability, 32), options=_options(job))
+        compiled = triton.compile(_source(job), target=GPUTarget(backend, arch, job.warp), options=options(job))
         _index(job).put_group(_BUILT, compiled.metadata_group)
     return compiled
 
@@ -71,7 +74,7 @@ def built(job: Job) -> Any:
     with caching_in(job.cache):
         index = _index(job)
         files = index.get_group(_BUILT) or {}
-    if {".json", ".cubin"} <= {Path(name).suffix for name in files}:
+    if all(any(name.endswith(suffix) for name in files) for suffix in (".json", _BINARIES)):
         return CompiledKernel(_source(job), files, index.key)
     return compile_job(job)
 
@@ -86,7 +89,7 @@ def _source(job: Job) -> Any:
     return ASTSource(function, dict(zip(function.arg_names, job.types, strict=True)), attrs=aligned)
 
 
-def _options(job: Job) -> dict[str, Any]:
+def options(job: Job) -> dict[str, Any]:
     return {
         "num_warps": job.warps,
         "num_stages": job.stages,
@@ -99,7 +102,7 @@ def _options(job: Job) -> dict[str, Any]:
 def _index(job: Job) -> Any:
     from triton.runtime import cache
 
-    key = json.dumps([job, _options(job), cache.triton_key()])  # the path is named after the source
+    key = json.dumps([job, options(job), cache.triton_key()])  # the path is named after the source
     return cache.get_cache_manager(hashlib.sha256(key.encode()).hexdigest())
 
 
@@ -125,8 +128,9 @@ def _answer(job: Job) -> dict[str, Any]:
     except Exception as error:
         return {"error": explain(error)}
     _build_launcher(compiled, job)
-    cubin = next(path for name, path in compiled.metadata_group.items() if name.endswith(".cubin"))
-    return {"shared": compiled.metadata.shared, "cubin": cubin}
+    binary = next(path for name, path in compiled.metadata_group.items() if name.endswith(_BINARIES))
+    tensor_columns = getattr(compiled.metadata, "tmem_size", None) or 0
+    return {"shared": compiled.metadata.shared, "tensor_columns": tensor_columns, "binary": binary}
 
 
 def serve() -> None:

@@ -21,6 +21,8 @@ def launch_of(program: Program, device: Device) -> Launch:
     if device.kind == "cuda":
         program = program if isinstance(program, InRegisters) else without_discarded_tiles(program)
         source = _triton(program, name)
+        if device.is_amd:  # its libdevice has the same function under another name
+            source = source.replace("libdevice.rint(", "libdevice.nearbyint(")
         kernel = Kernel(name, "triton", source, schedule.warps, schedule.stages, registers=schedule.registers)
     else:
         kernel = Kernel(name, "cpp", _cpp(program, name, device))

@@ -39,7 +39,8 @@ class GpuChains(GpuMatmuls):
         rows, columns, depth = (elements(tilings, band) for band in (outer.rows, outer.columns, [outer.depth]))
         width = sum(tilings[inner.depth].tile for inner in nest.inner)
         sums = rows * (columns + depth) * min(len(outer.products), 2)
-        staged = (rows * width + schedule.stages * depth * (width + columns)) * operand_bytes(outer)
+        stages = schedule.stages + (self.device.capability >= 100)  # there the matrix unit works a turn behind
+        staged = (rows * width + stages * depth * (width + columns)) * operand_bytes(outer)
         staged += max(schedule.stages - 1, 1) * sum(
             elements(tilings, load.free) * load.buffer.dtype.itemsize for load in _beside_the_scores(nest)
         )

@@ -51,7 +51,8 @@ class GpuLoops(Model):
         meeting_warps = self.has_meeting(nest, schedule) and self._shares(nest, schedule) * schedule.warps
         if meeting_warps > RESIDENT_WARPS * self.device.cores:
             return False
-        return schedule.warps <= 32 and self._size(nest, schedule) <= MOST_ELEMENTS * schedule.warps * LANES_IN_A_WARP
+        has_registers = self._size(nest, schedule) <= MOST_ELEMENTS * schedule.warps * LANES_IN_A_WARP
+        return schedule.warps <= self.device.most_warps and has_registers
 
     def _for_loops(self, nest: Nest) -> Schedule:
         return self._for_meeting(nest) or self._for_tiles(nest)

@@ -38,7 +38,7 @@ class GpuMatmuls(Model):
 
     @property
     def _has_copy_engine(self) -> bool:
-        return int(self.device.arch.removeprefix("sm_")) >= 90
+        return self.device.capability >= 90
 
     def _shared_bytes(self, nest: Nest, schedule: Schedule) -> int:
         tilings, bands = self.tilings(nest, schedule), Bands.of(nest)

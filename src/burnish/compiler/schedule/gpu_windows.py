@@ -85,7 +85,7 @@ class GpuWindows(GpuLoops):
             return False
         vector = math.ceil(schedule.columns / (schedule.warps * LANES_IN_A_WARP))
         terms = math.prod(_patch(nest, schedule).values()) * volume(_taps(nest, schedule)).typical
-        return schedule.warps <= 32 and terms * vector <= MOST_TERMS
+        return schedule.warps <= self.device.most_warps and terms * vector <= MOST_TERMS
 
     def _loop_moves(self, nest: Nest, schedule: Schedule) -> Iterator[Schedule]:
         if not _has_windows(nest):

@@ -189,7 +189,8 @@ class GpuRecurrences(Recurrences):
         if any(size.bit_count() != 1 for size in sizes) or max(schedule.columns, schedule.depth) > team.width:
             return False
         # Two threads that awaited the same word might see it differently.
-        if team.relays and (team.size > self.device.cores or schedule.rows * team.width < team.threads):
+        is_awaited_twice = schedule.rows * team.width < schedule.warps * self.device.warp
+        if team.relays and (team.size > self.device.cores or is_awaited_twice):
             return False
         if schedule.depth < SMALLEST_DOT or (team.has_matrix_unit and schedule.columns < SMALLEST_DOT):
             return False
