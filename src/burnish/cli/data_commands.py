@@ -50,27 +50,6 @@ def draft(
 
 
 @app.command()
-def export(
-    out: Annotated[Path, typer.Option(help="The JSONL file.")],
-    kind: Annotated[
-        list[str] | None, typer.Option(help="solution, repair or faster. Repeatable. Default: all.")
-    ] = None,
-    least_speedup: Annotated[float, typer.Option(min=0, help="Over PyTorch. 1 leaves out slower solutions.")] = 0,
-    json: flags.Json = False,
-) -> None:
-    """Write the store's kernels as conversations to train on."""
-    with reported(resumes=False):
-        from burnish.learning import export
-        from burnish.search import Store
-
-        output.check_writable(out)
-        with Store() as store:
-            counts = export.write(export.conversations(store, kind or export.KINDS, least_speedup), out)
-        listed = ", ".join(f"{name} {count}" for name, count in counts.items()) or "the store has nothing to export"
-        output.show({"file": str(out), "conversations": counts}, f"Wrote {out}: {listed}.\n", json)
-
-
-@app.command()
 def problems(
     out: Annotated[Path, typer.Option(help="The folder for the problem files.")],
     count: Annotated[int, typer.Option(min=1, help="How many.")] = 100,

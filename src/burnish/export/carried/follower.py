@@ -1,0 +1,58 @@
+"""Keeps up with a model whose `forward` was replaced."""
+
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from burnish.export.carried.checks import Unfit, check_inference
+from burnish.export.carried.weights import Weight, find_weight, look_up
+
+
+class Follower:
+    """It prepares a model's weights again when one was loaded, replaced or moved. A write to `.data` leaves no sign.
+
+    `layers` has the class and the plain attributes of each submodule, which must be as when the model was optimised.
+    """
+
+    def __init__(
+        self,
+        weights: Sequence[Weight],
+        prepare: Callable[..., Sequence[Any]],
+        layers: dict[str, tuple[str, dict[str, Any]]],
+    ) -> None:
+        self._weights, self._prepare, self._layers = weights, prepare, layers
+        self._known: weakref.WeakKeyDictionary[torch.nn.Module, Any] = weakref.WeakKeyDictionary()
+
+    def held(self, model: torch.nn.Module) -> Sequence[Any]:
+        tensors = [look_up(model, weight.paths[0]) for weight in self._weights]
+        for tensor, weight in zip(tensors, self._weights, strict=True):
+            if not isinstance(tensor, torch.Tensor):
+                raise Unfit(f"The model has no weight {weight.paths[0]}.")
+            check_inference(tensor, weight.paths[0])
+        if torch.compiler.is_compiling() or any(tensor.is_inference() for tensor in tensors):  # no versions to go by
+            return self._prepared(model)
+        versions = [tensor._version for tensor, weight in zip(tensors, self._weights) if not weight.is_written]  # noqa: B905
+        stamp = model.training, versions, [tensor.data_ptr() for tensor in tensors]
+        if self._known.get(model, [None])[0] != stamp:
+            # The weights are kept, so that no others can take their addresses.
+            self._known[model] = stamp, self._prepared(model), [tensor.detach() for tensor in tensors]
+        return self._known[model][1]
+
+    def _prepared(self, model: torch.nn.Module) -> Sequence[Any]:
+        for path, (kind, attributes) in self._layers.items():
+            layer = look_up(model, path)
+            if path and type(layer).__name__ != kind:
+                raise Unfit(f"{path} is a {type(layer).__name__}, and the kernels are for a {kind}.")
+            for name, wanted in attributes.items():
+                found = getattr(layer, name, None)
+                if (tuple(found) if isinstance(found, list) else found) != wanted:
+                    hint = " Call eval() or train()." * (name == "training")
+                    raise Unfit(f"{path or 'The model'} has {name}={found}, and the kernels are for {wanted}.{hint}")
+        return self._prepare(*[find_weight(weight, [model]) for weight in self._weights])
+
+
+def unless_default(name: str, value: Any, default: Any) -> None:
+    if type(value) is not type(default) or value != default:
+        raise Unfit(f"Argument {name} must be left at {default!r}, as it was when the model was optimised.")

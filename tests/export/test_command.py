@@ -1,0 +1,141 @@
+import json
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+from typer.testing import CliRunner
+
+from burnish.cli import targets
+from burnish.cli.app import app
+
+PROBLEM = '''\
+from __future__ import annotations
+import torch
+
+class Model(torch.nn.Module):
+    """Its globals have names that an export uses too."""
+
+    def __init__(self, width, eps):
+        super(Model, self).__init__()
+        self.inner, self.norm = torch.nn.Linear(width, 32), torch.nn.BatchNorm1d(32, eps)
+
+    def forward(self, x: torch.Tensor, power=2):
+        return self.norm(self.inner(x)).relu() ** power * call
+
+call = 3
+Spec = (24, 16)
+
+def get_init_inputs():
+    return [16, 0.5]
+
+def get_inputs():
+    return [torch.randn(Spec)]
+'''
+
+
+def burnish(*words):
+    return CliRunner().invoke(app, list(map(str, words)))
+
+
+def written(*words):
+    result = burnish("export", *words, "--json")
+    assert result.exit_code == 0, result.stderr
+    return json.loads(result.stdout)
+
+
+@pytest.fixture(scope="module")
+def problem(tmp_path_factory):
+    (path := tmp_path_factory.mktemp("problem") / "problem.py").write_text(PROBLEM)
+    return path
+
+
+@pytest.fixture(scope="module")
+def bundle(problem, optimized):
+    model, args, _ = targets.load(targets.Request(str(problem), targets.choose_device("cpu")))
+    optimized(model, *args).save(problem.with_name("bundle"))
+    return problem.with_name("bundle")
+
+
+@pytest.fixture
+def solution(bundle, problem, tmp_path):
+    told = written(bundle, "--as", "kernelbench", "--model", problem, "--out", tmp_path / "solution.py")
+    assert "refuses training mode" in told["notes"][0]
+    return tmp_path / "solution.py"
+
+
+def test_a_solution_passes_the_check(problem, solution):
+    result = burnish("check", problem, solution, "--against", "eager", "--device", "cpu")
+    assert result.exit_code == 0, result.stdout + result.stderr
+
+
+def test_a_solution_follows_its_weights_and_refuses_other_settings(solution):
+    scope = {}
+    exec(PROBLEM, scope)
+    reference, (x,) = scope["Model"](16, 0.5).eval(), scope["get_inputs"]()
+    exec(f"import os\n{solution.read_text()}", scope := {})  # as KernelBench loads one
+    model = scope["ModelNew"](16, 0.5).eval()
+    model(x)
+    for assign in (False, True):
+        nn.init.normal_(reference.inner.weight)
+        model.load_state_dict({name: each.clone() for name, each in reference.state_dict().items()}, assign=assign)
+        assert_close(model(x), reference(x))
+    for wrong, message in [
+        (lambda: model(x, power=3), "power must be left at 2"),
+        (lambda: torch.enable_grad()(model)(x), "needs gradients"),
+        (lambda: model.train()(x), "training=True"),
+        (lambda: scope["ModelNew"](16, 0.1).eval()(x), "norm has eps=0.1"),
+        (lambda: model.eval().double()(x), "float64"),
+    ]:
+        with pytest.raises(scope["Unfit"], match=message):
+            wrong()
+
+
+def test_kernels_loads_a_package_and_kernelize_takes_its_layer(bundle, problem, tmp_path, without_burnish):
+    pytest.importorskip("kernels")
+    written(bundle, "--as", "kernels", "--model", problem, "--out", tmp_path / "package")
+    (tmp_path / "problem.py").write_text(PROBLEM)
+    script = """
+        from pathlib import Path
+        import kernels, torch, problem
+        torch.set_grad_enabled(False)
+        model, (x,) = problem.Model(16, 0.5).eval(), problem.get_inputs()
+        expected = model(x)
+        torch.testing.assert_close(kernels.get_local_kernel(Path("package")).Model(model)(x), expected)
+
+        kernels.replace_kernel_forward_from_hub(problem.Model, "Mine")
+        repository = kernels.LocalLayerRepository(Path("package"), layer_name="Model")
+        with kernels.use_kernel_mapping({"Mine": {"cpu": repository}}):
+            mode = kernels.Mode.INFERENCE | kernels.Mode.TORCH_COMPILE
+            kernels.kernelize(model, mode=mode, device="cpu", use_fallback=False)
+        for each in (model, torch.compile(model, fullgraph=True, backend="aot_eager")):
+            torch.testing.assert_close(each(x), expected)
+        print(torch.export.export(model, (x,)).graph)
+    """
+    assert "torch.ops.burnish_" in without_burnish(script, HF_HUB_OFFLINE="1")
+
+
+def test_only_an_earlier_export_is_replaced(bundle, problem, tmp_path):
+    first = written(bundle, "--out", tmp_path / "fast.py")
+    text = (tmp_path / "fast.py").read_text()
+    assert written(bundle, "--device", "cpu", "--out", tmp_path / "fast.py") == first
+    assert (tmp_path / "fast.py").read_text() == text
+    for out in (problem, tmp_path):
+        assert "no earlier export" in burnish("export", bundle, "--out", out).stderr
+    assert problem.read_text() == PROBLEM
+
+
+def test_bad_usage_is_named(bundle, problem, tmp_path):
+    (other := tmp_path / "other.py").write_text(PROBLEM.replace("relu", "tanh"))
+    for words, message in [
+        (["--as", "kernels"], "--as needs a BUNDLE"),
+        ([bundle, "--kind", "repair"], "--kind is for the store"),
+        ([bundle, "--model", problem], "--model needs --as"),
+        ([bundle, "--as", "kernelbench"], "Give that file as --model"),
+        ([bundle, "--as", "kernelbench", "--model", other], "made for another model"),
+        ([bundle, "--device", "sm_90"], "no plan for 'sm_90'"),
+        ([tmp_path / "absent"], "There is no bundle"),
+    ]:
+        result = burnish("export", *words, "--out", tmp_path / "out.py")
+        assert (result.exit_code, message in result.stderr) == (2, True), result.stderr
+    assert not (tmp_path / "out.py").exists()
