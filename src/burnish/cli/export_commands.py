@@ -76,7 +76,7 @@ def _conversations(out: Path, kinds: Sequence[str] | None, least_speedup: float)
 def _code(
     path: Path, device: str | None, form: Form, target: str | None, dtype: str | None, out: Path
 ) -> output.Answer:
-    from burnish import engines, export
+    from burnish import export
     from burnish.cli import targets
     from burnish.report import text
     from burnish.runtime import bundle
@@ -85,7 +85,7 @@ def _code(
     if target:
         request = targets.Request(target, targets.choose_device(str(subject.recipe.device)), dtype)
         problem = targets.problem_text(request)
-        original = export.Original(targets.load(request).model, subject, lambda model: engines.load(path, model))
+        original = export.Original(targets.load(request).model, subject)
     if form == Form.KERNELS:
         files = {out / name: source for name, source in export.kernels_package(subject, original).items()}
     elif form == Form.MODULE:

@@ -3,29 +3,30 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from typing import Any
 
 from torch import Tensor, nn
 
+from burnish.capture import State
 from burnish.core import source
 from burnish.core.errors import BurnishError
 from burnish.core.tree import CONSTANTS
+from burnish.engines.start import check_outline, engine_of
 from burnish.export.carried.weights import look_up
 from burnish.export.plans import function
 from burnish.export.subject import Subject
+from burnish.runtime.recipe import Recipe
 
 _KINDS = inspect.Parameter
 
 
 class Original:
-    """`check` raises unless the model, as it is at that moment, is the bundle's."""
-
-    def __init__(self, model: Any, subject: Subject, check: Callable[[nn.Module], object]) -> None:
+    def __init__(self, model: Any, subject: Subject) -> None:
         if not isinstance(model, nn.Module):
             raise BurnishError("--model gives a function, and this form replaces the `forward` of a module.")
         self._model, self._subject = model, subject
-        self.modes = _modes(model, check)  # the values of `training` that the kernels are right for
+        self.modes = _modes(model, subject.recipe)  # the values of `training` that the kernels are right for
         for path, *_ in subject.weights:
             if not isinstance(look_up(model, path), Tensor):
                 raise BurnishError(f"The model reads {path}, which is none of its attributes. Make that a buffer.")
@@ -60,11 +61,13 @@ class Original:
         return f"({type(module).__name__!r}, {{{attributes}}})"
 
 
-def _modes(model: nn.Module, check: Callable[[nn.Module], object]) -> list[bool]:
+def _modes(model: nn.Module, recipe: Recipe) -> list[bool]:
+    """Raises unless it is the recipe's model in one of them."""
+    check_outline(recipe.outline, State(model).outline())
     faults: dict[bool, BurnishError] = {}
     for mode in (False, True):
         try:
-            check(model.train(mode))
+            engine_of(model.train(mode), recipe)
         except BurnishError as fault:
             faults[mode] = fault
     if len(faults) == 2:

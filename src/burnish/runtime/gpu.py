@@ -64,9 +64,8 @@ def job_for(launch: Launch, plan: Plan, device: Device) -> Job:
     types = tuple(f"*{_TYPES[dtype]}" for dtype in dtypes) + ("i64",) * len(launch.sizes)
     card, cache = limits.card(device), str(entry("triton"))
     limits.check_warps(kernel, card)
-    return Job(
-        str(path), kernel.name, types, card.arch, card.warp, kernel.warps, kernel.stages, kernel.registers, cache
-    )
+    knobs = kernel.warps, kernel.stages, kernel.registers
+    return Job(str(path), kernel.name, types, card.arch, card.warp, *knobs, cache)
 
 
 def build(job: Job, device: Device) -> dict[str, Any]:

@@ -62,7 +62,7 @@ def check_constant(value: Any, label: str, wanted: Any) -> None:
         raise Unfit(f"{label} must be {wanted!r}, as it was when the model was optimised.")
 
 
-def check_container(value: Any, label: str, kind: type, keys: Sequence[Any]) -> None:
+def check_container(value: Any, label: str, kind: Any, keys: Sequence[Any]) -> None:
     if type(value) is not kind or len(value) != len(keys) or (kind is dict and tuple(value) != keys):
         holding = f"the keys {keys}" if kind is dict else f"the length {len(keys)}"
         raise Unfit(f"{label} must be a {kind.__name__} with {holding}.")

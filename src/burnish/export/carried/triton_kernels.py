@@ -33,7 +33,7 @@ class TritonKernels:
                 function[grid](*tensors, *sizes)
                 return
             with torch.cuda.device(self._index):
-                self._context.copy().run(compiled()[grid], *tensors, *sizes)
+                self._context.copy().run(lambda: compiled()[grid](*tensors, *sizes))
 
         return launch
 
