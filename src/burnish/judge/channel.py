@@ -13,7 +13,7 @@ import select
 import socket
 import struct
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -53,11 +53,9 @@ class ParentEnd:
             numbers.append(descriptor.number)
             return Descriptor, (len(numbers) - 1,)
 
-        pickler = pickle.Pickler(body := io.BytesIO(), pickle.HIGHEST_PROTOCOL)
-        pickler.dispatch_table = copyreg.dispatch_table | {Descriptor: enclose, torch.memory_format: _by_name}
-        pickler.dump(request)
+        body = pickled(request, {Descriptor: enclose})
         self._ticket = os.urandom(8)
-        rest = memoryview(_HEADER.pack(body.tell(), self._ticket) + body.getvalue())
+        rest = memoryview(_HEADER.pack(len(body), self._ticket) + body)
         while rest:
             try:
                 sent = socket.send_fds(self.socket, [rest], numbers) if numbers else self.socket.send(rest)
@@ -122,6 +120,14 @@ class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         found = super().find_class(module, name)
         return self._descriptors.__getitem__ if found is Descriptor else found
+
+
+def pickled(value: object, reducers: Mapping[type, Callable[[Any], Any]] | None = None) -> bytes:
+    """For another process of ours."""
+    pickler = pickle.Pickler(body := io.BytesIO(), pickle.HIGHEST_PROTOCOL)
+    pickler.dispatch_table = {**copyreg.dispatch_table, torch.memory_format: _by_name, **(reducers or {})}
+    pickler.dump(value)
+    return body.getvalue()
 
 
 def _some(end: socket.socket, most: int) -> bytes:

@@ -20,11 +20,11 @@ def of_history(history: History, count: int, sizes: str, winner: Candidate | Non
     attempts, reference = history.attempts, history.problem.reference
     places = {attempt.candidate.plan.key: place for place, attempt in enumerate(attempts)}
     knobs = [dict(_flattened(attempt.candidate.settings)) for attempt in attempts]
-    telling, candidates = _varied(knobs), []
+    telling, moments, candidates = _varied(knobs), history.moments, []
     for attempt, own in zip(attempts, knobs, strict=True):
         candidate, parent = attempt.candidate, places.get(attempt.candidate.parent)
         change = _change({} if parent is None else knobs[parent], own, telling)
-        moment = history.moments.get(candidate.plan.key)
+        moment = moments.get(candidate.plan.key)
         candidates.append(Tried(candidate.proposer, change, attempt.seconds, attempt.verdict, parent, moment))
     return SearchReport(
         reference.key,

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from dataclasses import dataclass, field, replace
 
 from burnish.core.plan import Call, Plan, digest
@@ -46,7 +45,11 @@ class History:
         store.add_problem(self.key, problem)
         self._attempts = {attempt.candidate.plan.key: attempt for attempt in store.attempts(self.key)}
         self.reference = Candidate(problem.reference, "pytorch")
-        self.moments: dict[str, float] = {}  # by key, when each was first tried, if that was in this run
+
+    @property
+    def moments(self) -> dict[str, float]:
+        """By key, when each was first tried, if that was in this run."""
+        return self._store.moments(self.key)
 
     def __contains__(self, candidate: Candidate) -> bool:
         return candidate.plan.key in self._attempts
@@ -125,8 +128,6 @@ class History:
 
     def _add(self, attempt: Attempt) -> None:
         self._store.add_attempt(self.key, attempt)
-        if attempt.candidate not in self:
-            self.moments[attempt.candidate.plan.key] = round(time.time(), 3)
         self._attempts[attempt.candidate.plan.key] = attempt
 
 

@@ -13,10 +13,17 @@ from burnish.core.problem import Proposer
 
 
 @cache
-def versions() -> str:
+def source() -> str:
     """Burnish is known by its source, not its number: an edit to the judge or the compiler outdates what they said."""
-    sources = sorted(Path(__file__).parents[1].rglob("*.py"))
-    return digest(str(torch.__version__), torch.version.cuda, [source.read_bytes() for source in sources])
+    return digest([path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py"))])
+
+
+def pytorch() -> str:
+    return f"{torch.__version__} for CUDA {torch.version.cuda}" if torch.version.cuda else str(torch.__version__)
+
+
+def versions() -> str:
+    return digest(source(), pytorch())
 
 
 def search_key(attempts: str, force: bool, policy: type, proposers: Sequence[Proposer]) -> str:

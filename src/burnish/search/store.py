@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import sqlite3
 import time
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -64,6 +65,7 @@ class Attempt:
 class Store:
     def __init__(self, path: Path | str | None = None) -> None:
         self.path = Path(path).absolute() if path else home() / "store.sqlite"
+        self._moments: dict[str, dict[str, float]] = defaultdict(dict)
         with self._explained(), FileLock(f"{self.path}.lock"):
             found = self._found_format()
             self._connection = self._connect("mode=rwc")
@@ -74,7 +76,7 @@ class Store:
     def copy_of(cls, path: Path | str) -> Self:
         """A private one in the present format, which is gone when it is closed. The file is only read."""
         copy = cls.__new__(cls)
-        copy.path = Path(path).resolve()
+        copy.path, copy._moments = Path(path).resolve(), defaultdict(dict)
         if not copy.path.is_file():
             raise BurnishError(f"{path} is not a file. Name a store, or the folder that holds store.sqlite.")
         with copy._explained():
@@ -108,6 +110,8 @@ class Store:
 
     def add_attempt(self, problem: str, attempt: Attempt) -> None:
         """A later time replaces an earlier one. A verdict is never erased by a process that had not heard of it."""
+        if not self.query("SELECT 1 FROM attempts WHERE problem = ? AND plan = ?", problem, attempt.candidate.plan.key):
+            self._moments[problem][attempt.candidate.plan.key] = round(time.time(), 3)
         self.query(
             "INSERT INTO attempts VALUES (?, ?, ?, ?, ?) ON CONFLICT (problem, plan) "
             "DO UPDATE SET seconds = excluded.seconds, verdict = coalesce(excluded.verdict, verdict)",
@@ -117,6 +121,10 @@ class Store:
             attempt.verdict and _dump(attempt.verdict),
             _dump(attempt.candidate),
         )
+
+    def moments(self, problem: str) -> dict[str, float]:
+        """By plan, when each attempt was made that is new since the store was opened."""
+        return self._moments[problem]
 
     def searched(self) -> list[str]:
         """The keys that have attempts, the newest first. Those from format 1 are not among `problems`."""

@@ -1,0 +1,73 @@
+import os
+import sys
+from dataclasses import replace
+
+import pytest
+import torch
+from handmade import CPU
+
+from burnish.core.device import H100, Device
+from burnish.core.errors import BurnishError
+from burnish.search import helpers
+from burnish.search.station import Make
+
+A100 = replace(H100, name="NVIDIA A100", arch="sm_80")
+TELLS = """
+import os, sys
+from multiprocessing.connection import Connection
+pipe = Connection(int(sys.argv[1]))
+pipe.recv()
+pipe.send((os.environ["CUDA_VISIBLE_DEVICES"], os.sched_getaffinity(0)))
+"""
+
+
+@pytest.fixture
+def machine(monkeypatch):
+    def with_cards(*cards):
+        monkeypatch.setattr(torch.cuda, "device_count", lambda: len(cards))
+        monkeypatch.setattr(Device, "of", lambda name: replace(cards[index := int(name[5:])], index=index))
+
+    return with_cards
+
+
+@pytest.mark.parametrize(("visible", "seen"), [(None, ["0", "2"]), ("5, GPU-a,GPU-b", ["5", "GPU-b"])])
+def test_each_card_like_the_first_is_seen_alone_by_its_processes(machine, monkeypatch, caplog, visible, seen):
+    monkeypatch.setattr(os, "environ", {"CUDA_VISIBLE_DEVICES": visible} if visible else {})
+    machine(H100, A100, H100)
+    told = []
+    with helpers(H100, all_gpus=True, ray=None) as found:
+        for place in found:
+            process = place.start([sys.executable, "-c", TELLS], {})
+            process.pipe.send(None)
+            told.append(process.pipe.recv())
+            process.stop()
+    assert [name for name, _ in told] == seen and {place.device for place in found} == {H100}
+    assert "cuda:1 is left out: it has NVIDIA A100" in caplog.text
+    assert not told[0][1] & told[1][1] or len(os.sched_getaffinity(0)) == 1
+
+
+@pytest.mark.parametrize(("cards", "all_gpus"), [([H100], True), ([H100, A100], True), ([H100, H100], False)])
+def test_one_card_needs_no_helper(machine, cards, all_gpus):
+    machine(*cards)
+    with helpers(H100, all_gpus, ray=None) as found:
+        assert not found
+
+
+def test_a_search_is_spread_only_from_the_first_card():
+    with pytest.raises(BurnishError, match="CUDA_VISIBLE_DEVICES"):
+        helpers(replace(H100, index=1), all_gpus=True, ray=None)
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ({}, ""),
+        ({"device": replace(CPU, cores=99)}, "cores 99"),
+        ({"device": A100}, "another kind"),
+        ({"pytorch": "1.0"}, "PyTorch 1.0"),
+        ({"toolchain": "other"}, "another compiler"),
+    ],
+)
+def test_what_sets_a_node_apart_is_named(change, words):
+    difference = replace(Make.of(CPU), **change).difference(Make.of(CPU))
+    assert words in difference and bool(difference) == bool(words)
