@@ -74,6 +74,8 @@ def optimize(
     precision: Literal["match", "tf32", "bf16"] = "match",
     dynamic: str | Mapping[Any, str] | Sequence[Any] | None = None,
     skip_padding: str | int | None = None,
+    all_gpus: bool = False,
+    ray: str | None = None,
 ) -> Optimized:
     """The fastest right way that was found to compute `model(*args, **kwargs)`, for arguments like these.
 
@@ -95,6 +97,8 @@ def optimize(
             list of real batches.
         skip_padding: The argument that is nonzero at real tokens, such as "attention_mask"; or after "~" one that is
             nonzero at padding. The padding at the end of each row is then skipped, and results hold zeros there.
+        all_gpus: Search on every card of this machine that is like the model's.
+        ray: The address of a Ray cluster to search on.
     """
     from burnish import pipeline
     from burnish.exchange.folder import read_solution
@@ -111,6 +115,8 @@ def optimize(
         precision=precision,
         dynamic=dynamic,
         skip_padding=skip_padding,
+        all_gpus=all_gpus,
+        ray=ray,
     )
     return _optimized(model, args, kwargs, options)
 

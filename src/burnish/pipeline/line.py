@@ -33,7 +33,7 @@ from burnish.pipeline.unpadding import Unpadding
 from burnish.runtime.guards import Contract
 from burnish.runtime.optimized import Engine, Optimized
 from burnish.runtime.recipe import Export, Recipe
-from burnish.search import Store
+from burnish.search import Store, helpers
 
 _NO_TF32 = "A CPU has no TF32, so nothing is rounded to it."
 
@@ -57,6 +57,8 @@ def run(
         agents = searching.enter_context(Consultation(example, options, store, tell))
         if judge is None and not no_toolchain:
             judge = searching.enter_context(Judge(device))  # its workers start while the model is captured
+        helping = searching.enter_context(ExitStack())
+        others = () if no_toolchain else helping.enter_context(helpers(device, options.all_gpus, options.ray))
         borrowing.enter_context(example.borrowed(options.precision))
         eager = eager_recipe(example, options, ranges)
         if unpadding:
@@ -66,7 +68,8 @@ def run(
         captured = capture_ranges(example, frozen, ranges) if ranges else capture(example, frozen)
         agents.prepare(captured.sites.values())
         start = time.perf_counter()
-        unaided = tune(captured.sites.values(), device, options, judge, store, tell, peaks.limit(example))
+        unaided = tune(captured.sites.values(), device, options, judge, store, tell, peaks.limit(example), others)
+        helping.close()
         aided = agents.improve(unaided, judge) if judge and not no_toolchain else None
         search_seconds = time.perf_counter() - start
         unrewritten = without_rewrites(unaided, device, options, judge, store, tell) if options.ablates else None

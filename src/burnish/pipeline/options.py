@@ -33,6 +33,8 @@ class Options:
     ablates: bool = False  # where rewrites made a difference, race a plan without them too
     dynamic: Dynamic | None = None  # which dimensions vary, and how far; or a sample of real batches
     skip_padding: str | int | None = None  # the argument that marks the real tokens; after "~", the padded ones
+    all_gpus: bool = False  # search on every card of this machine that is like the model's
+    ray: str | None = None  # search on the Ray cluster at this address instead
 
     def __post_init__(self) -> None:
         seconds_of(self.budget, "The budget")

@@ -21,7 +21,7 @@ from burnish.pipeline.options import Options
 from burnish.pipeline.parts import as_region, origin, visit
 from burnish.runtime.memory import conform
 from burnish.runtime.occupancy import Room, rooms
-from burnish.search import Outcome, Store, Task, search
+from burnish.search import Outcome, Place, Store, Task, search, spread
 
 
 @dataclass(frozen=True, eq=False)
@@ -88,10 +88,12 @@ def tune(
     store: Store,
     tell: Listener,
     most_bytes: int | None = None,
+    helpers: Sequence[Place] = (),
 ) -> Tuning:
     """By the compiler alone. With no judge, nothing is searched. `most_bytes` is the peak to aim for."""
     cuts = tuple(Cut.of(site, device, options.frozen, options.rewrites) for site in sites)
-    return _completed(Tuning(cuts, {}, {}, options.precision), device, options, judge, store, tell, most_bytes)
+    untuned = Tuning(cuts, {}, {}, options.precision)
+    return _completed(untuned, device, options, judge, store, tell, most_bytes, helpers)
 
 
 def without_rewrites(
@@ -120,6 +122,7 @@ def _completed(
     store: Store,
     tell: Listener,
     most_bytes: int | None = None,
+    helpers: Sequence[Place] = (),
 ) -> Tuning:
     scope = "" if options.rewrites else "without rewrites"
     tasks = tasks_of(known.cuts, device, options.frozen, options.precision)
@@ -131,9 +134,8 @@ def _completed(
         found = {task.problem.key: Outcome(None, reason="No kernel can be built here.") for task in tasks}
     else:
         compiler = Compiler(rewrites=options.rewrites)
-        found = search(
-            tasks, [compiler], judge, store, options.seconds, options.force, tell, rates_defaults=options.studies
-        )
+        seconds = spread(tasks, [compiler], helpers, store, options.seconds, options.force, tell)
+        found = search(tasks, [compiler], judge, store, seconds, options.force, tell, rates_defaults=options.studies)
     outcomes = {task.problem.reference.key: found[task.problem.key] for task in tasks}
     winners = {key: outcome.winner for key, outcome in outcomes.items() if outcome.winner}
     reports = {task.problem.reference.key: region_report(task, found[task.problem.key]) for task in tasks}

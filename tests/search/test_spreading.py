@@ -1,0 +1,81 @@
+"""A model's search on several local places, which here are all the CPU."""
+
+import os
+import signal
+import sys
+from dataclasses import dataclass, field
+
+import pytest
+import torch
+
+from burnish import pipeline
+from burnish.core.device import Device
+from burnish.judge import Trial
+from burnish.search import Store, helping, spreading
+from burnish.search.places import Local
+
+OPTIONS = pipeline.Options(budget=0, force=True, all_gpus=True)
+
+
+def model(x):
+    """A sort stays with PyTorch, so there are four regions."""
+    for step in (torch.exp, torch.tanh, torch.sigmoid):
+        x = step(x * 2).sort().values
+    return x.softmax(-1)
+
+
+@dataclass(eq=False)
+class Watched(Local):
+    started: list = field(default_factory=list)
+
+    def start(self, command, environment):
+        self.started.append(super().start(command, environment))
+        return self.started[-1]
+
+
+@pytest.fixture
+def cards(monkeypatch, tmp_path):
+    monkeypatch.setenv("BURNISH_HOME", str(tmp_path))
+    found = [Watched(Device.of("cpu"), name) for name in ("the first", "the second")]
+    monkeypatch.setattr(helping, "local", lambda device: found)
+    return found
+
+
+def optimized(x, options=OPTIONS):
+    fast = pipeline.run(model, (x,), None, options)
+    torch.testing.assert_close(fast(x), model(x))
+    assert [len(region.kernels) for region in fast.report.regions] == [1] * 4
+    return fast.report
+
+
+def test_the_others_take_over_from_one_that_is_killed_and_the_result_is_a_local_runs(cards, monkeypatch, caplog):
+    x, checked, add = torch.randn(8, 40), [], Store.add_attempt
+
+    def add_attempt(store, key, attempt):
+        add(store, key, attempt)
+        if attempt.verdict:
+            checked.append(key)
+            if len(checked) == 1:
+                os.killpg(cards[0].started[0].pid, signal.SIGKILL)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Store, "add_attempt", add_attempt)
+        patch.setattr(Trial, "__init__", lambda *_: pytest.fail("the model's own process judged a region"))
+        spread = optimized(x)
+        assert "The search on the first goes on elsewhere" in caplog.text
+        assert len(checked) == len(set(checked)) == 4, "nothing was lost, or done twice"
+        assert all(each.moment for search in spread.searches for each in search.candidates)
+        assert optimized(x).regions == spread.regions
+    assert [[process.is_alive for process in card.started] for card in cards] == [[False], [False]]
+
+    with Store() as store:
+        store.query("DELETE FROM attempts")
+        store.query("DELETE FROM searches")
+    alone = optimized(x, pipeline.Options(budget=0, force=True))
+    assert [each.anatomy.kernels for each in alone.regions] == [each.anatomy.kernels for each in spread.regions]
+
+
+def test_what_no_place_can_do_is_done_at_home(cards, monkeypatch, caplog):
+    monkeypatch.setattr(spreading, "SEARCHER", [sys.executable, "-c", "exit('no such card')"])
+    optimized(torch.randn(8, 40))
+    assert caplog.text.count("no such card") == 2
