@@ -63,7 +63,8 @@ def optimize(
     start_from: Annotated[Path | None, typer.Option(metavar="SOLUTION", help="Your own, for the whole model.")] = None,
     no_rewrites: flags.NoRewrites = False,
     no_solutions: Annotated[bool, typer.Option("--no-solutions", help="Ignore what agents have written.")] = False,
-    device: flags.Device = None,
+    device: flags.Devices = None,
+    ray: flags.Ray = None,
     out: flags.BundleOut = None,
     json: flags.Json = False,
 ) -> None:
@@ -88,6 +89,8 @@ def optimize(
             rewrites=not no_rewrites,
             dynamic=flags.dynamic(dynamic),
             skip_padding=skip_padding,
+            all_gpus=not flags.names_one(device),
+            ray=ray,
         )
         sys.exit(commands.optimize(subject.request(), options, start_from, out, json))
 
@@ -187,15 +190,15 @@ def bench(
     timeout: Annotated[
         float, typer.Option(min=1, help="Seconds that a problem may take beyond its budget, or a solution to build.")
     ] = 600,
-    device: flags.Device = None,
+    device: flags.Devices = None,
+    ray: flags.Ray = None,
     out: Annotated[Path | None, typer.Option(help="Save the results in this JSON file, or resume from it.")] = None,
     json: flags.Json = False,
 ) -> None:
     """Measure a folder of problems against best PyTorch, or score someone's solutions to them."""
     with reported():
         from burnish import checker, pipeline
-        from burnish.cli import targets
-        from burnish.cli.bench import command, optimizing, scoring
+        from burnish.cli.bench import command, optimizing, results, scoring
         from burnish.core.assessment import Limits
 
         if solutions:
@@ -207,12 +210,15 @@ def bench(
             given = {"against": against, "fixed-weights": fixed_weights}
             command.refuse(given, "is for scoring solutions. Leave it out, or add --solutions FOLDER.")
         if merge:
+            command.refuse({"ray": ray}, "is for running, and --merge runs nothing. Leave it out.")
             return command.merge(folder, solutions, filter, merge, out, json)
-        request = command.Request(folder, filter, shard, jobs, timeout, targets.choose_device(device))
+        request = command.requested(folder, filter, shard, jobs, timeout, device, ray)
         if solutions:
             rival: Any = "best" if against is None else against
             asked = checker.Options(rival, not live, fixed_weights, allclose=True, limits=Limits(build_seconds=timeout))
-            return scoring.run(request, solutions, asked, out, json)
+            with request as ready:
+                sheet = scoring.run(ready, solutions, asked, out)
+            return results.show(sheet, json)
         seconds = "10" if budget is None else budget
         if max_autotune:
             command.refuse({"max-autotune-every": max_autotune_every}, "adds nothing to --max-autotune. Leave one out.")
@@ -228,7 +234,9 @@ def bench(
         samples = optimizing.Samples(
             3 if live_sample is None else live_sample, odd_sample or 0, max_autotune_every or 0
         )
-        optimizing.run(request, options, samples, out, json)
+        with request as ready:
+            suite = optimizing.run(ready, options, samples, out)
+        results.show(suite, json)
 
 
 @app.command()

@@ -13,6 +13,8 @@ Target = Annotated[
     str, typer.Argument(metavar="TARGET", help="A problem file, file.py:callable, hf:NAME, timm:NAME or a .pt2 export.")
 ]
 Device = Annotated[str | None, typer.Option(help="cpu, cuda or cuda:N. Default: the GPU if there is one.")]
+Devices = Annotated[str | None, typer.Option(help="cpu, cuda for all GPUs, or cuda:N for one. Default: all GPUs.")]
+Ray = Annotated[str | None, typer.Option(metavar="ADDRESS", help="Work on this Ray cluster: HOST:PORT, or auto.")]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON in place of tables.")]
 Budget = Annotated[str, typer.Option(metavar="TIME", help="Time to search for one model, such as 90, 90s or 10m.")]
 Live = Annotated[bool, typer.Option("--live", help="Read the weights at each call. Without this, they are frozen.")]
@@ -54,6 +56,10 @@ def given(context: typer.Context) -> list[str]:
     options = [each for each in context.command.params if each.param_type_name == "option" and each.name]
     sources = {each.opts[0]: context.get_parameter_source(str(each.name)) for each in options}
     return [flag for flag, source in sources.items() if source and source.name == "COMMANDLINE"]
+
+
+def names_one(device: str | None) -> bool:
+    return ":" in (device or "")
 
 
 def dynamic(texts: list[str] | None) -> str | dict[str, str] | None:

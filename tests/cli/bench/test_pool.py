@@ -6,7 +6,10 @@ import pytest
 
 from burnish.cli.bench.job import Job
 from burnish.cli.bench.pool import Limits, Pool
+from burnish.core.device import Device
+from burnish.core.errors import BurnishError
 from burnish.pipeline import Options
+from burnish.search.places import Local
 
 COMMAND = [sys.executable, Path(__file__).with_name("scripted_worker.py")]
 
@@ -53,3 +56,33 @@ def test_the_jobs_of_a_problem_stay_with_one_worker_while_it_lives(tmp_path):
 def test_a_worker_that_hangs_is_stopped(tmp_path):
     with Pool(COMMAND, Limits(workers=1, memory=10, seconds=0.5)) as pool:
         assert "--timeout" in run(pool, tmp_path, {"hangs": 1})["hangs"].failure
+
+
+def cards(names):
+    return [Local(Device.of("cpu"), name, {"CARD": name}) for name in names]
+
+
+def test_each_device_has_its_own_memory_and_its_own_turn_for_what_runs_alone(tmp_path):
+    needs = {"meets": 9, "meets too": 9, "pair": 50, "pair too": 50}
+    with Pool(COMMAND, Limits(workers=2, memory=10, seconds=120), cards("ab")) as pool:
+        results = run(pool, tmp_path, needs)
+    assert {results["meets"].winner, results["meets too"].winner} == {"a", "b"}
+    assert results["meets"].notes, "they ran at the same time, which one device has no room for"
+    assert {results["pair"].winner, results["pair too"].winner} == {"a", "b"}
+
+
+def test_a_job_whose_worker_is_killed_gets_one_more_try(tmp_path):
+    with Pool(COMMAND, Limits(workers=1, memory=10, seconds=120), cards("ab")) as pool:
+        results = run(pool, tmp_path, {"killed": 1, "always killed": 1})
+    assert not results["killed"].failure
+    assert "Killed" in results["always killed"].failure
+
+
+def test_a_lost_device_gets_no_more_jobs_and_the_loss_of_all_is_said(tmp_path):
+    places, found = cards("ab"), []
+    jobs = [Job(str(number), tmp_path, "1", Options()) for number in range(8)]
+    with Pool(COMMAND, Limits(1, 10, 120), places) as pool, pytest.raises(BurnishError, match="Every node"):
+        for result in pool.run(jobs):
+            found.append(result.winner)
+            places[0].is_lost, places[1].is_lost = True, found.count("b") == 3
+    assert sorted(found) == ["a", "b", "b", "b"]

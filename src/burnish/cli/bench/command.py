@@ -7,24 +7,30 @@ import shlex
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
+from functools import partial
 from pathlib import Path
 
 import torch
 
 import burnish
-from burnish.cli import output
+from burnish.checker.flashinfer_files import root_of
+from burnish.cli import flags, output
 from burnish.cli.bench import results, selection
 from burnish.cli.bench.job import Outcome, Task
 from burnish.cli.bench.pool import Limits, Pool
+from burnish.cli.targets import choose_device
 from burnish.core.device import Device
 from burnish.core.errors import BurnishError
 from burnish.core.home import home
 from burnish.core.plan import digest
 from burnish.report import text
 from burnish.report.suite import Run
-from burnish.runtime.triton_pool import cores
+from burnish.search import cluster
+from burnish.search.places import Local, Place, local
 
 WORKER = [sys.executable, "-P", "-m", "burnish.cli.bench.worker"]
 
@@ -39,11 +45,32 @@ class Request:
     shard: str
     jobs: int | None
     timeout: float
-    device: Device
+    places: Sequence[Place]  # all alike
+    is_cluster: bool = False
+
+    @property
+    def device(self) -> Device:
+        return self.places[0].device
 
 
-def refuse(flags: Mapping[str, object], reason: str) -> None:
-    if given := [name for name, value in flags.items() if value is not None and value is not False]:
+@contextmanager
+def requested(
+    folder: Path, terms: str | None, shard: str, jobs: int | None, timeout: float, device: str | None, ray: str | None
+) -> Iterator[Request]:
+    """With its devices."""
+    on = partial(Request, folder, terms, shard, jobs, timeout)
+    if ray is None:
+        first = choose_device(device)
+        yield on([Local(first)] if flags.names_one(device) else local(first))
+        return
+    if device not in (None, "cpu", "cuda"):
+        raise BurnishError(f"--device is {device!r}. With --ray, give cpu or cuda.")
+    with output.prints_aside(), cluster.places(ray, device) as places:  # Ray prints its news
+        yield on(places, is_cluster=True)
+
+
+def refuse(typed: Mapping[str, object], reason: str) -> None:
+    if given := [name for name, value in typed.items() if value is not None and value is not False]:
         raise BurnishError(f"--{given[0]} {reason}")
 
 
@@ -52,10 +79,14 @@ def outcomes(
 ) -> Iterator[tuple[Run, Outcome, str]]:
     """As the jobs end: the run so far, a job's outcome, and the start of a line of progress."""
     started, start = datetime.now(UTC).isoformat(timespec="seconds"), time.monotonic()
-    with Pool([*WORKER, str(request.device)], limits) as pool:
+    folders = (request.folder, *folders)
+    if jobs:
+        _send(request.places, [*folders, *{root_of(job.path) for job in jobs if job.path.suffix != ".py"}])
+    folders += tuple(place.path_of(folder) for place in request.places for folder in folders)
+    with Pool([*WORKER, str(request.device)], limits, request.places) as pool:
         for done, outcome in enumerate(pool.run(jobs), 1):
             run = Run(_command(request, limits, words), started, time.monotonic() - start)
-            yield run, _without_paths(outcome, [request.folder, *folders]), f"[{done}/{len(jobs)}, {run.seconds:.0f} s]"
+            yield run, _without_paths(outcome, folders), f"[{done}/{len(jobs)}, {run.seconds:.0f} s]"
 
 
 def merge(
@@ -78,9 +109,14 @@ def limits(request: Request, seconds: Callable[[int], float]) -> Limits:
         if (request.jobs or 1) > 1:
             raise BurnishError("On a CPU, problems side by side would spoil each other's times. Leave out --jobs.")
         return Limits(1, math.inf, seconds(1))
-    card = torch.cuda.get_device_properties(request.device.index).total_memory
-    workers = request.jobs or max(1, min(cores() // _CORES_A_WORKER, card // (6 * _CARD_BYTES_A_WORKER)))
+    card = min(place.call(_card_bytes, place.device) for place in request.places)
+    cores = min(place.cores for place in request.places)
+    workers = request.jobs or max(1, min(cores // _CORES_A_WORKER, card // (6 * _CARD_BYTES_A_WORKER)))
     return Limits(workers, card - workers * _CARD_BYTES_A_WORKER, seconds(workers))
+
+
+def at_a_time(request: Request, limits: Limits) -> str:
+    return f"{limits.workers} at a time" + f" on each of {len(request.places)} devices" * (len(request.places) > 1)
 
 
 def device_name(device: Device) -> str:
@@ -91,6 +127,15 @@ def result_file(out: Path | None, settings: object, *folders: Path) -> Path:
     path = out or _default_file(settings, folders)
     output.check_writable(path)
     return path
+
+
+def _card_bytes(device: Device) -> int:
+    return torch.cuda.get_device_properties(device.index).total_memory
+
+
+def _send(places: Sequence[Place], folders: Sequence[Path]) -> None:
+    with ThreadPoolExecutor() as threads:
+        list(threads.map(lambda place: place.receive(folders), places))
 
 
 def _default_file(settings: object, folders: Sequence[Path]) -> Path:
@@ -105,6 +150,7 @@ def _command(request: Request, limits: Limits, own_words: Sequence[str]) -> str:
     words = ["burnish", "bench", request.folder.resolve().name, "--device", request.device.kind]
     words += ["--filter", request.filter] if request.filter else []
     words += ["--shard", request.shard] if request.shard != "1/1" else []
+    words += ["--ray", "ADDRESS"] * request.is_cluster
     return shlex.join([*words, "--jobs", str(limits.workers), *own_words])
 
 

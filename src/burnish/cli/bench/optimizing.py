@@ -29,19 +29,20 @@ class Samples:
     max_autotune_every: int = 0
 
 
-def run(request: Request, options: Options, samples: Samples, out: Path | None, as_json: bool) -> None:
+def run(request: Request, options: Options, samples: Samples, out: Path | None) -> Suite:
     paths = selection.problems(request.folder)
     chosen = selection.filtered(list(paths), request.filter)
     names = selection.shard(chosen, request.shard)
     limits, settings = command.limits(request, lambda _: options.seconds + request.timeout), _settings(request, options)
-    _check_machine(request.device)
+    if not request.is_cluster:  # whose nodes were checked as they joined
+        _check_machine(request.device)
     path = command.result_file(out, settings, request.folder)
     suite = results.add(path, Suite(settings, tuple(names)))
     jobs = _unfinished(suite, _jobs({name: paths[name] for name in names}, chosen, samples, options))
     mode = text.mode(settings.frozen, settings.precision)
     output.say(
         f"{text.counted(len(names), 'problem')} on {settings.device}, {mode}. "
-        f"{text.counted(len(jobs), 'run')} to do, {limits.workers} at a time. Results go to {path}."
+        f"{text.counted(len(jobs), 'run')} to do, {command.at_a_time(request, limits)}. Results go to {path}."
     )
     words = [
         "--budget",
@@ -56,7 +57,7 @@ def run(request: Request, options: Options, samples: Samples, out: Path | None, 
     for this_run, result, progress in command.outcomes(request, jobs, limits, words):
         suite = results.add(path, Suite(settings, (), (this_run,), (result,)))
         output.say(f"{progress} {result_line(result, settings.frozen)}")
-    results.show(suite.of(names), as_json)
+    return suite.of(names)
 
 
 def _check_machine(device: Device) -> None:
@@ -93,4 +94,4 @@ def _unfinished(suite: Suite, jobs: Sequence[Job]) -> list[Job]:
 def _settings(request: Request, options: Options) -> Settings:
     suite, device = request.folder.resolve().name, command.device_name(request.device)
     terms = options.seconds, options.frozen, options.force, options.max_autotune, options.precision, options.rewrites
-    return Settings(suite, device, versions(), *terms)
+    return Settings(suite, device, request.places[0].call(versions), *terms)

@@ -23,7 +23,7 @@ _SECONDS_FOR_THE_REST = 600.0  # of a check: the truth and the baselines
 _STRAYS_SHOWN = 10
 
 
-def run(request: Request, folder: Path, options: Options, out: Path | None, as_json: bool) -> None:
+def run(request: Request, folder: Path, options: Options, out: Path | None) -> Scoresheet:
     if folder.resolve() == request.folder.resolve():
         raise BurnishError(f"{folder} is the folder of problems. Keep the solutions in another.")
     paths = selection.problems(request.folder, without=folder)
@@ -44,14 +44,14 @@ def run(request: Request, folder: Path, options: Options, out: Path | None, as_j
         output.say(f"These match no problem, or several, and are left out: {', '.join(strays[:_STRAYS_SHOWN])}{more}.")
     output.say(
         f"{text.counted(len(checks), 'solution')} to {text.counted(len(names), 'problem')} on {settings.device}. "
-        f"{text.counted(len(jobs), 'check')} to do, {limits.workers} at a time. Results go to {path}."
+        f"{text.counted(len(jobs), 'check')} to do, {command.at_a_time(request, limits)}. Results go to {path}."
     )
     words = ["--solutions", settings.solutions, "--against", options.against, "--timeout", f"{request.timeout:g}"]
     words += ["--live"] * (not options.frozen) + ["--fixed-weights"] * options.fixed_weights
     for this_run, sample, progress in command.outcomes(request, jobs, limits, words, folder):
         sheet = results.add(path, Scoresheet(settings, (), (this_run,), (sample,)))
         output.say(f"{progress} {sample_line(sample)}")
-    results.show(sheet.of(names), as_json)
+    return sheet.of(names)
 
 
 def _checks(problems: Mapping[str, Path], matches: solutions.Matches, options: Options) -> list[Check]:
@@ -92,7 +92,7 @@ def _terms(request: Request, folder: Path, options: Options) -> Terms:
         suite=request.folder.resolve().name,
         solutions=folder.resolve().name,
         device=command.device_name(request.device),
-        versions=versions(),
+        versions=request.places[0].call(versions),
         against=options.against,
         frozen=options.frozen,
         fixed_weights=options.fixed_weights,

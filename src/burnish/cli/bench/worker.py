@@ -4,10 +4,7 @@ from __future__ import annotations
 
 import gc
 import math
-import os
-import signal
 import sys
-import threading
 import time
 import traceback
 from contextlib import ExitStack, suppress
@@ -31,6 +28,7 @@ from burnish.core.precision import Precision
 from burnish.report.scoring import Sample
 from burnish.report.suite import Result
 from burnish.runtime.triton_pool import pool
+from burnish.search.places import attach
 
 # Draws, float64 truth, and the outputs of every contender.
 _COPIES = 8
@@ -118,13 +116,5 @@ def _flags() -> object:
     return Precision.current(), torch.get_default_dtype(), torch.get_default_device(), torch.get_num_threads(), modes
 
 
-def _end_with(parent: int) -> None:
-    """A parent that is killed cannot stop its workers, and they would keep the device."""
-    while os.getppid() == parent:
-        time.sleep(1)
-    os.killpg(os.getpid(), signal.SIGKILL)
-
-
 if __name__ == "__main__":
-    threading.Thread(target=_end_with, args=[os.getppid()], daemon=True).start()
-    serve(Device.of(sys.argv[1]), Connection(int(sys.argv[2])))
+    serve(Device.of(sys.argv[1]), attach(sys.argv[2]))
