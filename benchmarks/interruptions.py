@@ -43,7 +43,7 @@ def get_init_inputs():
 def get_inputs():
     return [torch.randn(128, 64)]
 """
-FREE_KIB = (0, 8, 48, 96, 160, 256, 400, 640, 1000)
+FREE_KIB = (0, 48, 160, 224, 288, 352)
 CPU = Device.of("cpu")
 
 
@@ -131,7 +131,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=["kills", "disks"])
     parser.add_argument("--kills", type=int, default=20)
-    parser.add_argument("--budget", type=float, default=4)
+    parser.add_argument("--budget", type=float, default=8)
     parser.add_argument("--out", type=Path)
     parser.add_argument("--unshared", action="store_true", help=argparse.SUPPRESS)
     asked = parser.parse_args()

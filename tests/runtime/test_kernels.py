@@ -132,3 +132,13 @@ def test_a_cache_that_cannot_be_written_is_named(monkeypatch, tmp_path):
     with pytest.raises(BurnishError, match=r"Cannot write .*BURNISH_HOME"):
         runtime.build(launching(ADD["cpp"]), CPU)
     assert (tmp_path / "kernels").read_text() == "mine"
+
+
+def test_a_full_disk_is_not_held_against_the_kernel(tmp_path, monkeypatch):
+    complaint = 'echo "ld: final link failed: No space left on device" >&2'
+    (compiler := tmp_path / "cxx").write_text(f'#!/bin/sh\n[ "$1" = --version ] && exec echo 1\n{complaint}; exit 1')
+    compiler.chmod(0o755)
+    monkeypatch.setenv("CXX", str(compiler))
+    with pytest.raises(BurnishError, match="No space left") as caught:
+        build_library(ADD["cpp"])
+    assert not isinstance(caught.value, BuildError)

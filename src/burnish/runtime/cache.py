@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import atexit
+import errno
 import os
+import re
 import shutil
 import tempfile
 import uuid
@@ -46,6 +48,13 @@ def stand_in_if_unwritable() -> None:
         for file in built:
             (folder / file.name).symlink_to(file)
         _stand_ins[os.environ.get("BURNISH_HOME")] = folder
+
+
+def check_room(complaint: str) -> None:
+    """A compiler that found the disk full has said nothing of the kernel, which must not be rejected for good."""
+    for cause in map(os.strerror, (errno.ENOSPC, errno.EDQUOT)):
+        if re.search(rf"(: |\] ){cause}", complaint):
+            raise BurnishError(f"Cannot build a kernel: {cause}. Free some in {entry('')} and the temporary folder.")
 
 
 def read(path: Path) -> bytes:

@@ -18,7 +18,7 @@ from typing import Any
 
 from burnish.core.errors import BuildError
 from burnish.core.plan import Kernel, digest
-from burnish.runtime.cache import entry, read, replacing
+from burnish.runtime.cache import check_room, entry, read, replacing
 from burnish.runtime.diagnostics import failure
 from burnish.runtime.environment import without_secrets
 from burnish.runtime.processor import NATIVE
@@ -104,7 +104,8 @@ def _compile(tool: Compiler, kernel: Kernel, output: Path) -> None:
     if done.returncode < 0:
         raise BuildError(f"The compiler of kernel {kernel.name} was ended by signal {-done.returncode}.")
     if done.returncode:
-        raise failure(kernel, done.stderr.decode(errors="replace").replace(folder + os.sep, ""))
+        check_room(complaint := done.stderr.decode(errors="replace"))
+        raise failure(kernel, complaint.replace(folder + os.sep, ""))
 
 
 def _run(command: list[str]) -> subprocess.CompletedProcess[bytes]:

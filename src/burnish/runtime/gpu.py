@@ -18,7 +18,7 @@ from burnish.core.device import Device
 from burnish.core.errors import BuildError
 from burnish.core.plan import Launch, Plan, digest
 from burnish.runtime import limits, triton_worker
-from burnish.runtime.cache import entry, read, replacing
+from burnish.runtime.cache import check_room, entry, read, replacing
 from burnish.runtime.environment import without_secrets
 from burnish.runtime.triton_pool import pool
 from burnish.runtime.triton_worker import Job, caching_in, explain
@@ -79,6 +79,7 @@ def build(job: Job, device: Device) -> dict[str, Any]:
 def _build(job: Job) -> dict[str, Any]:
     built = pool().compile(job)
     if "error" in built:
+        check_room(built["error"])
         raise BuildError(f"Kernel {job.name} did not compile: {built['error']}")
     return built
 
