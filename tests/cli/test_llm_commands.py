@@ -78,6 +78,7 @@ def test_the_user_changes_a_plan_and_the_result_is_exported(burnish, tmp_path):
     assert "Sort faster." in result.stderr and "Do not sort." in server.requests[1].text
     report = json.loads(result.stdout)
     assert report["agent"]["passed"] == 1 and report["regions"][0]["author"]
+    assert burnish("report").exit_code == 0 and "Do not sort." in (tmp_path / "report.html").read_text(encoding="utf-8")
 
     counts = json.loads(burnish("export", "--out", "data.jsonl", "--kind", "solution", "--json").stdout)
     rows = (tmp_path / "data.jsonl").read_text().splitlines()

@@ -1,5 +1,7 @@
 """The loop's decisions, under a judge whose times and verdicts are scripted, and then under the real one."""
 
+import gc
+import weakref
 from contextlib import nullcontext
 from dataclasses import replace
 from types import SimpleNamespace
@@ -117,6 +119,15 @@ def test_its_account_says_what_came_of_what_and_outlives_the_run(run):
     assert (tried.winner, tried.candidates[3].verdict, news[-1].searches()) == (2, WRONG, (tried,))
     resumed = run(Script(valley)).search
     assert resumed.candidates == tuple(replace(each, moment=None) for each in tried.candidates) != tried.candidates
+
+
+def test_news_that_is_kept_keeps_no_tensor(store):
+    given, news = task(), []
+    search([given], [Line()], Script(valley), store, 0, listener=news.append)
+    operand = weakref.ref(given.inputs[0])
+    del given
+    gc.collect()
+    assert operand() is None and len(news[-1].searches()[0].candidates) == 1
 
 
 def test_with_no_budget_the_default_is_still_tried_and_checked(run):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
-from functools import cache, partial
+from functools import cache
 from typing import Self
 
 from burnish.agents.case import Case
@@ -98,10 +98,13 @@ class Consultation:
         )
 
     def _consult(self, survey: Survey, judge: Judge) -> None:
-        options, desk = self._options, self._desk()
+        options, desk, cases = self._options, self._desk(), list[Case]()
 
         def tell(news: Progress) -> None:
-            self._tell(replace(news, searches=partial(self._searches, survey, {})))
+            """The trees are read now, since the news may outlive the store."""
+            trees = [(case.problem, case.tree, case.assignment.count) for case in cases]
+            so_far = [account.of_nodes(problem, tree.nodes, count, tree.best) for problem, tree, count in trees]
+            self._tell(replace(news, searches=lambda: tuple(so_far)))
 
         with ExitStack() as opened:
 
@@ -109,7 +112,6 @@ class Consultation:
                 self._tell(Progress("agent", f"preparing {piece.name}"))
                 return opened.enter_context(closing(desk.open(survey.assignment(piece))))
 
-            cases = []
             if options.start_from and self._original:
                 cases.append(case_of(starting.whole(survey)))
                 self.notes.append(starting.enter(cases[0], options.start_from, self._original))

@@ -38,6 +38,11 @@ def of_history(history: History, count: int, sizes: str, winner: Candidate | Non
     )
 
 
+def so_far(searches: Sequence[tuple[History, int, str]]) -> tuple[SearchReport, ...]:
+    """With each one's leader as its winner."""
+    return tuple(of_history(history, count, sizes, history.leader) for history, count, sizes in searches)
+
+
 def of_nodes(problem: Problem, nodes: Sequence[Node], count: int, winner: Node | None) -> SearchReport:
     """Each was timed in rounds of its own, so the times are scaled to the latest one of PyTorch's."""
     places: dict[int | None, int] = {node.number: place for place, node in enumerate(nodes)}

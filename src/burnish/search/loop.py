@@ -16,7 +16,7 @@ from burnish import runtime
 from burnish.core.device import Device
 from burnish.core.errors import BuildError
 from burnish.core.problem import Candidate, Problem, Proposer
-from burnish.core.report import Listener, Progress, SearchReport
+from burnish.core.report import Listener, Progress
 from burnish.core.verdict import Verdict
 from burnish.judge import Elsewhere, Judge, Trial, VaryingTrial, hold, meter, released
 from burnish.runtime.occupancy import Room
@@ -238,13 +238,9 @@ class _Search:
     def _tell(self, detail: str) -> None:
         if self.listener:
             spent = 1 - self._seconds_left / self.budget if 0 < self.budget < float("inf") else None
-            self.listener(Progress("search", detail, spent, self._so_far))
-
-    def _so_far(self) -> tuple[SearchReport, ...]:
-        return tuple(
-            account.of_history(contest.history, contest.count, task.bucket, contest.history.leader)
-            for contest, task in self.contests.items()
-        )
+            # A listener may keep its news, which must not keep the tasks' tensors.
+            known = [(contest.history, contest.count, task.bucket) for contest, task in self.contests.items()]
+            self.listener(Progress("search", detail, spent, partial(account.so_far, known)))
 
 
 def _distinct(candidates: Sequence[Candidate]) -> list[Candidate]:

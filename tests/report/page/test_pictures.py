@@ -71,7 +71,11 @@ def test_small_parts_share_a_slice_and_a_call_meets_one_bucket():
     slices = parts.slices(parts.parts_of(replace(REPORT, left=REPORT.left * 7)), (None, None))
     assert (len(slices), slices[-1].name, slices[-1].seconds) == (7, "3 other parts", pytest.approx((3e-3, 3e-3)))
     met = parts.in_one_call(parts.parts_of(VARYING), VARYING)
-    assert [part.region and part.region.sizes for part in met] == ["batch=9..64", "batch=9..64", None]
+    assert [(part.number, part.region and part.region.sizes) for part in met] == [
+        (1, "batch=9..64"),
+        (2, "batch=9..64"),
+        (3, None),
+    ]
 
 
 def test_the_roofline_places_each_part_under_its_roof():

@@ -65,16 +65,15 @@ class Bar(NamedTuple):
 
 
 def parts_of(report: Report) -> list[Part]:
-    """The longest first."""
+    """The longest first, but those of other buckets last."""
     parts = [*map(_of_region, report.regions), *map(_of_calls, report.left)]
-    parts.sort(key=lambda part: -(part.before or 0.0) * part.count)
+    parts.sort(key=lambda part: (not _is_met(part, report), -(part.before or 0.0) * part.count))
     return [replace(part, number=number) for number, part in enumerate(parts, 1)]
 
 
 def in_one_call(parts: Sequence[Part], report: Report) -> list[Part]:
-    """Those that were timed. Where sizes vary, a call meets the regions of only one bucket."""
-    bucket = report.bucket or next((region.sizes for region in report.regions), "")
-    return [part for part in parts if part.before and (not part.region or part.region.sizes == bucket)]
+    """Those that were timed."""
+    return [part for part in parts if part.before and _is_met(part, report)]
 
 
 def slices(parts: Sequence[Part], wholes: Sequence[float | None]) -> list[Slice]:
@@ -95,6 +94,11 @@ def bars(slices: Sequence[Slice], wholes: Sequence[float | None]) -> list[Bar]:
         for side, (length, total) in enumerate(zip(lengths, totals, strict=True))
         if total
     ]
+
+
+def _is_met(part: Part, report: Report) -> bool:
+    """Where sizes vary, a call meets the regions of only one bucket."""
+    return not part.region or part.region.sizes == (report.bucket or report.regions[0].sizes)
 
 
 def _seconds(parts: Sequence[Part]) -> tuple[float, float]:

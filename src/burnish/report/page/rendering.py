@@ -48,16 +48,22 @@ def is_page(path: Path) -> bool:
         return False
 
 
+def typeset(figure: str) -> str:
+    """A figure as the terminal shows it, with the signs that a page can afford."""
+    signed = figure.replace(" us", " \N{MICRO SIGN}s").replace("x", "\N{MULTIPLICATION SIGN}")
+    return ABSENT if figure == text.ABSENT else signed
+
+
 def duration(seconds: float | None) -> str:
-    return ABSENT if seconds is None else text.duration(seconds).replace("us", "\N{MICRO SIGN}s")
+    return typeset(text.duration(seconds))
 
 
 def times(ratio: float | None) -> str:
-    return ABSENT if ratio is None else multiple(ratio, ",.0f" if ratio >= 100 else ".2f")
+    return typeset(text.times(ratio))
 
 
-def multiple(ratio: float, form: str = "g") -> str:
-    return f"{ratio:{form}}\N{MULTIPLICATION SIGN}"
+def multiple(ratio: float) -> str:
+    return typeset(f"{ratio:g}x")
 
 
 def share(part: float | None) -> str:
@@ -69,12 +75,13 @@ def flops(count: float) -> str:
 
 
 def _error(value: float | None) -> str:
-    return ABSENT if value is None else text.error(value) if value else "0"
+    return "0" if value == 0 else typeset(text.error(value))
 
 
 def _cells(table: Table) -> list[tuple[str, ...]]:
     """The rows of a table that was made for the terminal."""
-    return [tuple(map(str, row)) for row in zip(*(column.cells for column in table.columns), strict=True)]
+    columns = [map(str, column.cells) for column in table.columns]
+    return list(zip(*columns, strict=True))
 
 
 def _legible(value: object) -> object:
@@ -100,5 +107,6 @@ def _environment() -> jinja2.Environment:
     )
     environment.filters.update(duration=duration, times=times, share=share, flops=flops, error=_error, cells=_cells)
     environment.filters.update(size=text.size, counted=text.counted, operators=text.operators, named=text.named)
+    environment.filters.update(typeset=typeset)
     environment.globals.update(ABSENT=ABSENT, mode=text.mode)
     return environment
