@@ -64,7 +64,7 @@ def check_bundle(out: Path | None) -> None:
 def concluded(fast: Optimized, out: Path | None) -> output.Answer:
     if out:
         fast.save(out)
-        output.say(f"Saved in {out}. Load it with burnish.load({str(out)!r}, model).")
+        output.say(f"Saved in {out}. Load it with burnish.load({str(out)!r}, model), or see it with `burnish report`.")
     verdict = next((each.verdict for each in fast.report.contenders if each.name == "burnish"), None)
     status = STATUSES[verdict.status] if verdict else Status.DONE
     return output.Answer(encode(fast.report.brief), summary(fast.report), status)
