@@ -102,6 +102,8 @@ def test_a_run_that_was_killed_is_not_running(home):
 
 
 def test_only_the_latest_runs_are_kept_and_those_that_still_run(home):
+    with journal.Journal("silent", "card", None):
+        pass
     with journal.Journal("long", "card", None) as long:
         long(Progress("capture"))
         for number in range(12):

@@ -51,6 +51,7 @@ def flags(options: Options, device: Device) -> dict[str, str]:
         "on miss": options.on_miss,
         "llm": options.llm.name if options.llm else None,
         "skip padding": options.skip_padding,
+        "ray": bool(options.ray),
         "architecture": device.arch,
     }
     if device.kind == "cuda":

@@ -18,6 +18,7 @@ from burnish.core.home import home
 from burnish.core.report import Listener, Progress, Report, SearchReport
 
 _NEWS, _DRAFT, _ENDED = _SUFFIXES = ".json", ".draft", ".ended"  # the last is empty, and so needs no room on the disk
+_NAMES = "[0-9]*-[0-9]*"  # when it began, and its process
 _KEPT = 8  # of runs that have ended
 _SECONDS_BETWEEN_WRITES = 1.0
 _MOST_COST = 0.02  # of the search's time
@@ -49,7 +50,8 @@ class Journal:
 
     def __enter__(self) -> Self:
         with suppress(OSError, BurnishError):
-            for file in [file for file in runs() if not is_running(file)][_KEPT:]:
+            traces = {file.with_suffix(_NEWS) for file in _folder().glob(f"{_NAMES}.*")}  # some may have had no news
+            for file in sorted((file for file in traces if not is_running(file)), reverse=True)[_KEPT:]:
                 for suffix in _SUFFIXES:
                     file.with_suffix(suffix).unlink(missing_ok=True)
         return self
@@ -90,7 +92,7 @@ class Journal:
 
 def runs() -> list[Path]:
     """The files of the runs that use this `BURNISH_HOME`, the newest first."""
-    return sorted(_folder().glob(f"[0-9]*-[0-9]*{_NEWS}"), reverse=True)
+    return sorted(_folder().glob(_NAMES + _NEWS), reverse=True)
 
 
 def is_running(file: Path) -> bool:
