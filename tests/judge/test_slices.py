@@ -30,6 +30,8 @@ FUNCTIONS = {
     "joined": lambda x: torch.cat([x.exp().flip(1)[:, 1:], x.sin().transpose(2, 3).mT], 1)[:, :, 2],
     "attention": lambda x: F.scaled_dot_product_attention(x, x, x, x[0, :, :, :5]),
     "matmul": lambda x: (x @ x.new_ones(6, 6)).tanh(),
+    "einsum": lambda x: torch.einsum("bijl,lk->bijk", x, x.new_ones(6, 6).tril()),
+    "a batch of one": lambda x: torch.baddbmm(x.view(1, -1, 6), x.view(1, -1, 6), x.new_ones(1, 6, 6).tril()),
 }
 
 
@@ -45,7 +47,8 @@ def test_slices_add_up_to_the_whole_truth_and_none_is_large(name, device):
     expected = FUNCTIONS[name](x.double())
     for span, part in zip(spans, parts, strict=True):
         torch.testing.assert_close(oracle.truth(part), span.of(expected) if span else expected, rtol=1e-12, atol=1e-12)
-    assert trace.is_pure and slices.largest(replayed) <= limit * (2 if name == "joined" else 1)
+    assert parts and trace.is_pure
+    assert slices.largest(replayed) <= limit * (2 if name == "joined" else 1)
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)

@@ -41,6 +41,7 @@ _BATCHED = {  # the arguments whose first dimension is the result's, unless they
     "native_group_norm": ("input",),
     **dict.fromkeys(_POOLS, ("self",)),
 }
+_LEFT_FACTORS = {"bmm": "self", "baddbmm": "batch1"}
 _ATTENDED = ("query", "key", "value", "attn_mask", "attn_bias")
 
 
@@ -81,6 +82,9 @@ def needs_of(step: Step, value: Value, span: Span) -> Needs | None:
             vectors = [key for key, item in arguments.items() if isinstance(item, Value) and len(item.shape) == 1]
             return {key: span} | dict.fromkeys(vectors, span._replace(dim=0))
         return None if arguments.get("training") else {key: span}
+    if name in _LEFT_FACTORS and span.dim == 1:  # `einsum` makes batches of one, which only their rows divide
+        addend = broadcast(step, value.shape, span).get("self")
+        return ({"self": addend} if addend else {}) | {_LEFT_FACTORS[name]: span}
     batched = _ATTENDED if name.startswith("_scaled_dot_product") else _BATCHED.get(name)
     if batched is None or span.dim:
         return None
