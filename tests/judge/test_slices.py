@@ -30,6 +30,7 @@ FUNCTIONS = {
     "joined": lambda x: torch.cat([x.exp().flip(1)[:, 1:], x.sin().transpose(2, 3).mT], 1)[:, :, 2],
     "attention": lambda x: F.scaled_dot_product_attention(x, x, x, x[0, :, :, :5]),
     "matmul": lambda x: (x @ x.new_ones(6, 6)).tanh(),
+    "triangles": lambda x: x.exp().tril(1) - x.triu(),
     "einsum": lambda x: torch.einsum("bijl,lk->bijk", x, x.new_ones(6, 6).tril()),
     "a batch of one": lambda x: torch.baddbmm(x.view(1, -1, 6), x.view(1, -1, 6), x.new_ones(1, 6, 6).tril()),
 }

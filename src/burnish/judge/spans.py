@@ -75,6 +75,8 @@ def needs_of(step: Step, value: Value, span: Span) -> Needs | None:
     if name in _ALONG_ONE_DIM or name == "flip":
         along = [dim % rank for dim in arguments.get("dims", [arguments.get("dim", 0)])]
         return None if span.dim in along else {key: span}
+    if name in ("tril", "triu"):
+        return {key: span} if span.dim < rank - 2 else None
     if name == "native_layer_norm":
         return {key: span} if span.dim < rank - len(arguments["normalized_shape"]) else None
     if "batch_norm" in name and value.position == 0:
