@@ -56,7 +56,7 @@ def test_each_of_a_bundles_devices_has_a_page(page):
 def test_result_files_give_pages(page):
     for name in ("h100-level2", "cpu-recurrent"):
         file = ROOT / "benchmarks" / "results" / f"{name}.json"
-        data, html = json.loads(file.read_text()), page(file)
+        data, html = json.loads(file.read_text()), page(file).replace("<wbr>", "")
         assert f"{data['scores']['mean']:.2f}" in html and all(each in html for each in data["suite"]["problems"])
     output.write_json(Path("scores.json"), results.document(SHEET))
     assert "Row 3 is wrong." in page("scores.json")
