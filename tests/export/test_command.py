@@ -6,6 +6,7 @@ from torch import nn
 from torch.testing import assert_close
 from typer.testing import CliRunner
 
+from burnish import export
 from burnish.cli import targets
 from burnish.cli.app import app
 
@@ -60,7 +61,7 @@ def bundle(problem, optimized):
 @pytest.fixture
 def solution(bundle, problem, tmp_path):
     told = written(bundle, "--as", "kernelbench", "--model", problem, "--out", tmp_path / "solution.py")
-    assert "refuses training mode" in told["notes"][0]
+    assert "training mode" in told["notes"][0]
     return tmp_path / "solution.py"
 
 
@@ -75,14 +76,15 @@ def test_a_solution_follows_its_weights_and_refuses_other_settings(solution):
     reference, (x,) = scope["Model"](16, 0.5).eval(), scope["get_inputs"]()
     exec(f"import os\n{solution.read_text()}", scope := {})  # as KernelBench loads one
     model = scope["ModelNew"](16, 0.5).eval()
-    model(x)
+    with torch.enable_grad():  # as KernelBench times one
+        assert not model(x).requires_grad
     for assign in (False, True):
         nn.init.normal_(reference.inner.weight)
         model.load_state_dict({name: each.clone() for name, each in reference.state_dict().items()}, assign=assign)
         assert_close(model(x), reference(x))
     for wrong, message in [
         (lambda: model(x, power=3), "power must be left at 2"),
-        (lambda: torch.enable_grad()(model)(x), "needs gradients"),
+        (lambda: torch.enable_grad()(model)(x.clone().requires_grad_()), "needs gradients"),
         (lambda: model.train()(x), "training=True"),
         (lambda: scope["ModelNew"](16, 0.1).eval()(x), "norm has eps=0.1"),
         (lambda: model.eval().double()(x), "float64"),
@@ -91,13 +93,19 @@ def test_a_solution_follows_its_weights_and_refuses_other_settings(solution):
             wrong()
 
 
+def test_a_mode_that_changes_nothing_is_not_refused(optimized):
+    model = nn.GRU(4, 16).eval()
+    fast = optimized(model, torch.randn(3, 2, 4))
+    assert export.Original(model, export.Subject(fast._recipe, fast.report)).modes == [False, True]
+
+
 def test_kernels_loads_a_package_and_kernelize_takes_its_layer(bundle, problem, tmp_path, without_burnish):
     pytest.importorskip("kernels")
     written(bundle, "--as", "kernels", "--model", problem, "--out", tmp_path / "package")
     (tmp_path / "problem.py").write_text(PROBLEM)
     script = """
         from pathlib import Path
-        import kernels, torch, problem
+        import kernels, pytest, torch, problem
         torch.set_grad_enabled(False)
         model, (x,) = problem.Model(16, 0.5).eval(), problem.get_inputs()
         expected = model(x)
@@ -110,6 +118,8 @@ def test_kernels_loads_a_package_and_kernelize_takes_its_layer(bundle, problem, 
             kernels.kernelize(model, mode=mode, device="cpu", use_fallback=False)
         for each in (model, torch.compile(model, fullgraph=True, backend="aot_eager")):
             torch.testing.assert_close(each(x), expected)
+        with torch.enable_grad(), pytest.raises(ValueError, match="inner.weight needs gradients"):
+            model(x)
         print(torch.export.export(model, (x,)).graph)
     """
     assert "torch.ops.burnish_" in without_burnish(script, HF_HUB_OFFLINE="1")

@@ -232,6 +232,17 @@ class Averaging(nn.Module):
         return mean.expand(x.shape[0], -1).neg() if x.shape[0] > 40 else mean
 
 
+def test_an_exported_program_keeps_a_range_that_spans_several_tiles(optimized, exported):
+    def function(x):
+        return x.exp() @ x.t()
+
+    mine = exported(optimized(function, torch.rand(12, 8), dynamic="rows=2..40")).Model()
+    sizes = [{0: torch.export.Dim("rows", min=2, max=40)}]
+    program = torch.export.export(mine, (torch.rand(12, 8),), dynamic_shapes=sizes).module()
+    for x in (torch.rand(3, 8), torch.rand(40, 8)):
+        assert_close(program(x), function(x))
+
+
 def test_sizes_that_vary(optimized, exported):
     model = Averaging().eval()
     fast = optimized(model, torch.rand(8, 16) / 8, dynamic="batch=1..64")

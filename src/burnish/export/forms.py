@@ -46,9 +46,12 @@ def module(subject: Subject) -> str:
 
 
 def kernelbench_solution(subject: Subject, original: Original, problem: str) -> str:
-    """It is built by the problem's own code, so the same seed gives it the same weights."""
+    """It is built by the problem's own code, so the same seed gives it the same weights.
+
+    KernelBench times it with gradients switched on, so its weights may ask for those.
+    """
     solution = f"class ModelNew(problem.Model):\n{textwrap.indent(original.forward(), '    ')}"
-    ending = [original.follower(), f"problem = module_of({quoted(problem)})", solution]
+    ending = [original.follower(may_need_gradients=True), f"problem = module_of({quoted(problem)})", solution]
     return _file(subject, ["texts", "follower"], ending)
 
 
@@ -60,7 +63,7 @@ def kernels_package(subject: Subject, original: Original | None) -> dict[str, st
         raise BurnishError(f"The model returns a {kind}, which a layer in its place would not. Leave out --model.")
     else:
         layer = _LAYER.format(forward=textwrap.indent(original.forward(), " " * 8))
-        text = _file(subject, ["follower"], [_model(subject), original.follower(), layer])
+        text = _file(subject, ["follower"], [_model(subject), original.follower(may_need_gradients=False), layer])
     device = subject.recipe.device
     backend = "rocm" if device.is_amd else device.kind
     metadata = {
@@ -87,7 +90,7 @@ def notes(subject: Subject, original: Original | None) -> list[str]:
     if recipe.granted.tf32_matmul:
         found.append("Its kernels round as was asked for. The calls left to PyTorch use TF32 only if its flags permit.")
     if original and original.modes == [False]:
-        found.append("It refuses training mode, in which the model computes something else, and KernelBench runs it.")
+        found.append("The model computes something else in training mode, so that is refused. Call eval() first.")
     return found
 
 

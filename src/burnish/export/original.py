@@ -31,10 +31,10 @@ class Original:
             if not isinstance(look_up(model, path), Tensor):
                 raise BurnishError(f"The model reads {path}, which is none of its attributes. Make that a buffer.")
 
-    def follower(self) -> str:
+    def follower(self, may_need_gradients: bool) -> str:
         modules = self._model.train(self.modes[0]).named_modules()
         layers = "".join(f"\n    {path!r}: {self._layer(module)}," for path, module in modules)
-        return f"follower = Follower(WEIGHTS, prepare, {{{layers}\n}})"
+        return f"follower = Follower(WEIGHTS, prepare, {{{layers}\n}}, {may_need_gradients=})"
 
     def forward(self) -> str:
         """With the model's own parameters, which it passes on the way that the example was written."""
@@ -66,8 +66,11 @@ def _modes(model: nn.Module, recipe: Recipe) -> list[bool]:
     check_outline(recipe.outline, State(model).outline())
     faults: dict[bool, BurnishError] = {}
     for mode in (False, True):
+        for module in model.train(mode).modules():
+            if isinstance(module, nn.RNNBase) and not module.dropout and not faults:
+                module.eval()  # its mode would change the trace, and nothing that it computes
         try:
-            engine_of(model.train(mode), recipe)
+            engine_of(model, recipe)
         except BurnishError as fault:
             faults[mode] = fault
     if len(faults) == 2:

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from itertools import chain
+from typing import Any
 
 from burnish.core.errors import BurnishError
 from burnish.core.literal import LITERAL
 from burnish.core.plan import Call, Plan, Spec, Step, digest
 from burnish.core.report import Report
+from burnish.core.sizes import dense_order, spec_at
 from burnish.core.tree import Tree
 from burnish.runtime import validation
 from burnish.runtime.hoist import hoist
@@ -62,7 +65,26 @@ class Subject:
             self._steps.setdefault(made, step.renamed(names.__getitem__))
         self._specs |= {new: plan.specs[old] for old, new in names.items() if old in plan.specs}
         places = tuple(self._outputs.setdefault(names[name], len(self._outputs)) for name in run.inputs[count:])
-        return Run(graph, replace(run, weights=()), places, export.results)
+        return Run(graph, _with_flat_tiles(replace(run, weights=())), places, export.results)
+
+
+def _with_flat_tiles(plan: Plan) -> Plan:
+    """What only kernels touch has one dimension, if one of its own counts tiles of a size that varies.
+
+    PyTorch asks whether each dimension is 1, and so would hold an exported program to one tile, or to several.
+    """
+    seen = {*plan.inputs, *plan.outputs}
+    for step in plan.steps:
+        seen.update((*step.reads, *step.writes) if isinstance(step, Call) else chain(*step.resumed))
+    largest = {symbol.name: symbol.high for symbol in plan.symbols}
+
+    def flat(spec: Spec) -> Spec:
+        at: Any = spec_at(spec, largest)
+        if not any("//" in str(size) for size in spec.shape) or dense_order(at.shape, at.strides) is None:
+            return spec
+        return replace(spec, shape=("*".join(f"({size})" for size in spec.shape),), strides=(1,))
+
+    return replace(plan, specs={name: spec if name in seen else flat(spec) for name, spec in plan.specs.items()})
 
 
 def _operators(recipe: Recipe) -> set[str]:

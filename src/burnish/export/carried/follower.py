@@ -21,7 +21,9 @@ class Follower:
         weights: Sequence[Weight],
         prepare: Callable[..., Sequence[Any]],
         layers: dict[str, tuple[str, dict[str, Any]]],
+        may_need_gradients: bool,
     ) -> None:
+        self._may_need_gradients = may_need_gradients  # the weights, which then get none
         self._weights, self._prepare, self._layers = weights, prepare, layers
         self._known: weakref.WeakKeyDictionary[torch.nn.Module, Any] = weakref.WeakKeyDictionary()
 
@@ -30,7 +32,8 @@ class Follower:
         for tensor, weight in zip(tensors, self._weights, strict=True):
             if not isinstance(tensor, torch.Tensor):
                 raise Unfit(f"The model has no weight {weight.paths[0]}.")
-            check_inference(tensor, weight.paths[0])
+            if not self._may_need_gradients:
+                check_inference(tensor, weight.paths[0])
         if torch.compiler.is_compiling() or any(tensor.is_inference() for tensor in tensors):  # no versions to go by
             return self._prepared(model)
         versions = [tensor._version for tensor, weight in zip(tensors, self._weights) if not weight.is_written]  # noqa: B905
