@@ -137,7 +137,10 @@ def test_only_an_earlier_export_is_replaced(bundle, problem, tmp_path):
 
 def test_bad_usage_is_named(bundle, problem, tmp_path):
     (other := tmp_path / "other.py").write_text(PROBLEM.replace("relu", "tanh"))
+    hook = "self.register_forward_hook(print)"
+    (hooked := tmp_path / "hooked.py").write_text(PROBLEM.replace("__init__()", f"__init__(); {hook}"))
     for words, message in [
+        ([bundle, "--as", "kernels", "--model", hooked], "would run twice"),
         (["--as", "kernels"], "--as needs a BUNDLE"),
         ([bundle, "--kind", "repair"], "--kind is for the store"),
         ([bundle, "--model", problem], "--model needs --as"),

@@ -25,6 +25,8 @@ class Original:
     def __init__(self, model: Any, subject: Subject) -> None:
         if not isinstance(model, nn.Module):
             raise BurnishError("--model gives a function, and this form replaces the `forward` of a module.")
+        if model._forward_hooks or model._forward_pre_hooks:
+            raise BurnishError("The model has hooks, which would run twice: the bundle's plan includes them.")
         self._model, self._subject = model, subject
         self.modes = _modes(model, subject.recipe)  # the values of `training` that the kernels are right for
         for path, *_ in subject.weights:

@@ -25,7 +25,7 @@ Symbols = Mapping[str, str]  # the variable of each
 
 
 def spec_text(spec: Spec, symbols: Symbols) -> str:
-    return f"Spec({_sizes(spec.shape, symbols)}, {_sizes(spec.strides, symbols)}, {spec.dtype}, {spec.device!r})"
+    return f"Spec({_sizes(spec.shape, symbols)}, {_sizes(spec.strides, symbols)}, {spec.dtype}, {_device(spec.device)})"
 
 
 def formula_text(formula: str, symbols: Symbols) -> str:
@@ -34,6 +34,10 @@ def formula_text(formula: str, symbols: Symbols) -> str:
 
 def function(head: str, body: Sequence[str]) -> str:
     return "\n    ".join([f"def {head}:", *body])
+
+
+def _device(device: str) -> str:
+    return f"torch.device({device!r})"
 
 
 def _sizes(sizes: Sequence[Size], symbols: Symbols) -> str:
@@ -121,7 +125,7 @@ class Body(Listing):
         return formula_text(name, self._operators.symbols) if is_size(name, self.plan) else super().name(name)
 
     def device(self, device: str) -> str:
-        return f"torch.device({device!r})"
+        return _device(device)
 
     def _remark(self, names: Sequence[str]) -> str:
         return ""

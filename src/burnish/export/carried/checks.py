@@ -18,7 +18,7 @@ class Spec(NamedTuple):
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     dtype: torch.dtype
-    device: str
+    device: torch.device
 
 
 def describe(value: Any) -> str:
@@ -32,14 +32,12 @@ def is_dense(value: Any) -> bool:
 
 
 def is_like(value: Any, spec: Spec) -> bool:
-    if not is_dense(value) or value.dtype != spec.dtype or value.device != torch.device(spec.device):
-        return False
-    return value.shape == spec.shape
+    return is_dense(value) and value.dtype == spec.dtype and value.device == spec.device and value.shape == spec.shape
 
 
 def has_strides(tensor: Tensor, spec: Spec) -> bool:
     """No step is taken along a dimension of size 1."""
-    return all(has == wants or size == 1 for has, wants, size in zip(tensor.stride(), spec.strides, spec.shape))  # noqa: B905
+    return all(has == spec.strides[dim] or spec.shape[dim] == 1 for dim, has in enumerate(tensor.stride()))
 
 
 def check_tensor(value: Any, label: str, spec: Spec) -> None:

@@ -36,7 +36,7 @@ class Follower:
                 check_inference(tensor, weight.paths[0])
         if torch.compiler.is_compiling() or any(tensor.is_inference() for tensor in tensors):  # no versions to go by
             return self._prepared(model)
-        versions = [tensor._version for tensor, weight in zip(tensors, self._weights) if not weight.is_written]  # noqa: B905
+        versions = [tensors[at]._version for at, weight in enumerate(self._weights) if not weight.is_written]
         stamp = model.training, versions, [tensor.data_ptr() for tensor in tensors]
         if self._known.get(model, [None])[0] != stamp:
             # The weights are kept, so that no others can take their addresses.

@@ -34,12 +34,13 @@ def copied(tensor: Tensor, spec: Spec) -> Tensor:
 
 def operand(tensor: Tensor, spec: Spec) -> Tensor:
     """As a kernel takes it: with its spec's strides, at a multiple of 16 bytes."""
+    if (tensor.shape, tensor.stride(), tensor.dtype, tensor.device) == spec and not tensor.data_ptr() % 16:
+        return tensor
     if spec.dtype is torch.float32 and tensor.dtype in (torch.bfloat16, torch.float16):
         tensor = tensor.float()  # tracing foretells float32 for some statistics that a CPU returns in 16 bits
     if not is_like(tensor, spec):
         raise Unfit(f"A kernel for {describe(spec)} was given {describe(tensor)}.")
-    is_laid_out = tensor.stride() == spec.strides or has_strides(tensor, spec)
-    return tensor if is_laid_out and tensor.data_ptr() % 16 == 0 else copied(tensor, spec)
+    return tensor if has_strides(tensor, spec) and not tensor.data_ptr() % 16 else copied(tensor, spec)
 
 
 def register(name: str, schema: str, real: Callable[..., Any], fake: Callable[..., Any]) -> Any:
@@ -72,8 +73,8 @@ def kernel_operator(name: str, kernel: Kernel, *ranges: range) -> Callable[[Call
                 writes[write].zero_()
             for write, read in launch.resumed:
                 writes[write] = copied(reads[read], launch.writes[write])
-            for read in sorted({read for _, read in launch.resumed}, reverse=True):
-                del reads[read]
+            if launch.resumed:
+                reads = [tensor for at, tensor in enumerate(reads) if all(at != read for _, read in launch.resumed)]
             if all(launch.grid):
                 kernel(launch.grid, reads + writes, launch.sizes)
             return writes[0] if len(writes) == 1 else tuple(writes)
