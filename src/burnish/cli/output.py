@@ -9,12 +9,13 @@ import tempfile
 import uuid
 from contextlib import AbstractContextManager, redirect_stdout, suppress
 from pathlib import Path
-from typing import Any, NamedTuple
-
-from rich.console import Console, RenderableType
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from burnish.cli.failures import Status
 from burnish.core.errors import BurnishError
+
+if TYPE_CHECKING:
+    from rich.console import RenderableType
 
 _WIDTH_OF_A_LOG = 140
 
@@ -80,6 +81,8 @@ def show(data: Any, tables: RenderableType, as_json: bool) -> None:
     elif isinstance(tables, str):
         print(tables, end="")
     else:
+        from rich.console import Console  # a third of the time of `--help`
+
         Console(width=None if sys.stdout.isatty() else _WIDTH_OF_A_LOG).print(tables, crop=False)
 
 
