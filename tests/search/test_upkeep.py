@@ -125,6 +125,7 @@ def test_a_bad_source_is_named_and_nothing_of_it_is_taken(ours, theirs, tmp_path
     for source, cause in {**causes, theirs.path: "damaged", ours.path: "merged into"}.items():
         refused = burnish("merge", tmp_path / source)
         assert refused.exit_code == 2 and cause in refused.stderr and str(source) in refused.stderr
+        assert "BURNISH_HOME" not in refused.stderr
     assert dump(ours.path) == before and not (tmp_path / "absent").exists()
 
 

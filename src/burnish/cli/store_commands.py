@@ -49,7 +49,7 @@ def list_(
 @commands.command()
 def prune(
     keys: Annotated[
-        list[str] | None, typer.Argument(metavar="[KEY]...", help="Remove just these, even if they hold solutions.")
+        list[str] | None, typer.Argument(metavar="KEY", help="Remove just these, even if they hold solutions.")
     ] = None,
     unused: Annotated[
         float | None, typer.Option(min=0, metavar="DAYS", help="Also measurements that were not used for so long.")

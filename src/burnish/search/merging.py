@@ -45,7 +45,8 @@ def merge(store: Store, source: Store) -> Merged:
             store.query("INSERT OR IGNORE INTO ceilings VALUES (?, ?)", *row)
         for row in source.query("SELECT * FROM uses"):
             store.query(
-                "INSERT INTO uses VALUES (?, ?, ?) ON CONFLICT DO UPDATE SET time = max(time, excluded.time)", *row
+                "INSERT INTO uses VALUES (?, ?, ?) ON CONFLICT (problem) DO UPDATE SET time = max(time, excluded.time)",
+                *row,
             )
         solutions = sum(_add_tree(store, key, tree) for key, tree in nodes.items())
         return Merged(_add_searches(store, source), solutions, _add_lessons(store, source))

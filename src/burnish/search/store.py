@@ -50,7 +50,6 @@ _MIGRATIONS = (
 FORMAT = len(_MIGRATIONS)
 # Part of no format: a Burnish that does not know this table shares the file all the same.
 _USES = "CREATE TABLE IF NOT EXISTS uses (problem TEXT PRIMARY KEY, versions TEXT NOT NULL, time REAL NOT NULL);"
-_REMEDY = "Move it away, or set BURNISH_HOME to another folder."
 
 
 @dataclass(frozen=True)
@@ -63,6 +62,9 @@ class Attempt:
 
 
 class Store:
+    _way_round = "set BURNISH_HOME to another folder"
+    _remedy = f"Move it away, or {_way_round}."
+
     def __init__(self, path: Path | str | None = None) -> None:
         self.path = Path(path).absolute() if path else home() / "store.sqlite"
         self._moments: dict[str, dict[str, float]] = defaultdict(dict)
@@ -77,6 +79,7 @@ class Store:
         """A private one in the present format, which is gone when it is closed. The file is only read."""
         copy = cls.__new__(cls)
         copy.path, copy._moments = Path(path).resolve(), defaultdict(dict)
+        copy._way_round, copy._remedy = "name another store", "Name another store."
         if not copy.path.is_file():
             raise BurnishError(f"{path} is not a file. Name a store, or the folder that holds store.sqlite.")
         with copy._explained():
@@ -250,11 +253,11 @@ class Store:
             for name in ("application_id", "user_version", "quick_check(1)")
         )
         if application != _APPLICATION:
-            raise BurnishError(f"{self.path} is not a Burnish store. {_REMEDY}")
+            raise BurnishError(f"{self.path} is not a Burnish store. {self._remedy}")
         if not 1 <= version <= FORMAT:
             raise BurnishError(
                 f"The store {self.path} has format {version}, and this Burnish reads up to {FORMAT}. "
-                "Use the Burnish that wrote it, or set BURNISH_HOME to another folder."
+                f"Use the Burnish that wrote it, or {self._way_round}."
             )
         if health != "ok":
             raise self._damaged(" ".join(health.split()))
@@ -268,7 +271,7 @@ class Store:
                 yield key, value
 
     def _damaged(self, fault: object) -> BurnishError:
-        return BurnishError(f"The store {self.path} is damaged ({fault}). {_REMEDY}")
+        return BurnishError(f"The store {self.path} is damaged ({fault}). {self._remedy}")
 
     @contextmanager
     def _explained(self) -> Iterator[None]:
@@ -277,7 +280,7 @@ class Store:
         except (sqlite3.OperationalError, OSError) as error:
             raise BurnishError(
                 f"Cannot use the store {self.path}: {error}. "
-                "Check its permissions and the free space, or set BURNISH_HOME to another folder."
+                f"Check its permissions and the free space, or {self._way_round}."
             ) from None
         except sqlite3.DatabaseError as error:
             raise self._damaged(error) from None
