@@ -26,6 +26,7 @@ def test_on_two_nodes():
         Path(home, "ray_bootstrap_config.yaml").write_text("max_workers: 0\n")
         environment = os.environ | {
             "HOME": home,
+            "TMPDIR": home,
             "RAY_TMPDIR": home,
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",

@@ -1,16 +1,22 @@
-"""A model's search on several local places, which here are all the CPU."""
+"""A model's search on several local places, which here are all one device."""
 
 import os
+import pickle
 import signal
 import sys
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import pytest
 import torch
+from typer.testing import CliRunner
 
 from burnish import pipeline
+from burnish.cli.app import app
 from burnish.core.device import Device
 from burnish.judge import Trial
+from burnish.judge.channel import pickled
+from burnish.judge.memory import Parcel
 from burnish.search import Store, helping, spreading
 from burnish.search.places import Local
 
@@ -34,9 +40,9 @@ class Watched(Local):
 
 
 @pytest.fixture
-def cards(monkeypatch, tmp_path):
+def cards(monkeypatch, tmp_path, device):
     monkeypatch.setenv("BURNISH_HOME", str(tmp_path))
-    found = [Watched(Device.of("cpu"), name) for name in ("the first", "the second")]
+    found = [Watched(Device.of(device), name) for name in ("the first", "the second")]
     monkeypatch.setattr(helping, "local", lambda device: found)
     return found
 
@@ -48,8 +54,8 @@ def optimized(x, options=OPTIONS):
     return fast.report
 
 
-def test_the_others_take_over_from_one_that_is_killed_and_the_result_is_a_local_runs(cards, monkeypatch, caplog):
-    x, checked, add = torch.randn(8, 40), [], Store.add_attempt
+def test_a_place_that_is_killed_costs_nothing_and_the_result_is_a_local_runs(cards, device, monkeypatch, caplog):
+    x, checked, add = torch.randn(8, 40, device=device), [], Store.add_attempt
 
     def add_attempt(store, key, attempt):
         add(store, key, attempt)
@@ -75,7 +81,24 @@ def test_the_others_take_over_from_one_that_is_killed_and_the_result_is_a_local_
     assert [each.anatomy.kernels for each in alone.regions] == [each.anatomy.kernels for each in spread.regions]
 
 
-def test_what_no_place_can_do_is_done_at_home(cards, monkeypatch, caplog):
+def test_what_no_place_can_do_is_done_at_home(cards, device, monkeypatch, caplog):
     monkeypatch.setattr(spreading, "SEARCHER", [sys.executable, "-c", "exit('no such card')"])
-    optimized(torch.randn(8, 40))
+    optimized(torch.randn(8, 40, device=device))
     assert caplog.text.count("no such card") == 2
+
+
+@pytest.mark.parametrize(("words", "takes_all"), [([], True), (["--device", "cpu:0"], False)])
+def test_the_command_takes_all_cards_unless_one_is_named(monkeypatch, words, takes_all):
+    monkeypatch.setattr(pipeline, "run", lambda model, args, kwargs, options, listener: sys.exit(10 + options.all_gpus))
+    demo = Path(__file__).parents[2] / "examples/demo.py"
+    assert CliRunner().invoke(app, ["optimize", str(demo), *words]).exit_code == 10 + takes_all
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.bool])
+def test_an_input_arrives_with_its_layout_and_without_what_it_is_a_view_of(device, dtype):
+    whole = torch.nn.Parameter(torch.randn(1000, 100, device=device).relu().to(dtype), requires_grad=False)
+    whole.loader = lambda: None
+    for view in (whole[5:7].t(), whole[3, ::2].expand(1000, 50), whole[0, 0], whole[:0]):
+        arrived = pickle.loads(data := pickled(Parcel(view)))
+        assert arrived.equal(view) and arrived.stride() == view.stride() and len(data) < 3000
+    assert pickle.loads(pickled(Parcel(whole))).equal(whole)

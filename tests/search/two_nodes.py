@@ -11,6 +11,9 @@ from unittest.mock import patch
 import psutil
 import pytest
 
+from burnish.core.errors import BurnishError
+from burnish.search import cluster
+
 if [name for name, link in psutil.net_if_stats().items() if link.isup] != ["lo"] or os.getpid() > 100:
     pytest.skip("Ray may start only inside the namespace of test_cluster.py", allow_module_level=True)
 
@@ -71,11 +74,11 @@ class Site:
         path.write_text(PROBLEM.format(name=model, result=result))
         return self.user / name
 
-    def start(self, *words, home="home"):
+    def start(self, *words, home="home", device="cpu"):
         (self.root / "files").mkdir(exist_ok=True)
         seeing = ["unshare", "-m", "sh", "-c", 'mount --bind "$0/files" "$0/user" && exec "$@"', self.root]
         return subprocess.Popen(
-            [*seeing, sys.executable, "-m", "burnish", *words, "--device", "cpu", "--json"],
+            [*seeing, sys.executable, "-m", "burnish", *words, "--device", device, "--json"],
             env=os.environ | {"BURNISH_HOME": str(self.user / home)},
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
@@ -131,6 +134,13 @@ def test_solutions_are_scored_on_one_kind_of_device(site):
     assert statuses == {"twice/right.py": "passed", "twice/wrong.py": "rejected"}
 
 
+def test_a_node_whose_card_is_absent_is_named(site):
+    site.add_node("no card", {"CUDA_VISIBLE_DEVICES": "99"}, num_gpus=1, num_cpus=0)
+    said = ended(site.start("bench", site.user, "--ray", "auto", device="cuda"), status=2)[1]
+    assert "is left out: cuda is absent" in said and "no cuda device that can be used" in said
+
+
 @pytest.mark.parametrize(("address", "cause"), [("local", "Give HOST:PORT"), ("127.0.0.1:1", "No Ray cluster answers")])
-def test_a_bad_address_is_refused(site, address, cause):
-    assert cause in ended(site.start("bench", site.user, "--ray", address), status=2)[1]
+def test_a_bad_address_is_refused(address, cause):
+    with pytest.raises(BurnishError, match=cause), cluster.places(address):
+        pass

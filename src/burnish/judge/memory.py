@@ -51,6 +51,22 @@ class Layout:
         return whole.as_strided(self.shape, self.strides, self.offset)
 
 
+@dataclass(frozen=True)
+class Parcel:
+    """Unpickles as a tensor with the same layout and values. The rest of its storage stays behind."""
+
+    tensor: Tensor
+
+    def __reduce__(self) -> tuple[object, ...]:
+        values = operators.distinct(self.tensor.detach()).to("cpu", copy=True)
+        return _unpacked, (Layout.of(self.tensor), values)
+
+
+def _unpacked(layout: Layout, values: Tensor) -> Tensor:
+    fill(tensor := layout.allocate(), values)
+    return tensor
+
+
 def skew(device: Device) -> int:
     """Bytes by which a plan's check shifts its tensors. A CPU has loads that need more than the runtime promises."""
     return KERNEL_ALIGNMENT if device.kind == "cpu" else 0

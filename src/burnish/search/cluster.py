@@ -89,7 +89,6 @@ class Remote:
             self.leave_out("it has another version of Burnish")
 
     def leave_out(self, reason: str) -> None:
-
         warn(f"{self.name} is left out: {reason.rstrip('.')}.")
         self.__exit__()
         self.is_lost = True

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -24,7 +25,8 @@ from burnish.runtime import cores
 
 T = TypeVar("T")
 
-SECONDS_TO_LEAVE = 5
+_SECONDS_TO_LEAVE = 5
+_BYTES_OF_AN_IDLE_CARD = 2 << 30  # a desktop's, or a few contexts'
 warn = logging.getLogger("burnish").warning
 
 
@@ -101,22 +103,40 @@ class Local:
 
 
 def local(device: Device) -> list[Place]:
-    """Every card that is like the first. Each one's processes see it alone, so one plan serves them all."""
+    """The first card, and every idle one like it. Each one's processes see it alone, so one plan serves all."""
     if device.kind != "cuda" or device.index or (count := torch.cuda.device_count()) < 2:
         return [Local(device)]
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     names = [name.strip() for name in visible.split(",")] if visible else list(map(str, range(count)))
-    cards = [Device.of(f"cuda:{index}") for index in range(count)]
-    alike = [card for card in cards if replace(card, index=0) == device]
-    for card in cards:
-        if card not in alike:
+    alike, used = [device], _bytes_in_use()
+    for card in (Device.of(f"cuda:{index}") for index in range(1, count)):
+        if replace(card, index=0) != device:
             warn(f"{card} is left out: it has {card.name}, and {device} has {device.name}.")
+        elif used.get(f"GPU-{torch.cuda.get_device_properties(card.index).uuid}", 0) > _BYTES_OF_AN_IDLE_CARD:
+            warn(f"{card} is left out: its memory is in use, and other work would spoil its times.")
+        else:
+            alike.append(card)
     if len(alike) == 1:
         return [Local(device)]
     return [
         Local(device, str(card), {"CUDA_VISIBLE_DEVICES": names[card.index]}, seat, len(alike))
         for seat, card in enumerate(alike)
     ]
+
+
+def _bytes_in_use() -> dict[str, int]:
+    """By UUID, where the driver tells. Asking PyTorch would make a context on each card."""
+    query = ["nvidia-smi", "--query-gpu=uuid,memory.used", "--format=csv,noheader,nounits"]
+    with suppress(OSError, subprocess.SubprocessError):
+        table = subprocess.run(query, capture_output=True, text=True, timeout=30).stdout
+        return {uuid: int(mebibytes) << 20 for uuid, mebibytes in re.findall(r"(GPU-\S+), (\d+)", table)}
+    return {}
+
+
+def at_most(count: int, places: Sequence[Place]) -> list[Place]:
+    """Of those that are not lost. Local ones then have the cores of the rest too."""
+    kept = [place for place in places if not place.is_lost][:count]
+    return [replace(each, seats=len(kept)) if isinstance(each, Local) and each.seats > count else each for each in kept]
 
 
 class Child:
@@ -143,7 +163,7 @@ class Child:
 
     def death(self) -> Death:
         with suppress(subprocess.TimeoutExpired):
-            self._process.wait(SECONDS_TO_LEAVE)
+            self._process.wait(_SECONDS_TO_LEAVE)
         status = self._process.returncode or 0
         self._log.seek(max(0, self._log.seek(0, os.SEEK_END) - 300))
         last = self._log.read().decode(errors="replace").strip().rpartition("\n")[2]
@@ -165,7 +185,7 @@ def stop_all(are_busy: Mapping[Process, bool]) -> None:
         process.pipe.close()  # so that they leave side by side
     with ExitStack() as stops:
         for process, is_busy in are_busy.items():
-            stops.callback(process.stop, 0 if is_busy else SECONDS_TO_LEAVE)
+            stops.callback(process.stop, 0 if is_busy else _SECONDS_TO_LEAVE)
 
 
 def attach(descriptor: str) -> Connection:

@@ -40,6 +40,7 @@ def serve(device: Device, pipe: Connection) -> None:
         while True:
             share: Share = pipe.recv()
             share.settings.apply()
+            judge.wait_until_ready()  # before the budget starts to run
             with warnings.catch_warnings(record=True) as caught:
                 search(share.tasks, share.proposers, judge, store, share.budget, share.force)
             del share  # and its tensors

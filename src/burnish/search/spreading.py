@@ -16,18 +16,21 @@ from dataclasses import dataclass, replace
 from multiprocessing import connection
 from typing import Any
 
+from torch import Tensor
+
 from burnish.core.precision import Precision
 from burnish.core.problem import Proposer
 from burnish.core.report import Listener, Progress, SearchReport
 from burnish.judge import released
 from burnish.judge.channel import pickled
+from burnish.judge.memory import Parcel
 from burnish.judge.settings import Settings
 from burnish.search import account
 from burnish.search.calibrate import ceilings, least_work
 from burnish.search.history import History
 from burnish.search.keys import search_key
 from burnish.search.loop import Task
-from burnish.search.places import Place, Process, stop_all, warn
+from burnish.search.places import Place, Process, at_most, stop_all, warn
 from burnish.search.policy import HillClimb
 from burnish.search.store import Store
 
@@ -70,7 +73,6 @@ def spread(
 
     `search` then finds the outcomes there, and itself does whatever no place was able to.
     """
-    places = [place for place in places if not place.is_lost]
     if not places or len(pending := _pending(tasks, proposers, store, budget, force)) < 2:
         return budget
     limits = ceilings(device := pending[0].problem.device, store)
@@ -87,13 +89,13 @@ def spread(
 
     with released(device):  # it may be one of the places
         try:
-            for place in places[: len(pending)]:
+            for place in at_most(len(pending), places):
                 searchers.append(_Searcher(place, place.start([*SEARCHER, str(place.device)], {})))
             _deal(pending, searchers, share)
             orphans: list[Task] = []
             while busy := [searcher for searcher in searchers if searcher.tasks]:
                 if listener:
-                    detail = f"{len(orphans) + sum(len(each.tasks) for each in busy)} regions on {len(busy)} devices"
+                    detail = f"{len(pending)} regions, {len(busy)} of {len(searchers)} devices at work"
                     listener(Progress("search", detail, 1 - seconds_left() / budget if budget else None, so_far))
                 for lost in _serve(busy, store):
                     orphans += lost.tasks
@@ -126,7 +128,15 @@ def _deal(tasks: Sequence[Task], searchers: Sequence[_Searcher], share: Share) -
     """In turn, so that the heaviest go to different places."""
     for turn, searcher in enumerate(searchers[: len(tasks)]):
         searcher.tasks = tasks[turn :: len(searchers)]
-        _send(searcher, replace(share, tasks=searcher.tasks))
+        _send(searcher, replace(share, tasks=list(map(_packed, searcher.tasks))))
+
+
+def _packed(task: Task) -> Task:
+    def parcels(inputs: Sequence[Tensor]) -> Any:
+        return tuple(map(Parcel, inputs))
+
+    elsewhere = [(sizes, parcels(inputs)) for sizes, inputs in task.elsewhere]
+    return replace(task, inputs=parcels(task.inputs), elsewhere=elsewhere)
 
 
 def _serve(searchers: Sequence[_Searcher], store: Store) -> list[_Searcher]:

@@ -7,6 +7,7 @@ import pytest
 
 from burnish.cli.bench import command, results
 from burnish.report.suite import Settings, Suite
+from burnish.search.places import Local
 
 FAST = """Assessment("passed", passes_allclose=options.allclose, operators=("mm",),
     performance=Performance(1, (Rival("eager", 3, Speedup(3, 2, 4)), Rival("compile", 1.2, Speedup(1.2, 1, 2)))),
@@ -33,6 +34,16 @@ def scored(tmp_path, problem, monkeypatch):
 @pytest.fixture
 def scripted(monkeypatch):
     monkeypatch.setattr(command, "WORKER", [sys.executable, str(Path(__file__).with_name("scripted_checker.py"))])
+
+
+def test_every_local_device_takes_problems_unless_one_is_named(burnish, scored, scripted, monkeypatch, tmp_path):
+    monkeypatch.setattr(command, "local", lambda device: [Local(device, name, {"CARD": name}) for name in "xy"])
+    telling = "exit(__import__('os').environ.get('CARD', 'named'))"
+    words = scored({"a.py": telling, "b.py": telling})
+    for device, cards in (("cpu", {"x", "y"}), ("cpu:0", {"named"})):
+        done = burnish(*words, "--device", device, "--json", "--out", tmp_path / device)
+        reasons = {each["reason"] for each in json.loads(done.stdout)["suite"]["results"]}
+        assert {reason.split()[1] for reason in reasons} == cards
 
 
 def test_solutions_are_scored_saved_and_resumed(burnish, refused, scored, scripted, tmp_path):

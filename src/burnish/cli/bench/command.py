@@ -30,7 +30,7 @@ from burnish.core.plan import digest
 from burnish.report import text
 from burnish.report.suite import Run
 from burnish.search import cluster
-from burnish.search.places import Local, Place, local
+from burnish.search.places import Local, Place, at_most, local
 
 WORKER = [sys.executable, "-P", "-m", "burnish.cli.bench.worker"]
 
@@ -79,11 +79,14 @@ def outcomes(
 ) -> Iterator[tuple[Run, Outcome, str]]:
     """As the jobs end: the run so far, a job's outcome, and the start of a line of progress."""
     started, start = datetime.now(UTC).isoformat(timespec="seconds"), time.monotonic()
-    folders = (request.folder, *folders)
-    if jobs:
-        _send(request.places, [*folders, *{root_of(job.path) for job in jobs if job.path.suffix != ".py"}])
-    folders += tuple(place.path_of(folder) for place in request.places for folder in folders)
-    with Pool([*WORKER, str(request.device)], limits, request.places) as pool:
+    if not jobs:
+        return
+    places, folders = at_most(len(jobs), request.places), (request.folder, *folders)
+    needed: list[Path] = [*folders, *{root_of(job.path) for job in jobs if job.path.suffix != ".py"}]  # whole data sets
+    with ThreadPoolExecutor() as threads:
+        list(threads.map(lambda place: place.receive(needed), places))
+    folders += tuple(place.path_of(folder) for place in places for folder in folders)
+    with Pool([*WORKER, str(request.device)], limits, places) as pool:
         for done, outcome in enumerate(pool.run(jobs), 1):
             run = Run(_command(request, limits, words), started, time.monotonic() - start)
             yield run, _without_paths(outcome, folders), f"[{done}/{len(jobs)}, {run.seconds:.0f} s]"
@@ -131,11 +134,6 @@ def result_file(out: Path | None, settings: object, *folders: Path) -> Path:
 
 def _card_bytes(device: Device) -> int:
     return torch.cuda.get_device_properties(device.index).total_memory
-
-
-def _send(places: Sequence[Place], folders: Sequence[Path]) -> None:
-    with ThreadPoolExecutor() as threads:
-        list(threads.map(lambda place: place.receive(folders), places))
 
 
 def _default_file(settings: object, folders: Sequence[Path]) -> Path:

@@ -63,8 +63,9 @@ class Worker:
 
 
 class Pool:
-    def __init__(self, command: Sequence[str], limits: Limits, places: Sequence[Place] = ()) -> None:
-        self._command, self._limits, self._places = command, limits, places or [Local(Device.of("cpu"))]
+    def __init__(self, command: Sequence[str], limits: Limits, places: Sequence[Place] | None = None) -> None:
+        self._command, self._limits = command, limits
+        self._places = [Local(Device.of("cpu"))] if places is None else places
         self._workers: list[Worker] = []
         self._queue: deque[Job] = deque()  # the next job of each group
         self._later: dict[object, deque[Job]] = {}  # the rest, by group
