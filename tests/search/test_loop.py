@@ -107,7 +107,7 @@ def test_it_climbs_to_the_best_though_the_machine_slows_and_checks_only_that(run
     assert {progress.stage for progress in news} == {"search"}
 
 
-def test_its_account_says_what_came_of_what_and_outlives_the_run(run):
+def test_its_account_says_what_came_of_what_and_outlives_the_run(run, store):
     news = []
     tried = run(Script(valley, {4: WRONG}), listener=news.append).search
     assert [(each.parent, each.change) for each in tried.candidates[:4]] == [
@@ -117,7 +117,8 @@ def test_its_account_says_what_came_of_what_and_outlives_the_run(run):
         (2, "number 3 → 4"),
     ]
     assert (tried.winner, tried.candidates[3].verdict, news[-1].searches()) == (2, WRONG, (tried,))
-    resumed = run(Script(valley)).search
+    with Store(store.path) as again:
+        (resumed,) = (each.search for each in search([task()], [Line()], Script(valley), again, 600).values())
     assert resumed.candidates == tuple(replace(each, moment=None) for each in tried.candidates) != tried.candidates
 
 

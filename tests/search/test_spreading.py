@@ -47,8 +47,8 @@ def cards(monkeypatch, tmp_path, device):
     return found
 
 
-def optimized(x, options=OPTIONS):
-    fast = pipeline.run(model, (x,), None, options)
+def optimized(x, options=OPTIONS, listener=None):
+    fast = pipeline.run(model, (x,), None, options, listener)
     torch.testing.assert_close(fast(x), model(x))
     assert [len(region.kernels) for region in fast.report.regions] == [1] * 4
     return fast.report
@@ -67,7 +67,9 @@ def test_a_place_that_is_killed_costs_nothing_and_the_result_is_a_local_runs(car
     with monkeypatch.context() as patch:
         patch.setattr(Store, "add_attempt", add_attempt)
         patch.setattr(Trial, "__init__", lambda *_: pytest.fail("the model's own process judged a region"))
-        spread = optimized(x)
+        spread = optimized(x, listener=(news := []).append)
+        last = [each for each in news if each.searches][-1].searches()
+        assert {each.key: each for each in last} == {each.key: each for each in spread.searches}
         assert "The search on the first goes on elsewhere" in caplog.text
         assert len(checked) == len(set(checked)) == 4, "nothing was lost, or done twice"
         assert all(each.moment for search in spread.searches for each in search.candidates)

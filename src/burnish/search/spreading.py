@@ -10,9 +10,10 @@ from __future__ import annotations
 import sys
 import time
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from multiprocessing import connection
 from typing import Any
 
@@ -83,9 +84,13 @@ def spread(
     def seconds_left() -> float:
         return max(0.0, start + budget - time.monotonic())
 
-    def so_far() -> tuple[SearchReport, ...]:
-        histories = ((task, History(task.problem, store, force, task.scope)) for task in pending)
-        return tuple(account.of_history(each, task.count, task.bucket, each.leader) for task, each in histories)
+    # A listener may keep its news, which must not keep the tensors.
+    known = partial(_known, [replace(task, inputs=(), elsewhere=()) for task in pending], store, force)
+
+    def tell(detail: str, searches: Callable[[], tuple[SearchReport, ...]]) -> None:
+        if listener:
+            spent = 1 - seconds_left() / budget if budget else None
+            listener(Progress("search", f"{len(pending)} regions, {detail}", spent, searches))
 
     with released(device):  # it may be one of the places
         try:
@@ -94,9 +99,7 @@ def spread(
             _deal(pending, searchers, share)
             orphans: list[Task] = []
             while busy := [searcher for searcher in searchers if searcher.tasks]:
-                if listener:
-                    detail = f"{len(pending)} regions, {len(busy)} of {len(searchers)} devices at work"
-                    listener(Progress("search", detail, 1 - seconds_left() / budget if budget else None, so_far))
+                tell(f"{len(busy)} of {len(searchers)} devices at work", lambda: account.so_far(known()))
                 for lost in _serve(busy, store):
                     orphans += lost.tasks
                     searchers.remove(lost)
@@ -106,7 +109,12 @@ def spread(
                     orphans = []
         finally:
             stop_all({searcher.process: bool(searcher.tasks) for searcher in searchers})
+    tell("back from the other devices", partial(account.so_far, known()))  # the last news outlives the open store
     return seconds_left()
+
+
+def _known(tasks: Sequence[Task], store: Store, force: bool) -> list[tuple[History, int, str]]:
+    return [(History(task.problem, store, force, task.scope), task.count, task.bucket) for task in tasks]
 
 
 def _pending(
