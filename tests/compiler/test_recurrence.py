@@ -23,6 +23,7 @@ from burnish.core.device import H100
 from burnish.core.errors import BurnishError
 from burnish.core.plan import Launch, Symbol
 from burnish.core.precision import Precision
+from burnish.runtime.occupancy import highest
 
 GPUS = TARGETS[1:]
 TF32 = 2.0**-11
@@ -92,6 +93,16 @@ FORMS = {
 @pytest.mark.parametrize("cell", FORMS)
 def test_each_cell(cell, target):
     check(*layers(cell, **FORMS[cell]), target)
+
+
+@pytest.mark.parametrize("cell", FORMS)
+def test_the_halves_of_a_batch_may_take_turns_and_then_hold_less(cell):
+    function, tensors = layers(cell, **FORMS[cell] | {"batch": 8, "steps": 16, "units": 16})
+    whole = compiled(function, tensors, "cpp")
+    halves = check(function, tensors, "cpp", scheduled(rules=("turns",)))
+    (problem,) = problems(traced(function, tensors, "cpp"), "cpp")[1]
+    assert ["turns"] in (each.settings["rewrites"] for each in Compiler().propose(problem))
+    assert cell != "gru" or highest(halves) < 0.8 * highest(whole)  # which has more gates than outputs
 
 
 @pytest.mark.filterwarnings("ignore:LSTM with projections")

@@ -91,14 +91,11 @@ class Draft:
         """Along its first dimension."""
         return self._view("aten.select.int", (x, 0, index), self.shape(x)[1:], self.strides(x)[1:])
 
-    def sliced(self, x: Ref, start: int, stop: int) -> Ref:
-        """Along its first dimension."""
-        shape = Index.of(stop - start), *self.shape(x)[1:]
-        return (
-            x
-            if shape == self.shape(x)
-            else self._view("aten.slice.Tensor", (x, 0, start, stop), shape, self.strides(x))
-        )
+    def sliced(self, x: Ref, start: int, stop: int, dim: int = 0) -> Ref:
+        shape = tuple(Index.of(stop - start) if each == dim else size for each, size in enumerate(self.shape(x)))
+        if shape == self.shape(x):
+            return x
+        return self._view("aten.slice.Tensor", (x, dim, start, stop), shape, self.strides(x))
 
     def _memory(self, x: Ref) -> str:
         view = next((call for call in self._steps if call.is_view and x.name in call.writes), None)

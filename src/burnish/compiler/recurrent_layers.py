@@ -6,7 +6,7 @@ What a layer's input adds to its gates does not depend on the state, so one matm
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -19,7 +19,9 @@ from burnish.core.plan import Call, Plan, Ref
 from burnish.core.problem import Problem
 
 WAVEFRONT = "wavefront"  # the rule by which all layers run at once, each a step behind the one below it
+IN_TURNS = "turns"  # and that by which the halves of a batch take turns, so that only one's gates are in memory
 
+_FEWEST_IN_A_TURN = 4  # sequences; fewer would leave the microkernel's rows idle
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 
 
@@ -81,8 +83,11 @@ def forms(problem: Problem) -> list[tuple[str, ...]]:
     if not (found := _find(problem.reference)):
         return []
     layers = found[1]
+    if problem.device.kind == "cpu":
+        batch = buffer_of(problem.reference, layers.hx[0].name).shape[1].constant or 0
+        return [(), (IN_TURNS,)] if batch >= 2 * _FEWEST_IN_A_TURN and batch % 2 == 0 else [()]
     is_stack = not (layers.bidirectional or layers.projects) and 1 < layers.num_layers <= MOST_JOINED
-    return [(), (WAVEFRONT,)] if is_stack and problem.device.kind == "cuda" else [()]
+    return [(), (WAVEFRONT,)] if is_stack else [()]
 
 
 def spelled(problem: Problem, rules: Collection[str]) -> Plan | None:
@@ -91,7 +96,24 @@ def spelled(problem: Problem, rules: Collection[str]) -> Plan | None:
         return None
     call, layers = found
     at_once = layers.num_layers if WAVEFRONT in rules else 1
-    return _Spelling(problem.reference, call, layers).plan(at_once)
+    draft = Draft(problem.reference, [call], like=call.writes[0])
+    batches = _halves(draft, layers) if IN_TURNS in rules else [layers]
+    parts = zip(*(_Spelling(draft, each).results(at_once) for each in batches), strict=True)
+    output, *states = (draft.joined(each, dim=1) for each in parts)
+    results = draft.transposed(output) if layers.batch_first else output, *states
+    return draft.finished(dict(zip(call.writes, results, strict=True)))
+
+
+def _halves(draft: Draft, layers: _Layers) -> list[_Layers]:
+    half = draft.shape(layers.hx[0])[1].typical // 2
+
+    def part(x: Ref, start: int, is_first: bool = False) -> Ref:
+        return draft.sliced(x, start, start + half, dim=0 if is_first else 1)
+
+    return [
+        replace(layers, input=part(layers.input, at, layers.batch_first), hx=tuple(part(x, at) for x in layers.hx))
+        for at in (0, half)
+    ]
 
 
 def _find(plan: Plan) -> tuple[Call, _Layers] | None:
@@ -101,18 +123,17 @@ def _find(plan: Plan) -> tuple[Call, _Layers] | None:
 
 
 class _Spelling:
-    def __init__(self, reference: Plan, call: Call, layers: _Layers) -> None:
-        self._call, self._layers = call, layers
-        self._draft = Draft(reference, [call], like=call.writes[0])
+    def __init__(self, draft: Draft, layers: _Layers) -> None:
+        self._draft, self._layers = draft, layers
 
-    def plan(self, at_once: int) -> Plan:
+    def results(self, at_once: int) -> list[Ref]:
+        """The output, time first, and the last states."""
         layers, lanes = self._layers, at_once * self._layers.directions
-        x, ends = self._time_first(layers.input), []
+        x, ends = self._draft.transposed(layers.input) if layers.batch_first else layers.input, []
         for first in range(0, len(layers.sets), lanes):
             x, *states = (self._projecting if layers.projects else self._plain)(x, first, lanes)
             ends.append(states)
-        results = self._time_first(x), *map(self._draft.joined, zip(*ends, strict=True))
-        return self._draft.finished(dict(zip(self._call.writes, results, strict=True)))
+        return [x, *map(self._draft.joined, zip(*ends, strict=True))]
 
     def _plain(self, x: Ref, first: int, lanes: int) -> list[Ref]:
         """The layers from this set of parameters on: the top one's output, and the last states of all."""
@@ -147,6 +168,3 @@ class _Spelling:
         flags = layers.has_biases, layers.bidirectional, by_batch
         initial = tuple(draft.sliced(state, first, first + len(sets)) for state in layers.hx)
         return draft.add(RECUR, (layers.cell, drive, tuple(onsets), initial, sum(sets, ()), *flags), *shapes)
-
-    def _time_first(self, x: Ref) -> Ref:
-        return self._draft.transposed(x) if self._layers.batch_first else x
