@@ -93,6 +93,40 @@ def test_a_solution_follows_its_weights_and_refuses_other_settings(solution):
             wrong()
 
 
+class Stack(nn.Module):
+    def __init__(self, depth=2, bias=False, last=torch.relu):
+        super().__init__()
+        self.layers = nn.Sequential(*(nn.Linear(8, 8, bias) for _ in range(depth)), nn.Dropout())
+        self.layers[1].weight = self.layers[0].weight
+        self.first = self.again = nn.Tanh()
+        self.last = last
+
+    def forward(self, x):
+        return self.last(self.again(self.layers(self.first(x))))
+
+
+def test_a_layer_refuses_an_instance_that_computes_something_else(optimized, imported):
+    model, x = Stack().eval(), torch.randn(4, 8)
+    fast = optimized(model, x)
+    subject = export.Subject(fast._recipe, fast.report)
+    module = imported(export.kernels_package(subject, export.Original(Stack(), subject))["build/torch-cpu/__init__.py"])
+    forward = module.layers.Model.forward
+    for other, message in [(Stack(bias=True), "bias"), (Stack(last=torch.sigmoid), "last=sigmoid")]:
+        with pytest.raises(module.Unfit, match=message):
+            forward(other.eval(), x)
+    for change, message in [
+        (lambda model: model.layers.append(nn.Tanh()), "layers has the parts"),
+        (lambda model: model.layers[2].train(), "training=True"),
+        (lambda model: setattr(model, "again", nn.ReLU()), "again is a ReLU"),
+        (lambda model: setattr(model.layers[1], "weight", nn.Parameter(torch.eye(8))), "were tied"),
+    ]:
+        assert_close(forward(other := Stack().eval(), x), other(x))
+        change(other)
+        with pytest.raises(module.Unfit, match=message):
+            forward(other, x)
+    assert_close(torch.compile(forward, fullgraph=True, backend="eager")(model, x), model(x))
+
+
 def test_a_mode_that_changes_nothing_is_not_refused(optimized):
     model = nn.GRU(4, 16).eval()
     fast = optimized(model, torch.randn(3, 2, 4))

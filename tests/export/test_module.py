@@ -48,6 +48,15 @@ def test_it_gives_the_bundles_very_results_and_takes_new_weights(block, exported
     assert_close(module.Model(stored, {"shift": other.shift})(*given, scale=0.5), other(*given, scale=0.5))
 
 
+def test_new_values_in_its_source_do_not_reach_it(block, exported):
+    """Or it would mix them with those that it has packed."""
+    source, given = Block(), arguments()
+    model, expected = exported(block[1]).Model(source), source(*given, scale=0.5)
+    source.load_state_dict(Block().state_dict())
+    source.shift.zero_()
+    assert_close(model(*given, scale=0.5), expected)
+
+
 def test_it_serves_compile_and_export_where_burnish_is_absent(block, tmp_path, without_burnish):
     (model, fast), given = block, arguments()
     (tmp_path / "fast.py").write_text(export.module(export.Subject(fast._recipe, fast.report)))

@@ -20,7 +20,7 @@ class Model(Prepared):
     """Takes its weights from modules or state dicts. They are frozen: for new values, make a new one."""
 
     def __init__(self, *sources):
-        super().__init__(prepare(*[find_weight(weight, sources) for weight in WEIGHTS]))
+        super().__init__(frozen(prepare, WEIGHTS, sources))
 
     def forward({parameters}):
         return call(self.held(), {args}, {{{kwargs}}})'''

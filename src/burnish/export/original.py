@@ -13,6 +13,7 @@ from burnish.core import source
 from burnish.core.errors import BurnishError
 from burnish.core.tree import CONSTANTS
 from burnish.engines.start import check_outline, engine_of
+from burnish.export.carried.follower import as_setting, parts_of
 from burnish.export.carried.weights import look_up
 from burnish.export.plans import function
 from burnish.export.subject import Subject
@@ -34,7 +35,7 @@ class Original:
                 raise BurnishError(f"The model reads {path}, which is none of its attributes. Make that a buffer.")
 
     def follower(self, may_need_gradients: bool) -> str:
-        modules = self._model.train(self.modes[0]).named_modules()
+        modules = self._model.train(self.modes[0]).named_modules(remove_duplicate=False)
         layers = "".join(f"\n    {path!r}: {self._layer(module)}," for path, module in modules)
         return f"follower = Follower(WEIGHTS, prepare, {{{layers}\n}}, {may_need_gradients=})"
 
@@ -58,9 +59,9 @@ class Original:
 
     def _layer(self, module: nn.Module) -> str:
         ignored = ["training"] * (len(self.modes) > 1)
-        plain = {name: value for name, value in vars(module).items() if _is_setting(name, value, ignored)}
+        plain = {name: as_setting(value) for name, value in vars(module).items() if _is_setting(name, value, ignored)}
         attributes = ", ".join(f"{name!r}: {source.literal(value, str)}" for name, value in plain.items())
-        return f"({type(module).__name__!r}, {{{attributes}}})"
+        return f"({type(module).__name__!r}, {parts_of(module)!r}, {{{attributes}}})"
 
 
 def _modes(model: nn.Module, recipe: Recipe) -> list[bool]:
@@ -82,7 +83,7 @@ def _modes(model: nn.Module, recipe: Recipe) -> list[bool]:
 
 def _is_setting(name: str, value: Any, ignored: Collection[str]) -> bool:
     items = value if type(value) in (tuple, list) else [value]
-    is_plain = all(type(item) in CONSTANTS and item == item for item in items)
+    is_plain = inspect.isroutine(value) or all(type(item) in CONSTANTS and item == item for item in items)
     return is_plain and not name.startswith("_") and name not in ignored
 
 

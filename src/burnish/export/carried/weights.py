@@ -28,17 +28,22 @@ def look_up(value: Any, path: str) -> Any:
     return value
 
 
-def find_weight(weight: Weight, sources: Sequence[Any]) -> Tensor:
-    """In the first source that has it, each a module or a state dict."""
+def given_for(weight: Weight, sources: Sequence[Any]) -> list[Any]:
+    """Under its paths, in the first source that has it, each a module or a state dict."""
     for source in sources:
         found = [source.get(path) if isinstance(source, Mapping) else look_up(source, path) for path in weight.paths]
         if tensors := [each for each in found if each is not None]:
-            first, *tied = (placed_weight(tensor, weight) for tensor in tensors)
-            is_one = all(tensor is tensors[0] for tensor in tensors)
-            if not is_one and not all(torch.equal(first, other) for other in tied):
-                raise Unfit(f"{' and '.join(weight.paths)} were tied when the model was optimised, and now differ.")
-            return first
+            return tensors
     raise Unfit(f"There is no weight {weight.paths[0]}. Give the model itself, or add a dict with that key.")
+
+
+def find_weight(weight: Weight, sources: Sequence[Any]) -> Tensor:
+    tensors = given_for(weight, sources)
+    first, *tied = (placed_weight(tensor, weight) for tensor in tensors)
+    is_one = all(tensor is tensors[0] for tensor in tensors)
+    if not is_one and not all(torch.equal(first, other) for other in tied):
+        raise Unfit(f"{' and '.join(weight.paths)} were tied when the model was optimised, and now differ.")
+    return first
 
 
 def placed_weight(tensor: Any, weight: Weight) -> Tensor:
@@ -50,6 +55,23 @@ def placed_weight(tensor: Any, weight: Weight) -> Tensor:
         strides = f" with the strides {spec.strides}" * weight.is_written
         raise Unfit(f"{weight.paths[0]} is {describe(tensor)}, and must be {describe(spec)}{strides}.")
     return copied(tensor.detach(), spec)
+
+
+def frozen(prepare: Callable[..., Sequence[Any]], weights: Sequence[Weight], sources: Sequence[Any]) -> list[Any]:
+    """Only what a call writes to stays in the sources' memory: new values there would mix with the packed, old ones."""
+    values = prepare(*[find_weight(weight, sources) for weight in weights])
+    memory = [(weight, given_for(weight, sources)[0].untyped_storage().data_ptr()) for weight in weights]
+    borrowed = {at for _, at in memory} - {at for weight, at in memory if weight.is_written}
+    copies: dict[int, torch.UntypedStorage] = {}
+
+    def own(value: Tensor) -> Tensor:
+        if (at := value.untyped_storage().data_ptr()) not in borrowed or not value.numel():
+            return value
+        if at not in copies:
+            copies[at] = value.untyped_storage().clone()
+        return value.new_empty(0).set_(copies[at], value.storage_offset(), value.shape, value.stride())
+
+    return [own(value.resolve_conj().resolve_neg()) if is_dense(value) else value for value in values]
 
 
 class Prepared(torch.nn.Module):
