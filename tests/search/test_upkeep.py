@@ -97,6 +97,21 @@ def test_trees_are_joined_where_they_agree_and_lessons_are_not_counted_twice(our
     assert ours.lessons() == [replace(lesson, shown=2, helped=2, number=1)]
 
 
+def test_a_candidate_that_only_they_could_run_comes_with_its_time(ours, theirs):
+    searched(ours, "both", Attempt(REFERENCE, 4.0), Attempt(FIRST, None, Verdict("inconclusive", "No memory.")))
+    searched(theirs, "both", Attempt(REFERENCE, 1.0), Attempt(FIRST, 0.5, PASSED))
+    assert [merge(ours, theirs.path).attempts for _ in range(2)] == [1, 0]
+    assert ours.attempts("both")[1] == Attempt(FIRST, 2.0, PASSED)
+
+
+def test_solutions_that_stay_behind_are_counted(ours, theirs, caplog):
+    for text in ("sound", "spoilt"):
+        theirs.add_node(PROBLEM, node(text))
+    theirs.query("UPDATE nodes SET node = '{}' WHERE number = 2")
+    assert merge(ours, theirs.path).solutions == 1
+    assert "cannot be read, and are left out: 1" in caplog.text
+
+
 @pytest.mark.parametrize("format", [1, 2])
 def test_a_source_of_any_format_is_left_as_it_is(ours, theirs, format):
     searched(theirs, "p", Attempt(REFERENCE, 3.0), Attempt(SECOND, 2.0), Attempt(FIRST))
@@ -161,6 +176,14 @@ def test_pruning_beside_a_search(ours):
     assert [entry.key for entry in upkeep.prune(ours, chosen)] == ["running"]
     ours.conclude("running/terms", 10)
     assert not ours.has_concluded("running/terms", 0), "the next run would take it that no kernel was proposed"
+
+
+def test_pruning_spares_a_solution_that_arrives_meanwhile(ours):
+    ours.add_problem(PROBLEM.key, PROBLEM)
+    (chosen,) = upkeep.stale(ours, unused_seconds=0)
+    ours.add_node_under(PROBLEM.key, node("new"))
+    assert not upkeep.prune(ours, [chosen])
+    assert len(ours.nodes(PROBLEM)) == 1
 
 
 WRITERS = """

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections import defaultdict
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -59,7 +60,10 @@ def _read_through(source: Store) -> dict[str, list[Node]]:
     source.lessons()
     for (text,) in source.query("SELECT ceilings FROM ceilings"):
         source.decoded(text, Ceilings)
-    return {key: source.nodes_under(key) for (key,) in source.query("SELECT DISTINCT problem FROM nodes")}
+    nodes = {key: source.nodes_under(key) for (key,) in source.query("SELECT DISTINCT problem FROM nodes")}
+    if lost := source.query("SELECT count(*) FROM nodes")[0][0] - sum(map(len, nodes.values())):
+        logging.getLogger("burnish").warning(f"Solutions in {source.path} cannot be read, and are left out: {lost}.")
+    return nodes
 
 
 def _add_searches(store: Store, source: Store) -> int:
@@ -87,12 +91,13 @@ def _add_attempts(store: Store, source: Store, key: str) -> int:
 
     count = 0
     for row in theirs:
+        scaled = row._replace(seconds=row.seconds and factor and row.seconds * factor)
         if row.plan not in ours and (factor or not row.seconds):
-            scaled = row._replace(seconds=row.seconds and factor and row.seconds * factor)
             store.query("INSERT INTO attempts VALUES (?, ?, ?, ?, ?)", key, *scaled)
             count += 1
         elif row.plan in ours and weight(row) > weight(ours[row.plan]):
-            store.query("UPDATE attempts SET verdict = ? WHERE problem = ? AND plan = ?", row.verdict, key, row.plan)
+            change = "UPDATE attempts SET verdict = ?, seconds = coalesce(seconds, ?) WHERE problem = ? AND plan = ?"
+            store.query(change, row.verdict, scaled.seconds, key, row.plan)
             count += 1
     return count
 

@@ -67,10 +67,11 @@ def named(store: Store, starts: Sequence[str]) -> list[Entry]:
 
 
 def prune(store: Store, chosen: Sequence[Entry]) -> list[Entry]:
-    """Removes them, but for any that has been used since it was chosen, and gives their space back."""
+    """Removes them, but for any that was used or gained a solution since it was chosen, and gives their space back."""
     with store.transaction():
         uses = dict(store.query("SELECT problem, time FROM uses"))
-        gone = [each for each in chosen if uses.get(each.key) == each.used]
+        nodes = dict(store.query("SELECT problem, count(*) FROM nodes GROUP BY problem"))
+        gone = [each for each in chosen if (uses.get(each.key), nodes.get(each.key, 0)) == (each.used, each.solutions)]
         for entry in gone:
             for table in _BY_PROBLEM:
                 store.query(f"DELETE FROM {table} WHERE problem = ?", entry.key)
