@@ -19,7 +19,7 @@ from burnish.core.home import home
 from burnish.engines.loading import UNTRUSTED
 from burnish.engines.samples import likeness
 from burnish.pipeline.retuning import options_of
-from burnish.runtime import bundle, kernels
+from burnish.runtime import binaries, bundle, kernels
 
 
 def make():
@@ -137,14 +137,18 @@ def test_a_bundle_of_format_4_is_checked_and_runs(tmp_path, checks):
     assert checks and fast.report.kernels and not fast.fallbacks
 
 
-def test_a_plan_for_wider_vectors_is_built_for_these(monkeypatch, judges, tmp_path):
-    model, x, here = make(), torch.randn(40, 8), Device.of("cpu")
-    with monkeypatch.context() as patch:
-        patch.setattr(Device, "lanes", 16)
-        fast = pipeline.run(model, (x,), None, pipeline.Options(0, True, "raise", force=True), judge=judges("cpu"))
-    fast.save(folder := tmp_path / "bundle")
-    change(folder, lambda entry: elsewhere(entry, name=f"not {here.name}", arch="avx512"))
-    assert_close(burnish.load(folder, model)(x), model(x))
+@pytest.mark.skipif(Device.of("cpu").arch != "avx2", reason="needs a processor with narrower vectors than AVX-512")
+def test_a_plan_for_wider_vectors_gives_way_to_the_model_and_gets_binaries_for_its_own_processor(saved):
+    def widened(kernel):
+        return replace(kernel, source=kernel.source + "#ifndef __AVX512F__\n#error too narrow\n#endif\n")
+
+    def on_a_xeon(entry):
+        return elsewhere(replace(entry, recipe=bundle._with_kernels(entry.recipe, widened)), arch="avx512")
+
+    change(saved, lambda entry: binaries.with_binaries(on_a_xeon(entry), saved))
+    assert [each.target for each in bundle.entries(saved)[0].binaries] == ["x86-64-v4"]
+    with pytest.warns(FallbackWarning, match="It failed.*too narrow"):
+        assert not burnish.load(saved, make()).report.kernels
 
 
 def test_the_nearest_entry_is_taken(saved, checks):

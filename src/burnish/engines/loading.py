@@ -12,7 +12,7 @@ from torch import Tensor
 
 from burnish.capture import State
 from burnish.core.device import Device
-from burnish.core.errors import BurnishError, FallbackWarning
+from burnish.core.errors import BuildError, BurnishError, FallbackWarning
 from burnish.core.precision import Precision
 from burnish.core.tree import Flat
 from burnish.core.verdict import Verdict
@@ -20,7 +20,7 @@ from burnish.engines import rechecking
 from burnish.engines.dynamo import EagerEngine
 from burnish.engines.samples import Sample
 from burnish.engines.start import Model, check_outline, engine_of, hand_over
-from burnish.runtime import binaries, bundle, cache, threads
+from burnish.runtime import binaries, bundle, cache, missing_toolchain, threads
 from burnish.runtime.bundle import Entry, Place
 from burnish.runtime.optimized import Miss, Optimized, original
 from burnish.runtime.skipping import SkippingEngine
@@ -95,12 +95,24 @@ def nearest(entries: Sequence[Entry], model: Model, given: Sample | None) -> Ent
 
 def _joined(entry: Entry, model: Model, given: Sample | None, check: bool) -> Loaded:
     recipe, report = replace(entry.recipe, device=Device.of(str(entry.recipe.device))), entry.report
+    differences, verdict = rechecking.differences(entry, recipe.device), None
     cache.find_temporary_folder()
-    target = binaries.make_ready(entry, recipe.device)
-    engine, verdict = engine_of(model, recipe), None
-    differences = rechecking.differences(entry, recipe.device) + [f"binaries for {target}"] * bool(target)
-    if engine and (differences or check):
-        verdict = rechecking.verdict(model, recipe, engine, given, target, afresh=check)
+    try:
+        target = binaries.make_ready(entry, recipe.device)
+        engine = engine_of(model, recipe)
+    except BuildError as error:
+        if not differences or missing_toolchain(recipe.device):
+            raise
+        engine, verdict = None, Verdict("rejected", f"{str(error).splitlines()[0].rstrip('.')}.")
+    except BurnishError as error:
+        if not differences:
+            raise
+        raise BurnishError(f"{error} It may matter that this machine has {'; '.join(differences)}.") from None
+    else:
+        differences += [f"binaries for {target}"] * bool(target)
+        if engine and (differences or check):
+            verdict = rechecking.verdict(model, recipe, engine, given, target, afresh=check)
+    if verdict:
         report = replace(report, notes=(*report.notes, _account(differences, verdict)))
     if verdict and not verdict.passed:
         recipe, engine = replace(recipe, granted=Precision()), _Distrusted(model)

@@ -31,7 +31,7 @@ def with_binaries(entry: Entry, scratch: Path) -> Entry:
     if not recipe.kernels:
         return entry
     device = Device.of(str(recipe.device))
-    built = list(_for_processors(recipe, device) if device.kind == "cpu" else _for_card(recipe, device, scratch))
+    built = list(_for_processors(recipe) if device.kind == "cpu" else _for_card(recipe, device, scratch))
     fresh = {(each.target, each.needs) for each in built}
     kept = [each for each in entry.binaries if (each.target, each.needs) not in fresh]
     return replace(entry, binaries=tuple(sorted([*built, *kept], key=lambda each: -len(each.needs))))
@@ -54,9 +54,10 @@ def make_ready(entry: Entry, device: Device) -> str:
         for graph in recipe.graphs.values():
             kernels.build(graph.plan, device)
     except BuildError as error:
-        remedy = "A bundle that is saved with binaries needs none." * bool(kernels.missing_toolchain(device))
-        advice = obstacles or [remedy] * (device.kind == "cpu")
-        raise BuildError(" ".join([f"The bundle for {entry.label} cannot be built.", str(error), *advice])) from None
+        if device.kind == "cuda" or not kernels.missing_toolchain(device):
+            raise
+        advice = " ".join(obstacles) or "A bundle that is saved with binaries needs none."
+        raise BuildError(f"The bundle for {entry.label} cannot be built. {error} {advice}") from None
     return ""
 
 
@@ -81,14 +82,20 @@ def _cpp_kernels(recipe: Recipe) -> list[Kernel]:
     return [*(kernel for kernel in recipe.kernels if kernel.language == "cpp"), cpp.driver()]
 
 
-def _for_processors(recipe: Recipe, device: Device) -> Iterator[Binaries]:
+def _for_processors(recipe: Recipe) -> Iterator[Binaries]:
     """A file is named after its contents too: a process that has loaded a path will not read it again."""
-    sources = _cpp_kernels(recipe)
-    for target, needs in processor.targets(device.arch).items():
-        files = kernels.side_by_side([partial(cpp.build, kernel, target) for kernel in sources])
+    sources, targets, errors = _cpp_kernels(recipe), processor.targets(recipe.device.arch), []
+    for target, needs in targets.items():
+        try:
+            files = kernels.side_by_side([partial(cpp.build, kernel, target) for kernel in sources])
+        except BuildError as error:  # tiles that were cut for wider vectors than it has, say
+            errors.append(error)
+            continue
         checksums = (hashlib.sha256(file.read_bytes()).hexdigest()[:16] for file in files)
         names = (f"{digest(kernel.source)}-{checksum}.so" for kernel, checksum in zip(sources, checksums, strict=True))
         yield Binaries(target, needs, dict(zip(names, files, strict=True)))
+    if len(errors) == len(targets):
+        raise errors[0] if errors else BuildError("Burnish cannot tell which instructions this processor has.")
 
 
 def _for_card(recipe: Recipe, device: Device, scratch: Path) -> Iterator[Binaries]:
