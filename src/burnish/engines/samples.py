@@ -64,7 +64,7 @@ def samples(recipe: Recipe, given: Sample | None) -> Iterator[Sample]:
             return
     flat = Flat(tuple(given or ()))
     if not values:
-        is_like = len(flat.tensors) == len(contract.specs)
+        is_like = [tensor.dtype for tensor in flat.tensors] == [spec.dtype for spec in contract.specs]
         values = tuple(map(likeness, flat.tensors) if is_like else map(Likeness.usual, contract.specs))
     if contract.arguments.opaque or (classes := importable(contract.arguments, flat.classes)) is None:
         raise NeedsExample("Burnish cannot build the classes of the model's arguments")
