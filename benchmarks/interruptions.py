@@ -1,8 +1,9 @@
 """Kills `burnish optimize` at random moments, and runs it on a disk that is full.
 
-Each trial starts with an empty store, and with an earlier bundle where the run will save its own. After the mishap the
-store and the bundle must open whole. Then the same command runs again. It must keep every measurement, reject no
-candidate on account of the mishap, end with kernels that are right, and leave no stray file beside the bundle.
+Each trial starts with an empty store, and with an earlier bundle where the run will save its own. It is five killed
+runs in a row, or one on a full disk. After each the store must open whole with all that it held, and the bundle must
+load and be right. Then the same command runs to its end. It must keep every measurement, reject no candidate on account
+of the mishap, end with kernels that are right, and leave no stray file beside the bundle.
 
 The disk is a small tmpfs in a mount namespace of this script's own, so that part needs `unshare`.
 """
@@ -43,7 +44,8 @@ def get_init_inputs():
 def get_inputs():
     return [torch.randn(128, 64)]
 """
-FREE_KIB = (0, 48, 160, 224, 288, 352)
+FREE_KIB = (0, 160, 256, 400, 640)
+KILLS_IN_A_ROW = 5
 CPU = Device.of("cpu")
 
 
@@ -53,6 +55,7 @@ class Trial:
         self.command = [sys.executable, "-m", "burnish", "optimize", problem, "--device", "cpu", "--force", "--json"]
         self.command += ["--budget", str(budget), "--out", self.out]
         self.environment = os.environ | {"BURNISH_HOME": str(self.home)}
+        self.known: set[tuple[str, str]] = set()
         if earlier:
             shutil.copytree(earlier, self.out)
 
@@ -86,28 +89,33 @@ class Trial:
             torch.testing.assert_close(fast(*args), model(*args))
         assert fast.report.kernels and not fast.fallbacks
 
-    def recover(self) -> dict:
-        before = self.measured()
+    def inspect(self) -> int:
+        """The number of measurements in the store."""
+        before, self.known = self.known, set(self.measured())
+        assert before <= self.known
         self.check_bundle()
+        return len(self.known)
+
+    def recover(self) -> dict:
+        kept = self.inspect()
         done = self.run()
         assert done.returncode == 0, done.stderr
-        after, regions = self.measured(), bundle.read(self.out)[1].regions
-        assert set(before) <= set(after)
+        added, regions = self.inspect() - kept, bundle.read(self.out)[1].regions
         assert all(region.kernels and not region.rejections for region in regions), regions
-        self.check_bundle()
         assert list(self.out.parent.iterdir()) == [self.out]
-        return {"measurements kept": len(before), "measurements added": len(after) - len(before)}
+        return {"measurements kept": kept, "measurements added": added}
 
 
 def kills(scratch: Path, start, count: int, seconds: float):
     moments = random.Random(0)
-    for number in range(count):
-        is_killed, with_its_group = False, bool(number % 2)
-        while not is_killed:
-            trial = start(Path(tempfile.mkdtemp(dir=scratch)))
-            is_killed = trial.kill_after(moment := moments.uniform(0, seconds), with_its_group)
-        facts = {"share of a run": round(moment / seconds, 2), "with its process group": with_its_group}
-        yield f"kill {number + 1}", facts | trial.recover()
+    for first in range(1, count + 1, KILLS_IN_A_ROW):
+        trial = start(Path(tempfile.mkdtemp(dir=scratch)))
+        for number in range(first, min(first + KILLS_IN_A_ROW, count + 1)):
+            while not trial.kill_after(moment := moments.uniform(0, seconds), with_its_group := bool(number % 2)):
+                trial = start(Path(tempfile.mkdtemp(dir=scratch)))  # it had ended, and would have no more to search
+            facts = {"seconds into the run": round(moment, 1), "with its process group": with_its_group}
+            yield f"kill {number}", facts | {"measurements": trial.inspect()}
+        yield f"the run after kill {number}", trial.recover()
 
 
 def full_disks(scratch: Path, start):
@@ -131,7 +139,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=["kills", "disks"])
     parser.add_argument("--kills", type=int, default=20)
-    parser.add_argument("--budget", type=float, default=8)
+    parser.add_argument("--budget", type=float, default=20)
     parser.add_argument("--out", type=Path)
     parser.add_argument("--unshared", action="store_true", help=argparse.SUPPRESS)
     asked = parser.parse_args()
