@@ -67,7 +67,7 @@ class Trial:
         quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
         with subprocess.Popen(self.command, env=self.environment, start_new_session=True, **quiet) as process:
             with suppress(subprocess.TimeoutExpired):
-                process.wait(seconds)
+                assert process.wait(seconds) == 0
                 return False
             (os.killpg if with_its_group else os.kill)(process.pid, signal.SIGKILL)
         return True
@@ -112,7 +112,8 @@ def kills(scratch: Path, start, count: int, seconds: float):
         trial = start(Path(tempfile.mkdtemp(dir=scratch)))
         for number in range(first, min(first + KILLS_IN_A_ROW, count + 1)):
             while not trial.kill_after(moment := moments.uniform(0, seconds), with_its_group := bool(number % 2)):
-                trial = start(Path(tempfile.mkdtemp(dir=scratch)))  # it had ended, and would have no more to search
+                yield f"a run that ended before kill {number}", {"measurements": trial.inspect()}
+                trial = start(Path(tempfile.mkdtemp(dir=scratch)))  # the next would have nothing to search
             facts = {"seconds into the run": round(moment, 1), "with its process group": with_its_group}
             yield f"kill {number}", facts | {"measurements": trial.inspect()}
         yield f"the run after kill {number}", trial.recover()
