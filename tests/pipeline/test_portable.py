@@ -171,7 +171,7 @@ def test_tuning_again_keeps_the_options_and_the_other_plans(saved, checks):
     old, new = bundle.entries(saved)
     assert old.recipe.contract == new.recipe.contract and new.recipe.frozen and new.recipe.kernels
     assert burnish.load(saved, model).report == fast.report and not checks
-    with pytest.raises(BurnishError, match=r"not of one model: they differ in 0\.bias"):
+    with pytest.raises(BurnishError, match=r"not of one model: they differ in .* 0\.bias"):
         burnish.retune(saved, nn.Sequential(nn.Linear(8, 4), nn.GELU()), (x,))
 
 

@@ -21,7 +21,7 @@ def options_of(path: bundle.Place, model: Any, args: Any, kwargs: Any, budget: f
     example = Example(model, args, kwargs)
     entry = max(reversed(bundle.entries(path)), key=lambda each: each.recipe.device.kind == example.device.kind)
     recipe, report = entry.recipe, entry.report
-    bundle.check_same_model(recipe.outline, State(example.model).outline(), f"The bundle {path} and these layers")
+    bundle.check_same_model(recipe.outline, State(example.model).outline(), f"The bundle {path} and what was given")
     ranks = [tensor.ndim for tensor in Flat((example.args, example.kwargs)).tensors]
     if ranks != (wanted := [len(spec.shape) for spec in recipe.contract.specs]):
         raise BurnishError(

@@ -100,7 +100,8 @@ def check_same_model(a: Mapping[str, str], b: Mapping[str, str], subject: str) -
     """By their outlines. A model may have another dtype on each device."""
     ours, theirs = ({(path, _TENSOR.sub(r"\1", what)) for path, what in each.items()} for each in (a, b))
     if differing := ours ^ theirs:
-        raise BurnishError(f"{subject} are not of one model: they differ in {min(differing)[0] or 'its class'}.")
+        part = f"the layer or parameter {name}" if (name := min(differing)[0]) else "its class"
+        raise BurnishError(f"{subject} are not of one model: they differ in {part}.")
 
 
 def write(path: Place, recipe: Recipe, report: Report) -> None:
