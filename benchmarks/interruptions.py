@@ -112,7 +112,8 @@ def kills(scratch: Path, start, count: int, seconds: float):
         trial = start(Path(tempfile.mkdtemp(dir=scratch)))
         for number in range(first, min(first + KILLS_IN_A_ROW, count + 1)):
             while not trial.kill_after(moment := moments.uniform(0, seconds), with_its_group := bool(number % 2)):
-                yield f"a run that ended before kill {number}", {"measurements": trial.inspect()}
+                yield f"a run that ended in {moment:.1f} s or less", {"measurements": trial.inspect()}
+                seconds = moment
                 trial = start(Path(tempfile.mkdtemp(dir=scratch)))  # the next would have nothing to search
             facts = {"seconds into the run": round(moment, 1), "with its process group": with_its_group}
             yield f"kill {number}", facts | {"measurements": trial.inspect()}
