@@ -80,7 +80,7 @@ def in_a_tab(browser: Browser, file: Path) -> tuple[float, float]:
     with browser.new_page() as tab:
         opening = seconds_of(lambda: (tab.goto(file.as_uri()), tab.evaluate(DRAWN)))
         unfold = f"document.querySelectorAll('details').forEach(each => each.open = true); {DRAWN}"
-        return opening, seconds_of(lambda: tab.evaluate(unfold))
+        return opening, seconds_of(lambda: [tab.evaluate(unfold) for _ in ("the regions", "what they hold")])
 
 
 def measure(report: Report, browser: Browser, file: Path) -> dict[str, float]:

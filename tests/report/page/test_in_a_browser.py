@@ -72,6 +72,16 @@ def test_text_stays_text_and_fits_a_phone(visit, name):
         assert tab.evaluate("document.documentElement.scrollWidth") == 360
 
 
+@pytest.mark.parametrize("scripts", [True, False])
+def test_a_small_region_of_a_large_model_is_there_when_it_is_opened(visit, scripts):
+    tab = visit(
+        report_page(with_text(replace(REPORT, regions=REPORT.regions[1:] * 14), HOSTILE)), java_script_enabled=scripts
+    )
+    assert tab.locator("#part-14 pre").count() == (not scripts)
+    tab.click("#part-14 > summary")
+    assert tab.locator("#part-14 pre").text_content() == KERNEL.source + HOSTILE and not tab.locator("img").count()
+
+
 def test_no_script_but_its_own_may_run(browser):
     with browser.new_page() as tab:
         tab.set_content(waiting_page("").html().replace("<main>", "<main><script>document.title = 'ran'</script>"))

@@ -25,6 +25,13 @@ document.addEventListener("click", ({ target }) => {
   if (link) document.getElementById(link.hash.slice(1)).open = true;
 });
 
+function unpack(details) {
+  const packed = details.open && details.querySelector(":scope > noscript");
+  if (packed) packed.outerHTML = packed.innerHTML;
+}
+
+document.addEventListener("toggle", ({ target }) => unpack(target), true);
+
 // What the reader has opened, sorted and scrolled to stays as it is.
 function show(html) {
   const page = new DOMParser().parseFromString(html, "text/html");
@@ -34,6 +41,7 @@ function show(html) {
   }
   document.title = page.title;
   for (const part of ["nav .links", "main"]) document.querySelector(part).replaceWith(page.querySelector(part));
+  document.querySelectorAll("details").forEach(unpack);
   for (const table of document.querySelectorAll(".sortable")) if (sortings.has(table.id)) sort(table);
   for (const [id, top] of scrolled) document.getElementById(id)?.querySelector(".tree").scrollTo(0, top);
 }
