@@ -20,7 +20,9 @@ FENCE = re.compile(r"^```(\w*)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 
 def commands(block):
     lines = block.replace("\\\n", " ").splitlines()
-    words = (shlex.split(re.split(r"[;&|]\s|&$", line)[0], comments=True) for line in lines if line.startswith("burnish "))
+    words = (
+        shlex.split(re.split(r"[;&|]\s|&$", line)[0], comments=True) for line in lines if line.startswith("burnish ")
+    )
     return [each[1:] for each in words]
 
 
@@ -86,7 +88,8 @@ def test_each_command_is_one_that_burnish_accepts(page):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    for file, anchor in re.findall(r"\]\((?!\w+:)([^)#\s]*)#?([^)\s]*)\)", FENCE.sub("", page.read_text())):
+    prose = re.sub(r"`[^`]*`", "", FENCE.sub("", page.read_text()))
+    for file, anchor in re.findall(r"\]\((?!\w+:)([^)#\s]*)#?([^)\s]*)\)", prose):
         target = page.parent / file if file else page
         assert target.exists(), file
         headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else ()
