@@ -1,4 +1,4 @@
-"""The examples in the README and the first pages of the manual run as they are written, and the links lead somewhere."""
+"""The examples in the README and the manual run as they are written, and the links lead somewhere."""
 
 import os
 import re
