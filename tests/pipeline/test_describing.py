@@ -75,6 +75,19 @@ def test_why_a_call_is_left(unsearched):
     assert "random" in reasons["rand_like"] and "writes" in reasons["copy_"] and "no lowering" in reasons["sort"]
 
 
+def test_a_fault_in_describing_a_run_does_not_cost_its_result(tuned, monkeypatch):
+    def broken(*_):
+        raise RuntimeError("CUBLAS_STATUS_ALLOC_FAILED")
+
+    for name in ("line.ceilings", "measure.why_left", "journal.encode"):
+        monkeypatch.setattr(f"burnish.pipeline.{name}", broken)
+    model, x = Mixed(), torch.randn(4, 16)
+    fast = tuned(model, x, frozen=True)
+    torch.testing.assert_close(fast(x), model(x))
+    assert fast.report.kernels and (fast.report.ceilings, fast.report.left) == (None, ())
+    assert sum("The report lacks" in note and "ALLOC_FAILED" in note for note in fast.report.notes) == 2
+
+
 def test_any_callable_has_a_name():
     models = nn.ReLU(), Mixed().forward, partial(max, 1), torch.relu
     assert list(map(describing.model_name, models)) == ["ReLU", "forward in test_describing.py", "partial", "relu"]

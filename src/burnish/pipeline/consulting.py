@@ -19,6 +19,7 @@ from burnish.judge import Judge, released
 from burnish.pipeline import starting
 from burnish.pipeline.adopting import Win, contest, with_wins
 from burnish.pipeline.capturing import Site
+from burnish.pipeline.describing import dispensable
 from burnish.pipeline.example import Example
 from burnish.pipeline.options import Options
 from burnish.pipeline.survey import Listing, Piece, Survey
@@ -77,7 +78,8 @@ class Consultation:
                         self.notes.append(f"{unused}. {result}")
                     else:
                         wins[piece] = result
-            self.searches = self._searches(survey, wins)
+            with dispensable("the agents' trees", self.notes):
+                self.searches = self._searches(survey, wins)
             return with_wins(tuning, survey, wins) if wins else None
         return None
 

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from typing import Any
 import torch
 
 from burnish.core.device import Device
+from burnish.core.errors import first_line
 from burnish.core.origin import text_at
 from burnish.core.plan import Call, Plan, Spec
 from burnish.core.precision import Precision
@@ -23,6 +25,15 @@ from burnish.core.verdict import Verdict
 from burnish.pipeline.example import Example
 from burnish.pipeline.options import Options
 from burnish.runtime import operators
+
+
+@contextmanager
+def dispensable(what: str, notes: list[str]) -> Iterator[None]:
+    """A fault in describing a run must not cost its result."""
+    try:
+        yield
+    except Exception as error:
+        notes.append(f"The report lacks {what}, because of {first_line(error)}.")
 
 
 def model_name(model: Callable[..., Any]) -> str:

@@ -75,7 +75,7 @@ class Journal:
 
     def _write(self, news: Progress) -> None:
         start = time.monotonic()
-        with suppress(OSError, BurnishError):
+        with suppress(Exception):
             searches = tuple(one for each in self._latest.values() if each.searches for one in each.searches())
             entry = replace(self._entry, stage=news.stage, detail=news.detail, fraction=news.fraction)
             self._entry = replace(entry, seconds=time.time() - entry.started, searches=searches)

@@ -12,7 +12,7 @@ from typing import Any
 from burnish import runtime
 from burnish.capture import State
 from burnish.core.precision import Precision
-from burnish.core.report import Listener, Progress, Report
+from burnish.core.report import LeftReport, Listener, Progress, Report
 from burnish.core.tree import Flat
 from burnish.core.versions import versions
 from burnish.engines import ExportEngine, dynamo_engine, hand_over
@@ -33,7 +33,7 @@ from burnish.pipeline.unpadding import Unpadding
 from burnish.runtime.guards import Contract
 from burnish.runtime.optimized import Engine, Optimized
 from burnish.runtime.recipe import Export, Recipe
-from burnish.search import Store, helpers
+from burnish.search import Store, ceilings, helpers
 
 _NO_TF32 = "A CPU has no TF32, so nothing is rounded to it."
 
@@ -74,8 +74,10 @@ def run(
         search_seconds = time.perf_counter() - start
         unrewritten = without_rewrites(unaided, device, options, judge, store, tell) if options.ablates else None
         permitted = Precision.permitted(options.precision, device.kind)
-        limits = None if no_toolchain else measure.known_ceilings(device, store)
-        floor = measure.floor(captured.sites.values(), permitted, limits) if limits and options.studies else None
+        limits, floor, gaps = None, None, list[str]()
+        with describing.dispensable("the roofline", gaps):  # the model may have left no room to measure it
+            limits = None if no_toolchain else ceilings(device, store)
+            floor = measure.floor(captured.sites.values(), permitted, limits) if limits and options.studies else None
         with released(device):
             searching.close()
             runtime.warm_up(device)
@@ -103,8 +105,10 @@ def run(
         shown = tuning.around(ranges.example.sizes) if ranges else tuning
         whole_seconds = 0.0 if ranges else winner.seconds or 0.0
         share = measure.kernel_share(shown.plans, device, frozen, whole_seconds) if winner.recipe.kernels else 0.0
-        example.restore()
-        left = measure.left_alone(shown, device, frozen, timed=not (no_toolchain or options.studies))
+        left: tuple[LeftReport, ...] = ()
+        with describing.dispensable("the operators that were left alone", gaps):
+            example.restore()
+            left = measure.left_alone(shown, device, frozen, timed=not (no_toolchain or options.studies))
         notes = [no_toolchain, _NO_TF32 * ((options.precision, device.kind) == ("tf32", "cpu")), *captured.notes]
         report = Report(
             device=device.name,
@@ -119,7 +123,7 @@ def run(
             regions=tuning.regions,
             left_to_pytorch=left_to_pytorch(shown.cuts),
             search_seconds=search_seconds,
-            notes=tuple(filter(None, [*notes, *agents.notes, *dropped, *race.notes, race.explanation])),
+            notes=tuple(filter(None, [*notes, *agents.notes, *dropped, *gaps, *race.notes, race.explanation])),
             agent=agents.report,
             precision=options.precision,
             floor=floor,
@@ -135,8 +139,9 @@ def run(
             left=left,
             searches=(*unaided.searches, *agents.searches),
         )
-        tell.conclude(report)
         del race  # and with it the losers' memory, before the device goes back
+        borrowing.close()
+        tell.conclude(report)
     return hand_over(example.model, winner.recipe, report, winner.engine)
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
 from itertools import groupby
 from typing import Any
 
@@ -27,7 +27,6 @@ from burnish.pipeline.parts import as_region, visit
 from burnish.pipeline.tuning import Cut, Tuning, problem_of
 from burnish.runtime import graphable, hoist, operators
 from burnish.runtime.recipe import Graph
-from burnish.search import Store, ceilings
 
 _SECONDS = 0.02  # for one measurement
 _LAUNCH_BOUND_SECONDS = 100e-6  # steps that take longer than this on average hide the cost of starting the next
@@ -91,6 +90,7 @@ def left_alone(tuning: Tuning, device: Device, frozen: bool, timed: bool) -> tup
     counts: Counter[str] = Counter()
     plans: dict[str, Plan] = {}
     times: dict[str, float] = {}
+    stopwatch = cache(partial(Stopwatch, device))  # on a GPU it is costly to make
     for cut in tuning.cuts:
         places = set()
         for place, call in _steady_calls(cut, frozen):
@@ -99,7 +99,7 @@ def left_alone(tuning: Tuning, device: Device, frozen: bool, timed: bool) -> tup
             if plans.setdefault(plan.key, plan) is plan and timed and not operators.mutated(call):
                 places.add(place)
         with suppress(Exception):  # a figure for a picture must not cost the result
-            times.update(_times(cut, places, device) if places else ())
+            times.update(_times(cut, places, device, stopwatch()) if places else ())
     problems = {key: problem_of(plan, device, frozen, tuning.precision) for key, plan in plans.items()}
     return tuple(
         LeftReport(anatomy(problem), max(1, counts[key]), why_left(problem), times.get(key))
@@ -114,20 +114,12 @@ def _steady_calls(cut: Cut, frozen: bool) -> list[tuple[int, Call]]:
     return [(place, call) for place, call in calls if not any(name in prepared for name in call.writes)]
 
 
-def _times(cut: Cut, places: Collection[int], device: Device) -> Iterator[tuple[str, float]]:
+def _times(cut: Cut, places: Collection[int], device: Device, stopwatch: Stopwatch) -> Iterator[tuple[str, float]]:
     """Of the parts at these places, by their keys. It runs no further than it must."""
-    stopwatch, parts = Stopwatch(device), cut.parts[: max(places, default=-1) + 1]
+    parts = cut.parts[: max(places) + 1]
     for place, (_, region, operands) in enumerate(visit(cut.plan, parts, cut.site.inputs, device)):
         if place in places:
             yield region.reference.key, stopwatch(pinned(region.reference), operands)
-
-
-def known_ceilings(device: Device, store: Store) -> Ceilings | None:
-    """None if the model has left no room to measure them."""
-    try:
-        return ceilings(device, store)
-    except torch.OutOfMemoryError:
-        return None
 
 
 def floor(sites: Iterable[Site], precision: Precision, limits: Ceilings) -> Floor:
