@@ -16,10 +16,11 @@ from burnish import BurnishError, FallbackWarning, judge, pipeline
 from burnish.capture import Interceptor
 from burnish.core.device import H100, Device
 from burnish.core.home import home
+from burnish.core.verdict import Verdict
 from burnish.engines.loading import UNTRUSTED
 from burnish.engines.samples import likeness
 from burnish.pipeline.retuning import options_of
-from burnish.runtime import binaries, bundle, kernels
+from burnish.runtime import binaries, bundle, cpp, kernels
 
 
 def make():
@@ -106,6 +107,26 @@ def test_a_plan_that_is_wrong_here_never_serves_a_call(saved, tmp_path):
         burnish.load(saved, model)
 
 
+def test_a_failure_on_a_real_call_outweighs_a_pass_on_made_up_ones(saved, checks, monkeypatch):
+    change(saved, lambda entry: elsewhere(entry, "2.0.1"))
+    model, call = make(), (torch.randn(5, 8),)
+    assert burnish.load(saved, model).report.kernels
+    with monkeypatch.context() as patch, pytest.warns(FallbackWarning):
+        patch.setattr(judge, "check_callables", lambda *_, **__: {"bundle": Verdict("rejected", "It is off.")})
+        burnish.load(saved, model, call)
+    with pytest.warns(FallbackWarning, match="It failed. It is off."):
+        assert not burnish.load(saved, model).report.kernels
+    assert burnish.load(saved, model, call).report.kernels and burnish.load(saved, model).report.kernels
+
+
+def test_binaries_that_fail_their_check_serve_no_later_plan(saved, monkeypatch):
+    monkeypatch.setattr(cpp, "_carried", {})
+    change(saved, lambda entry: binaries.with_binaries(spoiled(entry), saved))
+    with pytest.warns(FallbackWarning, match="It failed"):
+        burnish.load(saved, make(), check=True)
+    assert cpp.is_carried(cpp.driver()) and not any(map(cpp.is_carried, bundle.read(saved)[0].kernels))
+
+
 def test_a_check_that_misses_the_plan_is_no_pass(saved):
     with pytest.warns(FallbackWarning, match="could not be judged.*outside batch=1..8"):
         burnish.load(saved, make(), (torch.randn(9, 8),), check=True)
@@ -156,6 +177,7 @@ def test_the_nearest_entry_is_taken(saved, checks):
     card = replace(own, recipe=replace(own.recipe, device=replace(H100, index=63)))
     bundle.update(saved, lambda: [card, spoiled(elsewhere(own, arch="z80")), own, spoiled(elsewhere(own, "2.0.1"))])
     assert burnish.load(saved, make()).report == own.report and not checks
+    assert burnish.load(saved, make(), device="cpu").report == own.report and not checks
     with pytest.warns(FallbackWarning, match="z80"):
         burnish.load(saved, make(), device="z80")
     with pytest.raises(BurnishError, match=r"another model.* It holds plans for NVIDIA H100"):
@@ -192,9 +214,17 @@ def test_ranges_from_a_sample_and_skipped_padding_are_asked_for_again(monkeypatc
     assert "passed" in burnish.load(folder, model, check=True).report.notes[-1] and checks
 
 
-def test_made_up_indices_stay_within_the_bound_of_each_column():
-    table = torch.stack([torch.arange(100) % 7, torch.arange(100) + 5000], 1)
+@pytest.mark.parametrize("dtype", [torch.int64, torch.uint8, torch.uint16])
+def test_made_up_indices_stay_within_the_bound_of_each_column(dtype):
+    table = torch.stack([torch.arange(100) % 7, torch.arange(100) + 150], 1).to(dtype)
     assert (likeness(table).low, likeness(table).high) == (0, 6)
+
+
+def test_a_broadcast_mask_is_described_without_a_copy():
+    mask = torch.tensor([True, False]).expand(1024, 512, 2)
+    with torch.profiler.profile(profile_memory=True) as profile:
+        assert likeness(mask).mean == 0.5
+    assert 0 < max(event.cpu_memory_usage for event in profile.events()) < mask.numel()
 
 
 class Counting(nn.Module):

@@ -62,3 +62,14 @@ def test_each_device_has_its_own_entry(old, tmp_path):
         assert bundle.read(old, name) == (second.recipe, second.report)
     with pytest.raises(BurnishError, match=r"no plan for '3'. It holds 1: .*; 2: NVIDIA H100"):
         bundle.read(old, "3")
+
+
+def test_merging_on_one_device_keeps_each_dtype_and_refuses_another_model(old):
+    (entry,) = bundle.entries(old)
+    single, half, other = (
+        replace(entry, recipe=replace(entry.recipe, outline={"weight": f"{weight} on cpu"}))
+        for weight in ("float32[8]", "float16[8]", "float32[9]")
+    )
+    assert bundle.merged([single, half, single]) == [single, half] and half.dtypes == ["float16"]
+    with pytest.raises(BurnishError, match="not of one model"):
+        bundle.merged([single, other])

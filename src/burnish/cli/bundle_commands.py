@@ -150,8 +150,10 @@ def _list(path: Path, as_json: bool) -> None:
         report, targets = entry.report, [each.target for each in entry.binaries]
         speedup, kernels = report.speedup.value if report.speedup else None, len(entry.recipe.kernels)
         facts = {"device": entry.recipe.device.name, "arch": entry.recipe.device.arch, "versions": report.versions}
+        facts |= {"dtypes": entry.dtypes}
         data.append(facts | {"winner": report.winner, "speedup": speedup, "kernels": kernels, "binaries": targets})
-        cells = number, entry.label, report.winner, text.times(speedup), kernels, ", ".join(targets) or text.ABSENT
+        dtypes, built = (", ".join(names) or text.ABSENT for names in (entry.dtypes, targets))
+        cells = number, entry.label, dtypes, report.winner, text.times(speedup), kernels, built
         rows.append([text.printable(str(cell)) for cell in cells])
-    headers = ("", "tuned on", "winner", ">speed-up", ">kernels", "binaries")
+    headers = ("", "tuned on", "weights", "winner", ">speed-up", ">kernels", "binaries")
     output.show({"entries": data}, text.table(headers, rows), as_json)

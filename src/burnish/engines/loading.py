@@ -68,7 +68,7 @@ def joined(
         None if args is None and kwargs is None else Sample.of(() if args is None else args, kwargs),
     )
     found = bundle.entries(path)
-    entry = nearest([bundle.pick(found, device)] if device else found, model, given)
+    entry = nearest(bundle.matching(found, device) if device else found, model, given)
     return threads.limited(_joined)(entry, model, given, check)
 
 
@@ -115,6 +115,7 @@ def _joined(entry: Entry, model: Model, given: Sample | None, check: bool) -> Lo
     if verdict:
         report = replace(report, notes=(*report.notes, _account(differences, verdict)))
     if verdict and not verdict.passed:
+        binaries.put_aside(recipe)
         recipe, engine = replace(recipe, granted=Precision()), _Distrusted(model)
         report = replace(report, winner="eager", kernels=(), kernel_share=0.0)
     elif engine and recipe.skipping:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -11,7 +12,7 @@ from typing import Any
 import torch
 
 from burnish.capture import State
-from burnish.core.codec import encode
+from burnish.core.codec import decode, encode
 from burnish.core.device import Device
 from burnish.core.errors import BurnishError, first_line
 from burnish.core.home import home
@@ -20,7 +21,7 @@ from burnish.core.precision import Precision
 from burnish.core.verdict import Verdict
 from burnish.core.versions import versions
 from burnish.engines.samples import NeedsExample, Sample, borrowed, samples
-from burnish.runtime import missing_toolchain, toolchain
+from burnish.runtime import cache, missing_toolchain, toolchain
 from burnish.runtime.bundle import Entry
 from burnish.runtime.optimized import Engine, Guarded
 from burnish.runtime.permission import permitting
@@ -42,24 +43,36 @@ def differences(entry: Entry, device: Device) -> list[str]:
 def verdict(
     model: Callable[..., Any], recipe: Recipe, engine: Engine, given: Sample | None, target: str, afresh: bool
 ) -> Verdict:
-    """A pass is remembered where the cache can be written. `target` is that of the binaries that run."""
+    """It is remembered where the cache can be written. `target` is that of the binaries that run."""
     tools = target or missing_toolchain(recipe.device) or toolchain(recipe.device)
-    key = digest(encode(recipe), versions(), tools, State(model).fingerprint(), given is None)
-    with suppress(BurnishError, OSError):
-        if not afresh and _record(key).exists():
-            return Verdict("passed")
+    key = digest(encode(recipe), versions(), tools, State(model).fingerprint())
+    real, made_up = f"{key}-real", f"{key}-made-up"
+    if not afresh:
+        known = _recalled(real)
+        if given is None:  # made-up arguments must not overrule what a real call has shown
+            known = known or _recalled(made_up)
+        if known and (known.passed or given is None):
+            return known
     found = _judged(model, recipe, engine, given)
     with suppress(BurnishError, OSError):
-        if found.passed:
-            _record(key).parent.mkdir(exist_ok=True)
-            _record(key).touch()
+        if found.passed or (given and found.status == "rejected"):
+            with cache.replacing(_record(real if given else made_up)) as scratch:
+                scratch.write_text(json.dumps(encode(Verdict(found.status, found.reason))))
         elif found.status == "rejected":
-            _record(key).unlink()
+            for name in (real, made_up):
+                if (known := _recalled(name)) and known.passed:
+                    _record(name).unlink()
     return found
 
 
-def _record(key: str) -> Path:
-    return home() / "checked" / key
+def _record(name: str) -> Path:
+    return home() / "checked" / name
+
+
+def _recalled(name: str) -> Verdict | None:
+    with suppress(BurnishError, OSError, ValueError):
+        return decode(json.loads(_record(name).read_bytes()), Verdict)
+    return None
 
 
 def _judged(model: Callable[..., Any], recipe: Recipe, engine: Engine, given: Sample | None) -> Verdict:

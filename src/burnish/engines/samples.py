@@ -49,8 +49,9 @@ def likeness(tensor: Tensor) -> Likeness:
         found = Likeness.of(tensor)
         if tensor.is_floating_point() or tensor.is_complex() or tensor.ndim < 2 or not tensor.numel():
             return found
-        rows = (tensor.long().movedim(dim, 0).flatten(1) for dim in range(tensor.ndim))
-        bound = min(int(each.amax(1).min()) for each in rows)
+        values = tensor if tensor.itemsize == 1 or tensor.dtype.is_signed else tensor.long()  # uint16 has no `amax`
+        dims = range(tensor.ndim)
+        bound = min(int(values.amax([other for other in dims if other != dim]).min()) for dim in dims)
         return replace(found, high=min(found.high, max(bound, found.low + 1)))
     return Likeness.usual(Spec.of(tensor))
 

@@ -61,6 +61,11 @@ def make_ready(entry: Entry, device: Device) -> str:
     return ""
 
 
+def put_aside(recipe: Recipe) -> None:
+    """Binaries that have not passed their check must not serve a later plan that has the same kernels."""
+    cpp.drop(recipe.kernels)
+
+
 def _take_up(built: Binaries, recipe: Recipe, device: Device) -> None:
     if device.kind == "cuda":
         if built.target == device.arch:

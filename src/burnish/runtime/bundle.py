@@ -56,6 +56,11 @@ class Entry:
         device = self.recipe.device
         return f"{device.name} ({device.arch}), torch {self.report.versions.get('torch')}"
 
+    @property
+    def dtypes(self) -> list[str]:
+        """Of the model's parameters."""
+        return sorted({what.partition("[")[0] for what in self.recipe.outline.values() if _TENSOR.match(what)})
+
 
 def read(path: Place, device: str | None = None) -> tuple[Recipe, Report]:
     """Of the first entry, or of the one that `device` picks."""
@@ -75,25 +80,30 @@ def entries(path: Place) -> tuple[Entry, ...]:
 
 
 def pick(found: Iterable[Entry], device: str | None) -> Entry:
-    """By its number from 1, its kind ("cpu", "cuda"), its architecture ("sm_90") or a part of its label ("H100")."""
-    numbered = list(enumerate(found, 1))
-    wanted = (device or "1").lower()
-    for number, entry in numbered:
-        if wanted in (str(number), entry.recipe.device.kind, str(entry.recipe.device), entry.recipe.device.arch):
-            return entry
-    for _, entry in numbered:
-        if wanted in entry.label.lower() and not (wanted.isdigit() and len(wanted) < 3):
-            return entry
+    return matching(found, device or "1")[0]
+
+
+def matching(found: Iterable[Entry], device: str) -> list[Entry]:
+    """By a number from 1, a kind ("cpu", "cuda"), an architecture ("sm_90") or a part of a label ("H100")."""
+    numbered, wanted = list(enumerate(found, 1)), device.lower()
+    named = [
+        entry
+        for number, entry in numbered
+        if wanted in (str(number), entry.recipe.device.kind, str(entry.recipe.device), entry.recipe.device.arch)
+    ]
+    is_number = wanted.isdigit() and len(wanted) < 3
+    if chosen := named or [entry for _, entry in numbered if wanted in entry.label.lower() and not is_number]:
+        return chosen
     held = "; ".join(f"{number}: {entry.label}" for number, entry in numbered)
     raise BurnishError(f"The bundle has no plan for {device!r}. It holds {held}.")
 
 
 def merged(contents: Iterable[Entry]) -> list[Entry]:
-    """A later entry replaces one for the same device and version of PyTorch. All must be for one model."""
-    found = list({entry.label: entry for entry in contents}.values())
+    """A later entry replaces one for the same device, dtypes and version of PyTorch. All must be for one model."""
+    found = list(contents)
     for a, b in pairwise(found):
         check_same_model(a.recipe.outline, b.recipe.outline, f"The plans for {a.label} and for {b.label}")
-    return found
+    return list({(entry.label, frozenset(entry.recipe.outline.items())): entry for entry in found}.values())
 
 
 def check_same_model(a: Mapping[str, str], b: Mapping[str, str], subject: str) -> None:

@@ -10,7 +10,7 @@ import shlex
 import shutil
 import subprocess
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -118,6 +118,11 @@ def _run(command: list[str]) -> subprocess.CompletedProcess[bytes]:
 def carry(libraries: Mapping[Kernel, Path]) -> None:
     """From now on these kernels need no compiler. Raises OSError, and then takes up none."""
     _carried.update({kernel.source: ctypes.CDLL(str(file)) for kernel, file in libraries.items()})
+
+
+def drop(kernels: Iterable[Kernel]) -> None:
+    for kernel in kernels:
+        _carried.pop(kernel.source, None)
 
 
 def is_carried(kernel: Kernel) -> bool:
