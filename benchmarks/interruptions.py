@@ -62,15 +62,23 @@ class Trial:
     def run(self) -> subprocess.CompletedProcess:
         return subprocess.run(self.command, env=self.environment, capture_output=True, text=True)
 
-    def kill_after(self, seconds: float, with_its_group: bool) -> bool:
-        """Whether it was still running."""
+    def kill_after(self, seconds: float, with_its_group: bool, once_measured: bool) -> bool:
+        """Whether it was still running. The seconds count from its start, or from the store's first measurement."""
         quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
         with subprocess.Popen(self.command, env=self.environment, start_new_session=True, **quiet) as process:
+            while once_measured and process.poll() is None and not self.has_measurement():
+                time.sleep(0.1)
             with suppress(subprocess.TimeoutExpired):
                 assert process.wait(seconds) == 0
                 return False
             (os.killpg if with_its_group else os.kill)(process.pid, signal.SIGKILL)
         return True
+
+    def has_measurement(self) -> bool:
+        address = f"{(self.home / 'store.sqlite').as_uri()}?mode=ro"
+        with suppress(sqlite3.Error), closing(sqlite3.connect(address, uri=True)) as file:
+            return bool(file.execute("SELECT 1 FROM attempts").fetchone())
+        return False
 
     def measured(self) -> list[tuple[str, str]]:
         """Raises unless the whole store can be read."""
@@ -111,11 +119,16 @@ def kills(scratch: Path, start, count: int, seconds: float):
     for first in range(1, count + 1, KILLS_IN_A_ROW):
         trial = start(Path(tempfile.mkdtemp(dir=scratch)))
         for number in range(first, min(first + KILLS_IN_A_ROW, count + 1)):
-            while not trial.kill_after(moment := moments.uniform(0, seconds), with_its_group := bool(number % 2)):
-                yield f"a run that ended in {moment:.1f} s or less", {"measurements": trial.inspect()}
-                seconds = moment
+            with_its_group, once_measured = bool(number % 2), number == first + 1  # however busy the machine is
+            while True:
+                moment = moments.uniform(0, seconds / 8 if once_measured else seconds)
+                if trial.kill_after(moment, with_its_group, once_measured):
+                    break
+                yield f"a run that ended before kill {number}", {"measurements": trial.inspect()}
+                seconds = seconds if once_measured else moment
                 trial = start(Path(tempfile.mkdtemp(dir=scratch)))  # the next would have nothing to search
-            facts = {"seconds into the run": round(moment, 1), "with its process group": with_its_group}
+            facts = {"seconds": round(moment, 1), "from a first measurement": once_measured}
+            facts["with its process group"] = with_its_group
             yield f"kill {number}", facts | {"measurements": trial.inspect()}
         yield f"the run after kill {number}", trial.recover()
 
