@@ -78,8 +78,18 @@ template <int STEP, class S> BURNISH_INLINE Loaded<S> load_every_where(const S* 
     return !any(~on) ? load_every<STEP>(p) : any(on) ? load_some<STEP>(p, on) : Loaded<S>{};
 }
 
-template <int STEP, class S> BURNISH_INLINE Loaded<S> load_every_of(const S* p, int count) {
-    return count >= LANES ? load_every<STEP>(p) : load_some<STEP>(p, first(count));
+// The first `count` of them, then zeros.
+template <int STEP, int FIRST = 0, class S>
+BURNISH_INLINE Loaded<S> load_every_of(const S* p, int count, Loaded<S> so_far = Loaded<S>{}) {
+    if (FIRST == 0 && count >= LANES) return load_every<STEP>(p);
+    if constexpr (sizeof(S) != 4 || !target::MASKED_MOVES) {
+        return load_some<STEP>(p, first(count));
+    } else {
+        auto part = load(p + FIRST, (count - 1) * STEP + 1 - FIRST);
+        so_far = detail::picked<detail::Thinning<STEP, FIRST>>(so_far, part, AllLanes{});
+        if constexpr (FIRST + LANES >= STEP * LANES) return so_far;
+        else return load_every_of<STEP, FIRST + LANES>(p, count, so_far);
+    }
 }
 
 // p[lane * STEP + part] = parts[part][lane], for the first `count` lanes.

@@ -229,15 +229,44 @@ template <class T, class M> BURNISH_INLINE void write_some(T* p, vec<T> v, M whi
 }
 #elif defined(BURNISH_AVX2)
 constexpr bool MASKED_MOVES = true;
-BURNISH_INLINE mask switches(int count) { return first(count); }
-BURNISH_INLINE mask switches(mask on) { return on; }
-template <class T, class M> BURNISH_INLINE vec<T> read_some(const T* p, M which) {
+template <class T> BURNISH_INLINE vec<T> read_some(const T* p, mask on) {
     vec<T> v;
-    asm("vmaskmovps %1, %2, %0" : "=x"(v) : "m"(*(const Bytes<T>*)p), "x"(switches(which)));
+    asm("vmaskmovps %1, %2, %0" : "=x"(v) : "m"(*(const Bytes<T>*)p), "x"(on));
     return v;
 }
-template <class T, class M> BURNISH_INLINE void write_some(T* p, vec<T> v, M which) {
-    asm("vmaskmovps %1, %2, %0" : "+m"(*(Bytes<T>*)p) : "x"(v), "x"(switches(which)));
+template <class T> BURNISH_INLINE void write_some(T* p, vec<T> v, mask on) {
+    asm("vmaskmovps %1, %2, %0" : "+m"(*(Bytes<T>*)p) : "x"(v), "x"(on));
+}
+
+// AMD's cores run those from microcode, so a count that the compiler knows is moved in pieces of four, two and one.
+using Half = Vector<uint64_t, 2>::type;
+template <class Piece> BURNISH_INLINE Piece piece_at(const void* p) {
+    Piece piece;
+    __builtin_memcpy(&piece, p, sizeof piece);
+    return piece;
+}
+template <class Piece> BURNISH_INLINE void put_piece(void* p, Piece piece) { __builtin_memcpy(p, &piece, sizeof piece); }
+template <class T> BURNISH_INLINE Half read_half(const T* p, int count) {
+    if (count >= 4) return piece_at<Half>(p);
+    uint64_t odd = count > 0 && count % 2 ? piece_at<uint32_t>(p + count - 1) : 0;
+    return count >= 2 ? Half{piece_at<uint64_t>(p), odd} : Half{odd, 0};
+}
+template <class T> BURNISH_INLINE void write_half(T* p, Half half, int count) {
+    if (count >= 4) return put_piece(p, half);
+    if (count >= 2) put_piece(p, half[0]);
+    if (count > 0 && count % 2) put_piece(p + count - 1, uint32_t(count == 1 ? half[0] : half[1]));
+}
+template <class T> BURNISH_INLINE vec<T> read_some(const T* p, int count) {
+    if (!__builtin_constant_p(count)) return read_some(p, first(count));
+    vec<T> v;
+    asm("vinsertf128 $1, %2, %t1, %0" : "=x"(v) : "x"(read_half(p, count)), "x"(read_half(p + 4, count - 4)));
+    return v;
+}
+template <class T> BURNISH_INLINE void write_some(T* p, vec<T> v, int count) {
+    if (!__builtin_constant_p(count)) return write_some(p, v, first(count));
+    auto pairs = Vector<uint64_t, 4>::type(v);
+    write_half(p, Half{pairs[0], pairs[1]}, count);
+    write_half(p + 4, Half{pairs[2], pairs[3]}, count - 4);
 }
 #else
 constexpr bool MASKED_MOVES = false;

@@ -23,8 +23,9 @@ template <class V> BURNISH_INLINE V rsqrt_(V x) { return 1.0f / sqrt_(x); }
 
 // Calls body(position, count) for each vector. Whole ones get a constant count, so that their masks fold away.
 template <class F> BURNISH_INLINE void each_vector(int64_t start, int64_t stop, F body) {
+    const int rest = (stop - start) % LANES;
     for (; start + LANES <= stop; start += LANES) body(start, LANES);
-    if (start < stop) body(start, int(stop - start));
+    if (rest > 0) body(stop - rest, rest);
 }
 
 template <class T> BURNISH_INLINE vec<T> ramp(int64_t start, int64_t step) { return T(start) + to<T>(iota()) * T(step); }
