@@ -86,22 +86,27 @@ void product() {
     for (int i = 0; i < rows; i++) fwrite(c + i * width, sizeof(float), columns, stdout);
 }
 
-// For each count of lanes: takes the elements apart by their phases, and puts them together again, twice.
-template <int STEP, class S> void strided() {
-    S* source = input<S>(STEP * LANES);
-    for (int count = 1; count <= LANES; count++) {
-        S *from = fenced<S>(STEP * count), *all = fenced<S>(STEP * count), *some = fenced<S>(STEP * count - 1);
-        memcpy(from, source, sizeof(S) * STEP * count);
-        Loaded<S> parts[STEP];
-        mask on[STEP];
-        for (int i = 0; i < STEP; i++) {
-            parts[i] = load_every_of<STEP>(from + i, count);
-            on[i] = first(count - (i == STEP - 1));
-        }
-        interleave(all, parts, count), interleave(some, parts, on);
-        fwrite(all, sizeof(S), STEP * count, stdout), fwrite(some, sizeof(S), STEP * count - 1, stdout);
+// Takes so many lanes of elements apart by their phases, and puts them together again, twice.
+template <int STEP, class S> BURNISH_INLINE void strided(const S* source, int count) {
+    S *from = fenced<S>(STEP * count), *all = fenced<S>(STEP * count), *some = fenced<S>(STEP * count - 1);
+    memcpy(from, source, sizeof(S) * STEP * count);
+    Loaded<S> parts[STEP];
+    mask on[STEP];
+    for (int i = 0; i < STEP; i++) {
+        parts[i] = load_every_of<STEP>(from + i, count);
+        on[i] = first(count - (i == STEP - 1));
     }
+    interleave(all, parts, count), interleave(some, parts, on);
+    fwrite(all, sizeof(S), STEP * count, stdout), fwrite(some, sizeof(S), STEP * count - 1, stdout);
 }
+
+// For each count: first as one that the compiler cannot know, and then as a constant, which takes other moves.
+template <int STEP, class S, int... LESS> void strided(Indices<LESS...>) {
+    S* source = input<S>(STEP * LANES);
+    for (volatile int count = 1; count <= LANES; count = count + 1) strided<STEP>(source, count);
+    (strided<STEP>(source, LESS + 1), ...);
+}
+template <int STEP, class S> void strided() { strided<STEP, S>(AllLanes{}); }
 
 // A convolution of one channel in one dimension.
 template <int ROWS, int TAPS> void convolution() {

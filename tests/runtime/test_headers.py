@@ -198,7 +198,7 @@ def test_strided_moves(probe, step, storage):
     lanes = len(probe.raw("lanes").splitlines()[0].split())
     source = torch.arange(1, step * lanes + 1).to(DTYPES[storage])
     got = torch.frombuffer(bytearray(probe.raw(f"strided {step} {storage}", source)), dtype=source.dtype)
-    assert torch.equal(got, torch.cat([source[: step * n - less] for n in range(1, lanes + 1) for less in (0, 1)]))
+    assert torch.equal(got, torch.cat([source[: step * n - less] for n in range(1, lanes + 1) for less in (0, 1)] * 2))
 
 
 @pytest.mark.parametrize(("rows", "taps"), [(1, 3), (15, 200)])
