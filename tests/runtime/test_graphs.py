@@ -1,3 +1,4 @@
+import gc
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from itertools import pairwise
@@ -9,7 +10,7 @@ from torch.testing import assert_close
 
 from burnish.core.errors import BuildError
 from burnish.core.plan import Launch, Plan, Ref, Spec, Symbol
-from burnish.runtime import Executable, graphable, tails
+from burnish.runtime import Executable, graphable, graphs, tails
 
 ON_CARD = Spec((4, 8), (8, 1), torch.float32, "cuda:0")
 DOUBLE = Launch(ADD["triton"], ("x", "w"), ("a",))
@@ -115,6 +116,14 @@ class TestReplay:
         torch.cuda.synchronize()
         assert_close(results, [self.expected(x, w) for x in inputs])
 
+    def test_a_graph_keeps_its_arena_and_its_slot_outside_its_pool(self, card):
+        steps = [card.add(old, old, new) for old, new in pairwise("xaby")]
+        run, x = Executable(card.plan("x", steps, "y"), card.device, cuda_graph=True), card.randn()
+        gc.collect()
+        before = graphs.held_bytes() - graphs.pooled_bytes()
+        assert_close(run(x), (x * 8,))
+        assert graphs.held_bytes() - graphs.pooled_bytes() - before == 2 * 256 + x.nbytes
+
     def test_an_operator_that_waits_fails_the_recording_and_nothing_else(self, card):
         waiting = card.plan("x", [call("inverse.default", "x", to="y")], "y", x=card.spec(4, 4), y=card.spec(4, 4))
         with pytest.raises(BuildError, match="CUDA graph"):
@@ -140,6 +149,12 @@ def test_a_large_result_is_written_outside_the_graph_and_an_early_one_is_copied(
     assert len(tail.steps) == 2 and not {each.data_ptr() for each in results} & {each.data_ptr() for each in handed}
     monkeypatch.setattr(tails, "LARGE_BYTES", 129)
     assert tails.split(plan) is None
+
+
+def test_there_is_no_tail_that_would_count_from_the_start_of_the_heads_arena(monkeypatch):
+    plan = with_a_large_result(Target("cpp", "cpu"), monkeypatch)
+    steps = (*plan.steps, call("as_strided.default", "t19", (4, 8), (8, 1), 0, to="t20"))
+    assert tails.split(replace(plan, steps=steps, specs={**plan.specs, "t20": plan.specs["y"]})) is None
 
 
 @pytest.mark.gpu

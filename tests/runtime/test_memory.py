@@ -83,7 +83,7 @@ def test_at_any_sizes_buffers_that_are_alive_together_lie_apart_and_equal_layers
     plan, found = arena(4)
     assert found.stack.height == arena(40)[1].stack.height
     for n, m in (1, 1), (999, 1), (1, 9999), (20, 100):
-        size, starts, _ = found.stack.at((n, m))
+        size, starts, _ = found.at((n, m))
         for step in plan.steps:
             names = {*step.reads, *step.writes} & found.offsets.keys()
             places = sorted(

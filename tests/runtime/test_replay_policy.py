@@ -3,14 +3,18 @@
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
+from dataclasses import replace
 from types import SimpleNamespace
 from unittest.mock import Mock
 
 import pytest
 import torch
+from handmade import CPU, Target, call, spec
+from torch.testing import assert_close
 
 from burnish.core.errors import BuildError
-from burnish.runtime import graphs, internals
+from burnish.core.plan import Plan, Spec, Symbol
+from burnish.runtime import Executable, executable, graphs, internals
 
 
 class Card:
@@ -107,3 +111,39 @@ def test_the_allocator_hears_of_a_stream_once_for_each_recording(card):
             serve(replay, size)
         assert card.counts["announcements"] == announcements
     assert [stream.wait_stream.call_count for stream in streams] == [6, 6]
+
+
+@pytest.fixture
+def replayed(card, monkeypatch):
+    """Whole plans on the CPU. Only what lies in an arena has the same address at each replay."""
+    monkeypatch.setattr(executable, "graphable", bool)
+    monkeypatch.setattr(graphs, "_capture", lambda run, *_: (SimpleNamespace(replay=run, pool=lambda: (0, 1)), run()))
+    return lambda plan, *weights, **way: Executable(plan, CPU, weights or None, cuda_graph=True, **way)
+
+
+def test_products_and_results_lie_in_one_block_that_is_counted_with_the_slots(replayed):
+    target = Target("cpp", "cpu")
+    steps = [call("mm.default", "x", "w", to="a"), target.add("a", "x", "b"), call("t.default", "w", to="t")]
+    steps += [call("addmm.default", "x", "b", "t", to="c"), target.add("c", "x", "y")]
+    plan = target.plan("xw", steps, "y", "w", w=spec(8, 8), t=Spec((8, 8), (1, 8), torch.float32, "cpu"))
+    w, inputs, before = target.randn(8, 8), [target.randn() for _ in range(3)], graphs.held_bytes()
+    run = replayed(plan, w)
+    assert_close([run(x) for x in inputs], [((x @ w + x) @ w.T + 2 * x,) for x in inputs])
+    assert graphs.held_bytes() - before == 2 * 256 + inputs[0].nbytes
+    del run
+    assert graphs.held_bytes() == before
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+def test_recordings_share_a_block_until_it_is_outgrown(replayed, mode):
+    steps = (call("mm.default", "x", "w", to="a"), call("mm.default", "a", "w", to="y"))
+    specs = dict.fromkeys("xay", replace(spec(1, 64), shape=("n", 64))) | {"w": spec(64, 64)}
+    plan, w = Plan(("x", "w"), steps, ("y",), specs, ("w",), (Symbol("n", 1, 99, 4),)), torch.randn(64, 64)
+    run, before = replayed(plan, w, takes_sizes=True), graphs.held_bytes()
+    for sizes, block_rows, slot_rows in [((4, 3), 8, 7), ((5, 8, 4), 8 + 16, 20), ((40, 3), 8 + 16 + 80, 60)]:
+        inputs = [torch.randn(size, 64, requires_grad=True) for size in sizes * 3]
+        with mode():
+            results = [run(x, {"n": len(x)})[0] for x in inputs]
+        assert_close(results, [x @ w @ w for x in inputs])
+        assert all(result.untyped_storage().nbytes() == result.nbytes for result in results)
+        assert graphs.held_bytes() - before == 256 * (block_rows + slot_rows)

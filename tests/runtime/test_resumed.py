@@ -15,6 +15,7 @@ from burnish.core.plan import Kernel, Launch, Plan, Ref, Spec, Symbol
 from burnish.core.source import show
 from burnish.judge.bands import Bands
 from burnish.runtime import Executable, build, hoist
+from burnish.runtime.program import Program
 
 # Adds a row of `a` to the same row of `b`. The size is where the row starts.
 BUMP = {
@@ -132,7 +133,7 @@ def test_in_a_check_a_resumed_write_lies_between_bands(target, maker):
 
 
 @settings(max_examples=150, deadline=None, database=None)
-@given(st.lists(st.tuples(st.sampled_from("bbbavnz"), st.integers(0, 3), st.integers(0, 3)), min_size=1), st.data())
+@given(st.lists(st.tuples(st.sampled_from("bbbavnzs0"), st.integers(0, 3), st.integers(0, 3)), min_size=1), st.data())
 def test_any_plan_computes_what_copying_would(recipe, data):
     x, w = torch.arange(32.0).view(4, 8), torch.ones(4, 8)
     values, steps = {"w": w.clone(), "x": x.clone()}, []
@@ -146,12 +147,17 @@ def test_any_plan_computes_what_copying_would(recipe, data):
             "v": (call("view.default", a, (4, 8), to=to), values[a]),
             "n": (call("neg.default", a, to=to), -values[a]),
             "z": (zeros(CPP, to), torch.zeros(4, 8)),
+            "s": (call("sub.Tensor", a, b, to=to, alpha=2), values[a] - 2 * values[b]),
+            "0": (Launch(BUMP["cpp"], (a,), (to,), (0,), zeroed=(to,)), bumped(torch.zeros(4, 8), values[a])),
         }[kind]
         steps.append(step)
     outputs = (list(values)[-1], data.draw(st.sampled_from(list(values))))
     frozen, allocator = data.draw(st.booleans()), data.draw(st.sampled_from([None, Bands().allocate]))
-    run = Executable(CPP.plan("xw", steps, outputs, "w"), CPP.device, [w] if frozen else None, allocator=allocator)
-    for results in [run(x) if frozen else run(x, w) for _ in range(2)]:
+    plan = CPP.plan("xw", steps, outputs, "w")
+    run = Executable(plan, CPP.device, [w] if frozen else None, allocator=allocator)
+    recorded = Program(plan, CPP.device, recorded=True)
+    in_a_block = recorded.bind()(x, w, block=torch.full((recorded.arena.size,), 255, dtype=torch.uint8))
+    for results in [in_a_block, *(run(x) if frozen else run(x, w) for _ in range(2))]:
         assert all(torch.equal(result, values[name]) for result, name in zip(results, outputs, strict=True))
     assert torch.equal(x, values["x"]) and torch.equal(w, values["w"])
 

@@ -10,11 +10,11 @@ from weakref import WeakSet
 import torch
 
 from burnish.core import source
-from burnish.core.plan import Call, Launch, Plan, Size, Spec
-from burnish.core.sizes import spec_at, typical
+from burnish.core.plan import Call, Launch, Plan, Size, Spec, Step
+from burnish.core.sizes import Sizes, spec_at, typical
 from burnish.runtime import internals
 from burnish.runtime.memory import span
-from burnish.runtime.operators import aliased, borrows, sources
+from burnish.runtime.operators import aliased, is_empty, sources, takes_out, takes_views
 
 _BUFFER_ALIGNMENT = 256
 
@@ -36,60 +36,73 @@ class Arena:
     """One block for the intermediates of a call, in which those that are never alive together overlap.
 
     A call holds its block alone. On a CPU blocks are kept for the next call, since fresh pages cost a fault each.
-    On a GPU they go back to PyTorch's allocator, which knows about streams and graphs.
+    On a GPU they go back to PyTorch's allocator, which knows about streams.
+
+    One that is `recorded` in a CUDA graph also holds the plan's results, and what PyTorch can be told to write there.
+    The graph brings the block, and keeps it out of its pool, which grows in coarse steps that serve nobody else.
 
     `offsets` and `size` are for typical sizes. At others each buffer lies just above the same ones, however large.
     """
 
-    def __init__(self, plan: Plan) -> None:
-        written = [name for step in plan.steps if isinstance(step, Launch) for name in step.writes]
+    def __init__(self, plan: Plan, recorded: bool = False) -> None:
+        written = [name for step in plan.steps for name in _placeable(step, plan, recorded)]
         self.device = plan.specs[written[0]].device if written else "cpu"
-        self.is_kept = self.device == "cpu"
-        buffers = _buffers(plan, self.device, lend=self.is_kept)
+        self.is_kept = self.device == "cpu" and not recorded
+        buffers = _buffers(plan, self.device, recorded)
         rivals = _rivals(buffers)
         self.offsets = _place(buffers, rivals)
         self.size = max((self.offsets[buffer.name] + buffer.size for buffer in buffers), default=0)
-        called = {name for step in plan.steps if isinstance(step, Call) for name in step.reads}
-        self.lent = {name: plan.specs[name] for name in self.offsets if name in called}
         self.idle: list[tuple[Any, ...]] = []
-        self.stack = _Stack(plan, buffers, rivals, self.offsets, self.lent) if plan.symbols else None
+        self.stack = _Stack(buffers, rivals, self.offsets) if plan.symbols else None
+        places, needed = self.stack.levels if self.stack else self.offsets, _needed_as_tensors(plan)
+        self._views: dict[tuple[int, Spec], int] = {}  # few, as equal layers use the same ones
+        self.lent = {  # the values that are handed to PyTorch, with the numbers of their views
+            name: self._views.setdefault((place, plan.specs[name]), len(self._views))
+            for name, place in places.items()
+            if name in needed
+        }
+        self._symbols = {symbol.name: f"s{number}" for number, symbol in enumerate(plan.symbols)}
+        self.at = self.stack and _stacking(self._symbols, self.stack.floors, [spec for _, spec in self._views])
         self._allocate = internals.allocator(torch.device(self.device).type)
         _arenas.add(self)
 
-    def acquire(self) -> tuple[Any, ...]:
-        """A block, its address, and the tensors in it that are lent to PyTorch."""
-        if not self.is_kept:
+    def size_at(self, sizes: Sizes) -> int:
+        return self.at([sizes[name] for name in self._symbols])[0] if self.at else self.size
+
+    def allocate(self, size: int) -> torch.Tensor:
+        return self._allocate((size,), (1,), torch.uint8)
+
+    def acquire(self, block: torch.Tensor | None) -> tuple[Any, ...]:
+        """A block, unless one is given, then its address, and the tensors in it that are lent to PyTorch."""
+        if block is None and not (self.is_kept or self._views):
             block = self._allocate((self.size,), (1,), torch.uint8)
             return block, block.data_ptr()
         try:
             return self.idle.pop()
         except IndexError:
             with torch.inference_mode(False):
-                block = self._allocate((self.size,), (1,), torch.uint8)
-                views = [
-                    _view(block, self.offsets[name], spec.dtype, spec.shape, spec.strides)
-                    for name, spec in self.lent.items()
-                ]
+                block = self.allocate(self.size) if block is None else block
+                views = [_view(block, offset, spec.dtype, spec.shape, spec.strides) for offset, spec in self._views]
             return block, block.data_ptr(), *views
 
-    def acquire_for(self, *sizes: int) -> tuple[Any, ...]:
+    def acquire_for(self, block: torch.Tensor | None, *sizes: int) -> tuple[Any, ...]:
         """The same for these values of the symbols. They follow the block, and then each level's address."""
-        assert self.stack
+        assert self.at
         try:
             frame = self.idle.pop()
         except IndexError:
-            frame = None, None
+            frame = block, None
         if frame[1] == sizes:
             return frame
-        size, starts, layouts = self.stack.at(sizes)
+        size, starts, layouts = self.at(sizes)
         with torch.inference_mode(False):
             if frame[0] is None or len(frame[0]) < size:
                 del frame  # first, for its memory
-                frame = (self._allocate((size,), (1,), torch.uint8),)
+                frame = (self.allocate(size),)
             block = frame[0]
             views = [
-                _view(block, starts[self.stack.levels[name]], spec.dtype, *layout)
-                for (name, spec), layout in zip(self.lent.items(), layouts, strict=True)
+                _view(block, starts[level], spec.dtype, *layout)
+                for (level, spec), layout in zip(self._views, layouts, strict=True)
             ]
         address = block.data_ptr()
         return block, sizes, *[address + start for start in starts], *views
@@ -107,14 +120,7 @@ def drop_idle_blocks() -> None:
 class _Stack:
     """Buffers that rest on the same ones share a level, so a model's equal layers need few."""
 
-    def __init__(
-        self,
-        plan: Plan,
-        buffers: list[_Buffer],
-        rivals: Mapping[str, list[_Buffer]],
-        offsets: Mapping[str, int],
-        lent: Collection[str],
-    ) -> None:
+    def __init__(self, buffers: list[_Buffer], rivals: Mapping[str, list[_Buffer]], offsets: Mapping[str, int]) -> None:
         self.levels: dict[str, int] = {}
         floors: dict[frozenset[tuple[int, Spec]], int] = {}
         for buffer in sorted(buffers, key=lambda buffer: offsets[buffer.name]):
@@ -122,9 +128,7 @@ class _Stack:
             floor = frozenset((self.levels[other.name], other.spec) for other in below)
             self.levels[buffer.name] = floors.setdefault(floor, len(floors))
         self.height = len(floors)
-        tops = {(self.levels[buffer.name], buffer.spec) for buffer in buffers}
-        symbols = {symbol.name: f"s{number}" for number, symbol in enumerate(plan.symbols)}
-        self.at = _stacking(symbols, [*floors, tops], [plan.specs[name] for name in lent])
+        self.floors: list[_Tops] = [*floors, {(self.levels[buffer.name], buffer.spec) for buffer in buffers}]
 
 
 def _stacking(symbols: Mapping[str, str], floors: Sequence[_Tops], lent: Sequence[Spec]) -> _Stacking:
@@ -160,35 +164,40 @@ def _view(block: torch.Tensor, offset: int, dtype: torch.dtype, shape: Any, stri
     return block.view(dtype).as_strided(shape, strides, offset // dtype.itemsize)
 
 
-def _buffers(plan: Plan, device: str, lend: bool) -> list[_Buffer]:
-    """What kernels write that is certain not to outlive the call."""
+def _buffers(plan: Plan, device: str, recorded: bool) -> list[_Buffer]:
+    """What is certain not to outlive the use of the block."""
+    lends = recorded or device == "cpu"  # elsewhere the views would be made anew at each call
     calls = [step for step in plan.steps if isinstance(step, Call)]
-    given = [name for call in calls if not (lend and _can_borrow(call)) for name in call.reads]
+    given = [name for call in calls if not (lends and takes_views(call)) for name in call.reads]
     resumed = [pair for step in plan.steps if isinstance(step, Launch) for pair in step.resumed]
     copied = [name for new, old in resumed if new != old for name in (new, old)]
-    escaping = sources(plan, [*plan.outputs, *given, *copied])
+    escaping = sources(plan, [*(() if recorded else plan.outputs), *given, *copied])
     sizes = typical(plan.symbols)
-    last: dict[str, int] = {}
+    last = dict.fromkeys(plan.outputs, len(plan.steps))
     buffers = []
     for index, step in reversed(list(enumerate(plan.steps))):
         for name in step.reads:
             last.setdefault(name, index)
-        if isinstance(step, Call):
-            for name in aliased(step):
-                last[name] = max(last[name], index, *(last.get(view, index) for view in step.writes))
-            continue
-        for name in step.writes:
+        for name in aliased(step) if isinstance(step, Call) else ():
+            last[name] = max(last[name], index, *(last.get(view, index) for view in step.writes))
+        for name in _placeable(step, plan, recorded):
             spec = plan.specs[name]
-            is_blank = name not in step.zeroed and name not in step.reads
-            if is_blank and name not in escaping and spec.device == device and (size := _room(spec_at(spec, sizes))):
+            if name not in escaping and spec.device == device and (size := _room(spec_at(spec, sizes))):
                 buffers.append(_Buffer(name, spec, size, index, last.get(name, index)))
     return buffers
 
 
-def _can_borrow(call: Call) -> bool:
-    # `as_strided` counts its offset from the start of the storage, which would be the block's.
-    # `copy`, `slice_scatter` and their like clone the whole storage.
-    return borrows(call) and not any(mark in call.op for mark in ("as_strided", "_scatter.", "aten.copy."))
+def _placeable(step: Step, plan: Plan, recorded: bool) -> list[str]:
+    """The new values that it can write wherever it is told to."""
+    if isinstance(step, Launch):
+        return [name for name in step.writes if name not in step.reads and (recorded or name not in step.zeroed)]
+    return [name for name in step.writes if recorded and name in plan.specs and (takes_out(step) or is_empty(step))]
+
+
+def _needed_as_tensors(plan: Plan) -> set[str]:
+    """A kernel makes do with an address."""
+    groups = (step.zeroed if isinstance(step, Launch) else (*step.reads, *step.writes) for step in plan.steps)
+    return set(plan.outputs).union(*groups)
 
 
 def _rivals(buffers: list[_Buffer]) -> dict[str, list[_Buffer]]:

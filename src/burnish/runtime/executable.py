@@ -59,7 +59,8 @@ class Executable:
         self._prepare, self._allocator = prepare, allocator
         parts = (cuda_graph and tails.split(steady)) or (steady,)
         self._programs = [
-            Program(part, device, constants, allocator, after_step, takes_sizes, frugal) for part in parts
+            Program(part, device, constants, allocator, after_step, takes_sizes, frugal, recorded)
+            for part, recorded in zip(parts, (cuda_graph, False), strict=False)
         ]
         weights = steady.weight_set
         self._is_weight = [name in weights for name in steady.inputs if not (constants and name in weights)]
@@ -84,7 +85,7 @@ class Executable:
         if self.cuda_graph:
             tail = partial(_finish, rest[0], len(self._is_weight)) if rest else None
             kind = Replays if self._takes_sizes else Replay
-            run = kind(run, self._is_weight, self.device.index, tail, self._is_proven)
+            run = kind(run, self._is_weight, self.device.index, tail, self._is_proven, self._programs[0].arena)
         self.run = self._on_device(run)
 
     def _prepared(self, weights: Sequence[torch.Tensor] | None, shelf: Shelf | None) -> tuple[Any, ...]:

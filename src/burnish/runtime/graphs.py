@@ -8,8 +8,9 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import Any
+from weakref import WeakSet
 
 import torch
 
@@ -18,6 +19,7 @@ from burnish.core.garbage import not_collecting
 from burnish.core.plan import Call, Plan, Spec
 from burnish.core.sizes import Sizes
 from burnish.runtime import internals, operators
+from burnish.runtime.arena import Arena
 
 Function = Callable[..., tuple[Any, ...]]
 Tail = Callable[[Sequence[Any], Sequence[Any]], tuple[Any, ...]]
@@ -82,6 +84,12 @@ class _Recording:
     graph: Any
     slots: list[tuple[int, torch.Tensor]]  # for the arguments, with their positions
     results: tuple[torch.Tensor, ...]
+    block: torch.Tensor | None  # its arena's
+
+    @property
+    def kept(self) -> list[torch.Tensor]:
+        """What it uses outside its pool, apart from weights."""
+        return [slot for _, slot in self.slots] + ([] if self.block is None else [self.block])
 
     def __call__(self, inputs: Sequence[torch.Tensor]) -> tuple[Any, ...]:
         for position, slot in self.slots:
@@ -96,12 +104,19 @@ class Replay:
 
     The results are copied out of the graph's memory; or `tail`, given the inputs and those, makes the true ones.
     Unless `run` is `proven` to be recordable it is tried first, in a mode that makes other threads' waits raise too.
+    If it has an `arena`, it is recorded with a `block` for that.
     """
 
     def __init__(
-        self, run: Function, is_weight: Sequence[bool], index: int, tail: Tail | None = None, proven: bool = False
+        self,
+        run: Function,
+        is_weight: Sequence[bool],
+        index: int,
+        tail: Tail | None = None,
+        proven: bool = False,
+        arena: Arena | None = None,
     ) -> None:
-        self._run, self._index, self._tail, self._is_proven = run, index, tail, proven
+        self._run, self._index, self._tail, self._is_proven, self._arena = run, index, tail, proven, arena
         self._weights = [position for position, flag in enumerate(is_weight) if flag]
         self._arguments = [position for position, flag in enumerate(is_weight) if not flag]
         self._lock = threading.Lock()
@@ -110,6 +125,14 @@ class Replay:
         self._users: set[int] = set()  # the streams that the allocator knows to use all of it
         self._addresses: list[int] | None = None
         self._recordings: dict[tuple[int, ...], _Recording] = {}  # by sizes
+        with RECORDING:
+            _replays.add(self)
+
+    @property
+    def kept_bytes(self) -> int:
+        """Outside its pool."""
+        kept = {id(tensor): tensor.nbytes for each in list(self._recordings.values()) for tensor in each.kept}
+        return sum(kept.values())
 
     def __call__(self, *inputs: Any) -> tuple[Any, ...]:
         if torch.cuda.is_current_stream_capturing():
@@ -122,13 +145,15 @@ class Replay:
                 self._forget()
                 self._addresses = addresses
             if recording := self._recording(inputs):
-                results = recording(inputs)
-                return self._tail(inputs, results) if self._tail else tuple([result.clone() for result in results])
+                return self._finish(inputs, recording(inputs))
         return self._step_by_step(inputs)
 
     def _step_by_step(self, inputs: Sequence[Any]) -> tuple[Any, ...]:
-        results = self._run(*inputs)
-        return self._tail(inputs, results) if self._tail else results
+        with torch.no_grad():
+            return self._finish(inputs, self._run(*inputs))
+
+    def _finish(self, inputs: Sequence[Any], results: Sequence[Any]) -> tuple[Any, ...]:
+        return self._tail(inputs, results) if self._tail else tuple([result.clone() for result in results])
 
     def _recording(self, inputs: Sequence[Any]) -> _Recording | None:
         return self._recordings.get(()) or self._recordings.setdefault((), self._record(inputs))
@@ -145,7 +170,7 @@ class Replay:
         if stream.cuda_stream not in self._users:
             self._users.add(stream.cuda_stream)
             for recording in self._recordings.values():
-                for tensor in (*(slot for _, slot in recording.slots), *recording.results):
+                for tensor in (*recording.kept, *recording.results):
                     tensor.record_stream(stream)
 
     def _record(self, inputs: Sequence[Any]) -> _Recording:
@@ -154,10 +179,12 @@ class Replay:
         with RECORDING, torch.inference_mode(False), torch.no_grad():
             slots = {position: inputs[position].clone() for position in self._arguments}
             fixed = [slots.get(position, tensor) for position, tensor in enumerate(inputs)]
+            block = self._block(inputs)
+            run = partial(self._run, *fixed) if block is None else partial(self._run, *fixed, block=block)
             self._stream.synchronize()
             with torch.cuda.stream(side := _side_stream(self._index)):
                 try:
-                    graph, results = _capture(lambda: self._run(*fixed), pool, self._is_proven)
+                    graph, results = _capture(run, pool, self._is_proven)
                 except torch.OutOfMemoryError:
                     raise
                 except RuntimeError as error:
@@ -166,7 +193,20 @@ class Replay:
                     side.synchronize()
         self._is_proven = True
         self._users.clear()
-        return _Recording(graph, list(slots.items()), results)
+        return _Recording(graph, list(slots.items()), results, block)
+
+    def _block(self, inputs: Sequence[Any]) -> torch.Tensor | None:
+        """The latest recording's, if that is enough. Earlier ones keep theirs, so blocks grow in few, large steps."""
+        if not (self._arena and self._arena.size):
+            return None
+        size = self._arena.size_at(inputs[-1]) if self._arena.stack else self._arena.size
+        latest = next((recording.block for recording in reversed(self._recordings.values())), None)
+        if latest is None:
+            return self._arena.allocate(size)
+        return latest if len(latest) >= size else self._arena.allocate(max(size, 2 * len(latest)))
+
+
+_replays: WeakSet[Replay] = WeakSet()
 
 
 class Replays(Replay):
@@ -193,13 +233,18 @@ class Replays(Replay):
                 raise
             self._room = 0
             return None
-        slots = sum(slot.nbytes for each in self._recordings.values() for _, slot in each.slots)
-        self._room = MOST_BYTES - slots - pooled_bytes(recording.graph.pool())
+        self._room = MOST_BYTES - self.kept_bytes - pooled_bytes(recording.graph.pool())
         return recording
 
     def _forget(self) -> None:
         super()._forget()
         self._unserved, self._unserved_calls, self._room = Counter(), 0, MOST_BYTES
+
+
+def held_bytes() -> int:
+    """All that the process's CUDA graphs keep between calls: their pools, and what Burnish's keep beside those."""
+    with RECORDING:
+        return pooled_bytes() + sum(replay.kept_bytes for replay in _replays)
 
 
 def pooled_bytes(pool: tuple[int, int] | None = None) -> int:

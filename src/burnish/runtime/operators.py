@@ -43,6 +43,10 @@ _BINDINGS: dict[str, Callable[..., Any]] = {
     "aten.div.Tensor": torch.div,
 }
 
+# Given `out`, these bindings run the very same kernels. Most other operators would write elsewhere first, and copy.
+_TAKE_OUT = {f"aten.{name}.default" for name in ("mm", "bmm", "addmm", "baddbmm")}
+_TAKE_OUT |= {f"aten.{name}.Tensor" for name in ("add", "sub", "mul", "div")}
+
 # These may return an argument or a view of it, and neither their schemas nor their tags say so.
 _SILENT_ALIASES = ("aten.unsafe_", "aten.type_as.", "aten.einsum.", "aten.broadcast_tensors.", "aten.meshgrid.")
 
@@ -96,6 +100,18 @@ def aliased(call: Call) -> tuple[str, ...]:
 def borrows(call: Call) -> bool:
     """Whether it is certain to keep nothing of its arguments, beyond what `aliased` tells."""
     return is_builtin(call) and (call.is_view or not internals.is_composite(call.operator))
+
+
+def takes_views(call: Call) -> bool:
+    """Whether its arguments may be parts of a larger block, which is then used for something else."""
+    # `as_strided` counts its offset from the start of the storage, which would be the block's.
+    # `copy`, `slice_scatter` and their like clone the whole storage.
+    return borrows(call) and not any(mark in call.op for mark in ("as_strided", "_scatter.", "aten.copy."))
+
+
+def takes_out(call: Call) -> bool:
+    """Whether its `function` can be told where to write, at no cost."""
+    return call.op in _TAKE_OUT
 
 
 def sources(plan: Plan, names: Iterable[str]) -> set[str]:

@@ -31,6 +31,7 @@ class Program:
     In its source `v3` is a value, `v3_at` its address, and `v3_laid` the same value laid out as its spec says.
     The plan's own names never reach the source. One that `takes_sizes` is told the symbols' values, after its inputs.
     A `frugal` one allocates each value just before it is written, and frees it after its last use.
+    One that is to be `recorded` may be given its arena's `block`. Its results may lie there, and it needs `no_grad`.
     """
 
     def __init__(
@@ -42,14 +43,16 @@ class Program:
         after_step: Callable[[Step], None] | None = None,
         takes_sizes: bool = False,
         frugal: bool = False,
+        recorded: bool = False,
     ) -> None:
         plan = reuse.in_place(plan, is_checked=allocator is not None)
         self._plan, self._device, self._allocator, self._after_step = plan, device, allocator, after_step
         self._updated = {name for step in plan.steps for name in step.writes if name in step.reads}
         self._symbols = {symbol.name: f"s{number}" for number, symbol in enumerate(plan.symbols)}
         self._names = {name: f"v{number}" for number, name in enumerate(plan.names())} | self._symbols
-        self._arena = Arena(replace(plan, steps=()) if allocator or frugal else plan)
-        self._is_stepwise = bool(after_step or frugal)
+        self.arena = Arena(replace(plan, steps=()) if allocator or frugal else plan, recorded)
+        self._names |= {name: f"lent{number}" for name, number in self.arena.lent.items()}
+        self._is_stepwise, self._is_recorded = bool(after_step or frugal or recorded), recorded
         self._scope: dict[str, Any] = {"torch": torch, "conform": conform, "threads": torch.get_num_threads}
         self._scope |= source.FUNCTIONS if plan.symbols else {}
         self._kernel_address = cache(cpp.address)
@@ -68,23 +71,26 @@ class Program:
         return scope.pop("run")  # a cycle through its globals would keep the weights until the collector runs
 
     def _write(self) -> str:
-        plan, arena = self._plan, self._arena
+        plan, arena = self._plan, self.arena
         parameters = [name for name in plan.inputs if name not in self._constants]
         self._bind_symbols(parameters)
         if any(isinstance(step, Launch) and self._is_on_card(step) for step in plan.steps):
             self._emit(f"stream = {self._share(internals.stream_getter(), 'stream')}({self._device.index:d})")
+        block = "block" if self._is_recorded else "None"
+        views = [f"lent{number}" for number in sorted(set(arena.lent.values()))]
         if arena.size and arena.stack:
             levels = [f"level{level}" for level in range(arena.stack.height)]
-            frame, sizes = ", ".join(["_", "_", *levels, *map(self._name, arena.lent)]), self._symbols.values()
+            frame, sizes = ", ".join(["_", "_", *levels, *views]), [block, *self._symbols.values()]
             self._emit(f"{frame} = frame = {self._share(arena.acquire_for, 'acquire')}({', '.join(sizes)})")
         elif arena.size:
-            frame = ", ".join(["_", "arena", *map(self._name, arena.lent)])
-            self._emit(f"{frame} = frame = {self._share(arena.acquire, 'acquire')}()")
+            frame = ", ".join(["_", "arena", *views])
+            self._emit(f"{frame} = frame = {self._share(arena.acquire, 'acquire')}({block})")
         self._write_steps()
         if arena.size and arena.is_kept:
             self._emit(f"{self._share(arena.idle.append, 'release')}(frame)")
         self._emit(f"return {source.group([self._name(name) for name in plan.outputs])}")
-        header = f"def run({', '.join([*map(self._name, parameters), *['sizes'] * self._takes_sizes])}):"
+        extras = ["sizes"] * self._takes_sizes + ["block=None"] * self._is_recorded
+        header = f"def run({', '.join([*map(self._name, parameters), *extras])}):"
         return "\n".join([*self._setup, header, *(f"    {line}" for line in self._body), ""])
 
     def _bind_symbols(self, parameters: Sequence[str]) -> None:
@@ -122,7 +128,12 @@ class Program:
     def _call(self, call: Call) -> None:
         if self._allocator and operators.is_empty(call) and call.writes[0] in self._plan.specs:
             return self._allocate(call.writes[0], zeroed=False)
+        is_placed = any(name in self.arena.offsets for name in call.writes)
+        if is_placed and operators.is_empty(call):
+            return None
         function = self._share(operators.function(call), call.operator.overloadpacket.__name__)
+        if is_placed:
+            return self._emit(f"{function}({source.arguments(call, self._name)}, out={self._name(call.writes[0])})")
         expression = f"{function}({source.arguments(call, self._name)})"
         is_list = [isinstance(result.type, torch.ListType) for result in internals.schema(call.operator).returns]
         targets = ", ".join(self._hold(name, self._name(name)) for name in call.writes)
@@ -175,8 +186,12 @@ class Program:
     def _operands(self, launch: Launch) -> list[Operand]:
         """Allocates what a launch writes, and gives its addresses and sizes."""
         for name in launch.writes:
-            if name not in self._arena.offsets and name not in launch.reads:
+            if name in launch.reads:
+                continue
+            if name not in self.arena.offsets:
                 self._allocate(name, zeroed=name in launch.zeroed)
+            elif name in launch.zeroed:
+                self._emit(f"{self._name(name)}.zero_()")
         for new, old in _copies(launch):
             self._emit(f"{self._share(fill, 'fill')}({self._name(new)}, {self._name(old)})")
         return [*map(self._address, launch.tensors), *map(self._integer, launch.sizes)]
@@ -194,9 +209,9 @@ class Program:
         self._addressed.add(name)
 
     def _address(self, name: str) -> Operand:
-        if name in self._arena.offsets:
-            stack = self._arena.stack
-            return (f"level{stack.levels[name]}", 0) if stack else ("arena", self._arena.offsets[name])
+        if name in self.arena.offsets:
+            stack = self.arena.stack
+            return (f"level{stack.levels[name]}", 0) if stack else ("arena", self.arena.offsets[name])
         value = self._name(name)
         if name not in self._addressed:
             self._addressed.add(name)

@@ -16,7 +16,7 @@ _MOST_LAUNCHES = 8
 def split(plan: Plan) -> tuple[Plan, Plan] | None:
     """A head to replay, and a tail that takes its inputs and then its results, and returns nothing of the head's.
 
-    None if no result is large and written near the end.
+    None if no result is large and written near the end, or if the tail cannot read what lies in the head's arena.
     """
     working = [at for at, step in enumerate(plan.steps) if isinstance(step, Launch) or not step.is_view]
     earliest = working[-_MOST_LAUNCHES:][0] if len(working) > 2 * _MOST_LAUNCHES else len(plan.steps)
@@ -25,6 +25,8 @@ def split(plan: Plan) -> tuple[Plan, Plan] | None:
     large = [name for name in plan.outputs if span(spec_at(plan.specs[name], sizes)) >= LARGE_BYTES]
     start = min((births[name] for name in large if births[name] >= earliest), default=None)
     if start is None:
+        return None
+    if not all(operators.takes_views(step) for step in plan.steps[start:] if isinstance(step, Call)):
         return None
     copies = {name: f"{name}__copy" for name in plan.outputs if births[name] < start}
     steps = (*plan.steps[start:], *(Call("aten.clone.default", (Ref(old),), {}, (new,)) for old, new in copies.items()))
