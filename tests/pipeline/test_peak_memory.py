@@ -2,6 +2,7 @@
 
 from itertools import pairwise
 
+import pytest
 import torch
 from torch import nn
 from torch.testing import assert_close
@@ -9,6 +10,8 @@ from torch.testing import assert_close
 import burnish
 from burnish.core.device import Device
 from burnish.judge import peak_bytes
+from burnish.pipeline import peaks
+from burnish.pipeline.example import Example
 from burnish.runtime import Executable
 
 MIB = 1 << 20
@@ -17,6 +20,13 @@ MIB = 1 << 20
 def test_the_peak_is_the_most_that_is_held_at_once(device):
     x = torch.ones(MIB // 4, device=device)
     assert peak_bytes(lambda: x.sin().cos().tan(), Device.of(device)) == 2 * MIB
+
+
+@pytest.mark.gpu
+def test_the_workspace_of_cublas_counts_though_it_was_taken_long_before():
+    example = Example(nn.Linear(64, 64).cuda().requires_grad_(False), (torch.ones(8, 64, device="cuda"),), None)
+    with example.borrowed():
+        assert peaks.limit(example) < MIB <= peaks.peak_of(example, example.model)
 
 
 def test_an_arena_that_would_raise_the_peak_above_eagers_is_left_out(tuned, tmp_path):

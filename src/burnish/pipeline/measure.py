@@ -27,6 +27,7 @@ from burnish.pipeline.parts import as_region, visit
 from burnish.pipeline.tuning import Cut, Tuning, problem_of
 from burnish.runtime import graphable, hoist, operators
 from burnish.runtime.recipe import Graph
+from burnish.search.thrift import PRICE
 
 _SECONDS = 0.02  # for one measurement
 _LAUNCH_BOUND_SECONDS = 100e-6  # steps that take longer than this on average hide the cost of starting the next
@@ -34,8 +35,11 @@ _ALWAYS_TRIED_SECONDS = 2e-3  # one call, such as a recurrent layer's, may launc
 
 
 def with_best_launch(plan: Plan, site: Site, device: Device, frozen: bool, frugal: bool = False) -> Graph:
-    """A graph's replay saves each launch, but copies the arguments in and the results out."""
-    plain, replayed = (Graph(plan, replays, site.variant, frugal=frugal) for replays in (False, True))
+    """A graph's replay saves each launch, but copies the arguments in and the results out.
+
+    It also keeps its memory between calls, so a `frugal` plan has one only where that clearly pays.
+    """
+    plain, replayed = Graph(plan, False, site.variant, frugal=frugal), Graph(plan, True, site.variant)
     if device.kind != "cuda" or not graphable(steady := pinned(hoist(plan)[1] if frozen else plan)):
         return plain
     weights, tensors = divide(plain, site.inputs) if frozen else (None, list(site.inputs))
@@ -49,7 +53,7 @@ def with_best_launch(plan: Plan, site: Site, device: Device, frozen: bool, fruga
         timings = interleave(calls, device, 2 * _SECONDS)
     except (BuildError, torch.OutOfMemoryError):
         return plain
-    return replayed if timings["replayed"].seconds < timings["plain"].seconds else plain
+    return replayed if timings["replayed"].seconds * (1 + PRICE * frugal) < timings["plain"].seconds else plain
 
 
 class Stopwatch:

@@ -12,21 +12,28 @@ from burnish.core.sizes import pinned
 from burnish.judge import peak_bytes
 from burnish.pipeline.entrants import Entrant
 from burnish.pipeline.example import Example
-from burnish.runtime import hoist, occupancy
+from burnish.runtime import hoist, internals, occupancy
 from burnish.runtime.recipe import Recipe
 
 _NEGLIGIBLE_BYTES = 256 << 10  # a peak that is not worth any speed, or a note
 
 
 def peak_of(example: Example, call: Callable[..., Any]) -> int | None:
+    """cuBLAS keeps a workspace from its first call on. It counts, as the one in a CUDA graph's pool does."""
+    if example.device.kind == "cuda":
+        internals.drop_cublas_workspaces()
+    return _peak_beside_workspaces(example, call)
+
+
+def _peak_beside_workspaces(example: Example, call: Callable[..., Any]) -> int | None:
     # The state that a call replaces is kept meanwhile: the profiler warns of any older memory that is freed.
     _kept = State((example.model, example.args, example.kwargs)) if example.is_stateful else None
     return peak_bytes(partial(example.call, call), example.device)
 
 
 def limit(example: Example) -> int | None:
-    """The highest peak that counts as no higher than eager's."""
-    eagers = peak_of(example, example.model)
+    """The most that a plan's values may fill, if its peak is to count as no higher than eager's."""
+    eagers = _peak_beside_workspaces(example, example.model)
     example.restore()
     return None if eagers is None else tolerated(eagers)
 
@@ -54,7 +61,7 @@ def excess(ours: Entrant, eager: Entrant) -> str:
     packed, rest = ours.packed_bytes, ours.peak_bytes - ours.packed_bytes - ours.pooled_bytes
     causes = [
         f"weights that a live plan packs at each call take {_shown(packed)}" * bool(packed),
-        f"the pools of CUDA graphs take {_shown(ours.pooled_bytes)}" * bool(ours.pooled_bytes),
+        f"its CUDA graphs keep {_shown(ours.pooled_bytes)}" * bool(ours.pooled_bytes),
         "its kernels keep more copies and intermediates" * (rest > tolerated(eager.peak_bytes)),
     ]
     peaks = f"{_shown(ours.peak_bytes)} at its peak, and eager only {_shown(eager.peak_bytes)}"

@@ -26,7 +26,7 @@ from burnish.pipeline.entrants import baselines as baselines
 from burnish.pipeline.example import Batch, Example
 from burnish.pipeline.options import Options
 from burnish.pipeline.unpadding import Unpadding
-from burnish.runtime.graphs import pooled_bytes
+from burnish.runtime.graphs import held_bytes
 from burnish.runtime.optimized import Engine, Guarded
 from burnish.runtime.recipe import Baseline, Recipe
 from burnish.runtime.skipping import SkippingEngine
@@ -73,9 +73,8 @@ class Race:
     def enter(self, name: str, recipe: Recipe, engine: Engine, batches: Sequence[Batch] = ()) -> None:
         """It takes the place of any other of that name."""
         guarded = Guarded(self._example.model, recipe, engine, "count")
-        records_later = any(graph.cuda_graph and graph.variant for graph in recipe.graphs.values())  # at a second call
         entrant = Entrant(guarded, recipe, engine, guarded.misses)
-        self._warm_up(name, entrant, batches or self._batches, calls=1 + records_later)
+        self._warm_up(name, entrant, batches or self._batches, calls=1 + _records_later(recipe))
 
     def enter_within_eagers_memory(self, name: str, assemble: Callable[[bool], tuple[Recipe, Engine]]) -> bool:
         """An arena is as large at the end of a call as at its fullest. Where that matters, the plan runs without.
@@ -84,6 +83,8 @@ class Race:
         """
         recipe, engine = assemble(False)
         self.enter(name, recipe, engine)
+        if _records_later(recipe):  # its graphs are for many sizes, and eager's peak is for one
+            return False
         peak, eagers = self._peak(name), self._peak(EAGER)
         if peak is None or eagers is None or peak <= peaks.tolerated(eagers):
             return False
@@ -164,9 +165,8 @@ class Race:
             entrant.heats = [heat[name] for heat in heats]
             rounds = zip(*(timing.samples for timing in entrant.heats), strict=False)
             entrant.timing = Timing(tuple(map(self._mean, rounds))) if len(heats) > 1 else entrant.heats[0]
-            peak = self._peak(name)
-            entrant.peak_bytes = None if peak is None else peak + entrant.pooled_bytes
-            entrant.packed_bytes = min(peak or 0, peaks.packed_bytes(entrant.recipe))
+            entrant.peak_bytes = self._peak(name)
+            entrant.packed_bytes = min(entrant.peak_bytes or 0, peaks.packed_bytes(entrant.recipe))
         if self.entrants.keys() & {AIDED, UNAIDED}:
             self._keep_the_better_plan()
         if self.winner == BURNISH:
@@ -303,12 +303,18 @@ class Race:
         return replace(entrant, call=guarded, recipe=recipe, engine=engine, misses=guarded.misses)
 
     def _peak(self, name: str) -> int | None:
-        return peaks.peak_of(self._example, self.entrants[name].call) if name in self.entrants else None
+        peak = peaks.peak_of(self._example, self.entrants[name].call) if name in self.entrants else None
+        return None if peak is None else peak + self.entrants[name].pooled_bytes
 
     def _pooled_bytes(self) -> int:
         """Once the pools of graphs that are gone have been given back."""
         self._example.free_memory()
-        return pooled_bytes() if self._example.device.kind == "cuda" else 0
+        return held_bytes() if self._example.device.kind == "cuda" else 0
+
+
+def _records_later(recipe: Recipe) -> bool:
+    """At the second call with the same sizes."""
+    return any(graph.cuda_graph and graph.variant for graph in recipe.graphs.values())
 
 
 def _call(interceptor: Interceptor, miss: Callable[[str], None], /, *args: Any, **kwargs: Any) -> Any:
