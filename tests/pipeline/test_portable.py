@@ -119,6 +119,18 @@ def test_a_failure_on_a_real_call_outweighs_a_pass_on_made_up_ones(saved, checks
     assert burnish.load(saved, model, call).report.kernels and burnish.load(saved, model).report.kernels
 
 
+def test_a_failure_stands_even_where_it_was_tuned(saved, checks, monkeypatch):
+    model, call = make(), (torch.randn(5, 8),)
+    with monkeypatch.context() as patch, pytest.warns(FallbackWarning):
+        patch.setattr(judge, "check_callables", lambda *_, **__: {"bundle": Verdict("rejected", "It is off.")})
+        burnish.load(saved, model, call, check=True)
+    with pytest.warns(FallbackWarning, match="It failed. It is off."):
+        assert not burnish.load(saved, model).report.kernels
+    assert not checks
+    assert burnish.load(saved, model, call).report.kernels and checks
+    assert burnish.load(saved, model).report.notes == bundle.read(saved)[1].notes
+
+
 def test_binaries_that_fail_their_check_serve_no_later_plan(saved, monkeypatch):
     monkeypatch.setattr(cpp, "_carried", {})
     change(saved, lambda entry: binaries.with_binaries(spoiled(entry), saved))

@@ -127,6 +127,21 @@ def test_without_binaries_or_a_compiler_the_remedy_is_named(saved, no_compiler):
         burnish.load(saved, make())
 
 
+def test_what_was_loaded_is_saved_with_its_binaries_while_they_last(saved, tmp_path):
+    def binaries(folder):
+        (entry,) = bundle.entries(folder)
+        return {(each.target, name): file.read_bytes() for each in entry.binaries for name, file in each.files.items()}
+
+    loaded, carried = burnish.load(saved, make()), binaries(saved)
+    for folder in (saved, tmp_path / "copy"):
+        loaded.save(folder)
+        assert binaries(folder) == carried != {}
+    shutil.rmtree(saved)
+    with pytest.warns(UserWarning, match="binaries for native.* are not saved"):
+        loaded.save(saved)
+    assert not binaries(saved)
+
+
 def test_what_inductor_builds_cannot_be_carried(saved):
     recipe, report = bundle.read(saved)
     bundle.write(saved, replace(recipe, graphs={}, export=None, baseline=Baseline()), report)

@@ -110,7 +110,7 @@ def _joined(entry: Entry, model: Model, given: Sample | None, check: bool) -> Lo
         raise BurnishError(f"{error} It may matter that this machine has {'; '.join(differences)}.") from None
     else:
         differences += [f"binaries for {target}"] * bool(target)
-        if engine and (differences or check):
+        if engine and (differences or check or rechecking.has_failed(model, recipe, target)):
             verdict = rechecking.verdict(model, recipe, engine, given, target, afresh=check)
     if verdict:
         report = replace(report, notes=(*report.notes, _account(differences, verdict)))

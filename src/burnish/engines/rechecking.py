@@ -44,9 +44,7 @@ def verdict(
     model: Callable[..., Any], recipe: Recipe, engine: Engine, given: Sample | None, target: str, afresh: bool
 ) -> Verdict:
     """It is remembered where the cache can be written. `target` is that of the binaries that run."""
-    tools = target or missing_toolchain(recipe.device) or toolchain(recipe.device)
-    key = digest(encode(recipe), versions(), tools, State(model).fingerprint())
-    real, made_up = f"{key}-real", f"{key}-made-up"
+    real, made_up = _names(model, recipe, target)
     if not afresh:
         known = _recalled(real)
         if given is None:  # made-up arguments must not overrule what a real call has shown
@@ -63,6 +61,21 @@ def verdict(
                 if (known := _recalled(name)) and known.passed:
                     _record(name).unlink()
     return found
+
+
+def has_failed(model: Callable[..., Any], recipe: Recipe, target: str) -> bool:
+    """On a real call on this machine, with no such pass since."""
+    with suppress(BurnishError, OSError):
+        if _record("").exists() and (known := _recalled(_names(model, recipe, target)[0])):
+            return not known.passed
+    return False
+
+
+def _names(model: Callable[..., Any], recipe: Recipe, target: str) -> tuple[str, str]:
+    """Of the records of checks on real calls, and on made-up ones."""
+    tools = target or missing_toolchain(recipe.device) or toolchain(recipe.device)
+    key = digest(encode(recipe), versions(), tools, State(model).fingerprint())
+    return f"{key}-real", f"{key}-made-up"
 
 
 def _record(name: str) -> Path:

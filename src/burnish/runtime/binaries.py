@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import json
+import warnings
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
@@ -35,6 +36,15 @@ def with_binaries(entry: Entry, scratch: Path) -> Entry:
     fresh = {(each.target, each.needs) for each in built}
     kept = [each for each in entry.binaries if (each.target, each.needs) not in fresh]
     return replace(entry, binaries=tuple(sorted([*built, *kept], key=lambda each: -len(each.needs))))
+
+
+def with_remaining_binaries(entry: Entry) -> Entry:
+    """They are read from the bundle that it came from, which may have gone since."""
+    kept = tuple(built for built in entry.binaries if all(file.is_file() for file in built.files.values()))
+    if lost := [built.target for built in entry.binaries if built not in kept]:
+        message = f"The binaries for {', '.join(lost)} are no longer where they were loaded from, and are not saved."
+        warnings.warn(f"{message} `burnish bundle build` makes them again.", stacklevel=3)
+    return replace(entry, binaries=kept)
 
 
 def make_ready(entry: Entry, device: Device) -> str:

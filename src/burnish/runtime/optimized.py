@@ -10,7 +10,6 @@ import weakref
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence, Sized
 from contextlib import nullcontext, suppress
-from dataclasses import replace
 from itertools import starmap
 from pathlib import Path
 from typing import Any, NoReturn, Protocol
@@ -22,7 +21,7 @@ from burnish.core.errors import BurnishError
 from burnish.core.report import Report
 from burnish.core.tree import PLAIN_TENSORS, is_plain_tensor
 from burnish.runtime import bundle, threads
-from burnish.runtime.binaries import with_binaries
+from burnish.runtime.binaries import with_binaries, with_remaining_binaries
 from burnish.runtime.bundle import Entry
 from burnish.runtime.guards import SPELLING, guard
 from burnish.runtime.misses import Misses
@@ -155,7 +154,7 @@ class Optimized(StandIn):
         """Writes a bundle for `burnish.load`. It holds no weights.
 
         Args:
-            binaries: Put the built kernels in too, so that loading needs no compiler.
+            binaries: Put the built kernels in too, so that loading needs no compiler. Those that it came with are kept.
             add: Keep the plans that a bundle at `path` holds for other devices and versions.
         """
 
@@ -163,7 +162,7 @@ class Optimized(StandIn):
             return bundle.entries(path) if add and bundle.exists(path) else ()
 
         # What was loaded is saved as it came, so that it is checked again wherever it would have been.
-        entry = replace(self._source, binaries=()) if self._source else Entry(self._recipe, self.report)
+        entry = with_remaining_binaries(self._source) if self._source else Entry(self._recipe, self.report)
         with tempfile.TemporaryDirectory() if binaries else nullcontext("") as scratch:
             entry = with_binaries(entry, Path(scratch)) if binaries else entry
             bundle.update(path, lambda: bundle.merged([*kept(), entry]))
