@@ -62,6 +62,31 @@ def test_a_wrong_element_is_found_in_the_last_slice(name, device):
     assert expectation.grade(expectation.form, values(result)).symptoms.mismatch.wrong == 1
 
 
+def masked_attention(x):
+    hidden = torch.ones(32, 32, dtype=torch.bool).triu(1)
+    return (x @ x.mT * 0.5).masked_fill(hidden, -torch.inf).softmax(-1) @ x
+
+
+def rows_against_all(x):
+    scores = x @ x.mT
+    return (scores - scores.flip(0, 1, 2, 3)) @ x
+
+
+@pytest.mark.parametrize("function", [masked_attention, rows_against_all])
+def test_no_slice_repeats_the_work_of_the_others(function):
+    """A batch of two with eight heads each is cut into sixteen, which its view with both dimensions cannot follow."""
+    x = torch.randn(2, 8, 32, 2)
+    with Trace() as trace:
+        result = function(x)
+    with Trace() as replayed:
+        again = slices.Replay(16, 32 * 32).part(trace.value(result), None)
+    ours, eagers = (
+        sum(step.shapes[0].numel() for step in one.steps if step.name == "bmm") for one in (replayed, trace)
+    )
+    torch.testing.assert_close(again, result)
+    assert ours < 2 * eagers
+
+
 def test_a_function_that_cannot_be_sliced_is_still_compared_in_slices():
     x = torch.randn(SHAPE)
     expectation = Expectation(Subject(lambda: x.exp().cumsum_(1), [x], block=x.numel() // PIECES))

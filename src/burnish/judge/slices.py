@@ -33,8 +33,10 @@ def pieces(trace: Trace, block: int) -> int:
 
 
 def spans(value: Value, pieces: int) -> list[Span]:
-    """A way to cut a value up that its step can follow. Empty when there is none."""
-    return next((cuts for cuts in _ways(value, pieces) if all(_can_follow(value, span) for span in cuts[:2])), [])
+    """A way to cut a value up that its step can follow, and the steps before it best. Empty when there is none."""
+    ways = [cuts for cuts in _ways(value, pieces) if all(_can_follow(value, span) for span in cuts[:2])]
+    share = _size(value.step) // pieces if value.step else 0  # what is no larger than a slice is not worth avoiding
+    return min(ways, key=lambda cuts: max(share, *(_largest_whole(value, span) for span in cuts[:2])), default=[])
 
 
 def independent_spans(value: Value, pieces: int, small: int) -> list[Span]:
@@ -54,10 +56,12 @@ class Replay:
 
     def part(self, value: Value, span: Span | None) -> Tensor:
         result = self._part(value, span, {}) if span else self._all(value)
-        self._whole = {
-            step: kept for step, kept in self._whole.items() if kept[0].numel() <= self._limit // self._pieces
-        }
+        self._keep_the_small()
         return result
+
+    def _keep_the_small(self) -> None:
+        most = self._limit // self._pieces
+        self._whole = {step: kept for step, kept in self._whole.items() if kept[0].numel() <= most}
 
     def _part(self, value: Value, span: Span, done: dict[tuple[Value, Span], Tensor]) -> Tensor:
         step = value.step
@@ -78,7 +82,8 @@ class Replay:
             return self._whole[step][value.position]
         is_large = any(math.prod(operand.shape) > self._limit for operand in step.operands)
         if is_large and in_parts and not operators.is_view(step.op) and (cuts := spans(value, self._pieces)):
-            joined = torch.cat([self.part(value, span) for span in cuts], cuts[0].dim)
+            joined = torch.cat([self._part(value, span, {}) for span in cuts], cuts[0].dim)
+            self._keep_the_small()
             if len(step.shapes) == 1:
                 self._whole[step] = [joined]
             return joined
@@ -145,8 +150,13 @@ def _can_follow(value: Value, span: Span) -> bool:
     return all(_can_follow(value.step.arguments[key], need) for key, need in needs.items())
 
 
-def _is_apart(result: Value, part: Span, small: int) -> bool:
-    seen: set[tuple[Value, Span | None]] = set()
+def _is_apart(value: Value, span: Span, small: int) -> bool:
+    return _can_follow(value, span) and _largest_whole(value, span) <= small
+
+
+def _largest_whole(result: Value, part: Span) -> int:
+    """The most elements in a tensor of a step that must run whole for this slice."""
+    most, seen = 0, set[tuple[Value, Span | None]]()
     waiting: list[tuple[Value, Span | None]] = [(result, part)]
     while waiting:
         value, span = waiting.pop()
@@ -155,9 +165,11 @@ def _is_apart(result: Value, part: Span, small: int) -> bool:
         seen.add((value, span))
         needs = needs_of(value.step, value, span) if span else None
         if needs is None and not operators.is_view(value.step.op):
-            sizes = [*value.step.shapes, *(operand.shape for operand in value.step.operands)]
-            if value is result or max(map(math.prod, sizes)) > small:
-                return False
+            most = max(most, _size(value.step))
         for key, item in value.step.arguments.items():
             waiting += [(operand, (needs or {}).get(key)) for operand in operators.found(Value, item)]
-    return _can_follow(result, part)
+    return most
+
+
+def _size(step: Step) -> int:
+    return max(map(math.prod, [*step.shapes, *(operand.shape for operand in step.operands)]))
