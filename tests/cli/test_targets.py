@@ -63,6 +63,22 @@ def test_the_footprint_is_found_without_allocating(problem):
     assert footprint(problem(old=".softmax(-1)", new=".sum().item()")) is None
 
 
+def test_values_may_be_guessed_for_a_footprint_but_not_for_ever(problem):
+    assert footprint(problem(old=".softmax(-1)", new=" * x.sum().item()"), guesses=True) == footprint(problem())
+    endless = "def forward(self, x):\n        while x.any():\n            pass"
+    assert footprint(problem(old="def forward(self, x):", new=endless), guesses=True) is None
+
+
+@pytest.mark.parametrize("batch_first", [False, True])
+def test_a_recurrent_layers_footprint_is_found_without_taking_its_steps(tmp_path, batch_first):
+    (tmp_path / "lstm.py").write_text(
+        "import torch\nModel = torch.nn.LSTM\n"
+        f"def get_init_inputs(): return [1, 5, 1, False, {batch_first}, 0.0, True]\n"
+        f"def get_inputs(): return [torch.empty({'3, 10**9' if batch_first else '10**9, 3'}, 1)]"
+    )
+    assert footprint(tmp_path / "lstm.py") == 4 * (2 * 20 * (1 + 5) + 3 * 10**9 * (1 + 2 * 5))
+
+
 SMALL = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 8}
 T5 = {"d_model": 8, "d_kv": 4, "d_ff": 8, "num_layers": 1, "num_heads": 2, "vocab_size": 40}
 

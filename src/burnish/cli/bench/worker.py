@@ -92,7 +92,7 @@ def serve(device: Device, pipe: Connection) -> None:
         while True:
             job = pipe.recv()
             if job.memory is None:
-                size = footprint(job.path)
+                size = footprint(job.path, guesses=True)  # one that was sized too small runs again, alone
                 pipe.send(math.inf if size is None else _COPIES * size)
             else:
                 answer = bench.attempt(job)

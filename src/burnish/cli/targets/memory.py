@@ -18,13 +18,19 @@ from burnish.report import text
 
 # The user's tensors, the judge's draws and what is computed from them: no run gets by with fewer copies.
 _FEWEST_COPIES = 3
+_MOST_GUESSES = 1000  # a loop may be waiting for another value
+_READS = {torch.Tensor.item, torch.Tensor.__bool__, torch.Tensor.__int__, torch.Tensor.__float__}
+_RECURRENT = {torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu}
 
 
-def footprint(path: Path, dtype: torch.dtype | None = None) -> int | None:
-    """The bytes of the weights, the inputs and the largest result on the way. None if its shapes depend on data."""
+def footprint(path: Path, dtype: torch.dtype | None = None, guesses: bool = False) -> int | None:
+    """The bytes of the weights, the inputs and the largest result on the way. None if its shapes depend on data.
+
+    With `guesses`, each value that Python reads from a tensor is taken to be 1.
+    """
     meta, sizes = torch.device("meta"), list[int]()
     try:
-        with redirect_stdout(io.StringIO()):
+        with redirect_stdout(io.StringIO()), _Guessing(_MOST_GUESSES * guesses):
             model, args, _ = files.load(path, None, meta).placed(meta, dtype)
             with meta, torch.no_grad(), _Largest() as largest:
                 model(*args)
@@ -49,10 +55,30 @@ class _Largest(TorchFunctionMode):
     bytes = 0
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        if isinstance(result, torch.Tensor):
-            self.bytes = max(self.bytes, _bytes(result))
+        is_stepped = func in _RECURRENT and not kwargs and args[0].ndim == 3  # a packed batch has two
+        result = _from_one_step(func, *args) if is_stepped else func(*args, **(kwargs or {}))
+        if isinstance(made := result[0] if is_stepped else result, torch.Tensor):
+            self.bytes = max(self.bytes, _bytes(made))
         return result
+
+
+class _Guessing(TorchFunctionMode):
+    def __init__(self, guesses: int) -> None:
+        super().__init__()
+        self._left = guesses
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in _READS and args[0].is_meta and self._left:
+            self._left -= 1
+            return func(torch.ones((), dtype=args[0].dtype, device="cpu"))
+        return func(*args, **(kwargs or {}))
+
+
+def _from_one_step(layer: Callable[..., Any], steps: torch.Tensor, *rest: Any) -> tuple[torch.Tensor, ...]:
+    """On the meta device PyTorch takes a recurrent layer's steps one by one, in Python, which can take a minute."""
+    time = int(rest[-1])  # `batch_first`
+    output, *states = layer(steps.narrow(time, 0, 1), *rest)
+    return output.new_empty(*steps.shape[:2], output.size(2)), *states
 
 
 def _bytes(tensor: torch.Tensor) -> int:
