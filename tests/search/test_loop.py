@@ -18,7 +18,7 @@ from burnish.core.roofline import Ceilings
 from burnish.core.verdict import Timing, Verdict
 from burnish.judge import TOO_LITTLE_MEMORY, Judge
 from burnish.runtime.occupancy import Room
-from burnish.search import Store, Task, ceilings, loop, search
+from burnish.search import Store, Task, ceilings, contest, loop, search
 
 CPP = Target("cpp", "cpu")
 WRONG, CRASHED = Verdict("rejected", "wrong"), Verdict("rejected", "crashed")
@@ -228,13 +228,16 @@ def test_a_quicker_reference_stays_unchecked_unless_forced(run):
     assert number(run(judge, force=True)) == 4
 
 
-def test_force_prefers_kernels_alone(run):
-    class Mixing(Line):
-        def candidate(self, problem, number):
-            pure = super().candidate(problem, number)
-            helped = replace(pure.plan, steps=(call("neg.default", "x", to="n"), *pure.plan.steps))
-            return replace(pure, plan=helped) if number == 4 else pure
+class Mixing(Line):
+    """Its number 4 leaves some work to PyTorch."""
 
+    def candidate(self, problem, number):
+        pure = super().candidate(problem, number)
+        helped = replace(pure.plan, steps=(call("neg.default", "x", to="n"), *pure.plan.steps))
+        return replace(pure, plan=helped) if number == 4 else pure
+
+
+def test_force_prefers_kernels_alone(run):
     assert number(run(Script(valley), Mixing(starts=(4, 9)), budget=0, force=True)) == 9
     assert number(run(Script(valley), Mixing(starts=(4, 9)), budget=0)) == 4
 
@@ -293,6 +296,26 @@ def test_the_budget_goes_where_the_time_is(run, store):
         search(tasks, [Line(reach=8)], judge, store, 600, False, stop_after_a_while)
     large, small, negligible = (outcome.tried for outcome in search(tasks, [Line()], judge, store, 0).values())
     assert large > 3 * small > 3 * negligible == 3
+
+
+def test_a_heavy_problem_meets_the_library_though_the_budget_ends_with_the_defaults(run, store, monkeypatch):
+    monkeypatch.setattr(loop.runtime, "cores", lambda: 2)
+    judge, start = Script(valley), loop.time.monotonic()
+    monkeypatch.setattr(loop, "time", SimpleNamespace(monotonic=lambda: start + 1000 * len(judge.rounds)))
+    outcomes = search([task(1, count=100), task(2)], [Mixing(starts=(1, 2, 4))], judge, store, 600)
+    assert [(number(outcome), outcome.tried) for outcome in outcomes.values()] == [(4, 2), (1, 1)]
+
+
+def test_a_problem_is_timed_for_as_long_as_its_share_deserves(run, store, monkeypatch):
+    class Timed(Script):
+        def time(self, plans, seconds, drops_losers=False):
+            looks.append(seconds / len(plans))
+            return super().time(plans, seconds)
+
+    looks = []
+    monkeypatch.setitem(contest._SECONDS_A_PLAN, "cpu", (1.0, 5.0))
+    search([task(1, count=89), task(2, count=10), task(3)], [Line()], Timed(valley), store, 0)
+    assert looks[3:] == pytest.approx([15.0, 6.0, 3.0])
 
 
 def test_a_second_run_measures_nothing(run):

@@ -14,7 +14,9 @@ from burnish.search.calibrate import least_work
 from burnish.search.history import History, Outcome
 from burnish.search.policy import Policy
 
-_SECONDS_A_PLAN = {"cpu": 0.03, "cuda": 0.01}  # at a first look
+# At a first look, the least and the most. A card's own clock is steady enough for a few samples.
+_SECONDS_A_PLAN = {"cpu": (0.03, 0.03), "cuda": (0.002, 0.01)}
+_MAJOR = 0.25  # of the model's time: a problem with this share gets the most
 _SECOND_LOOK = 3  # times as long
 _CLOSE = 1.08  # of the best time in a round: these get a second look, and the rest are dropped
 _TIE = 0.99  # of the leader's time: what a challenger must beat, lest noise pass for progress
@@ -29,11 +31,10 @@ class Contest:
     ) -> None:
         self.history, self.policy, self.count = history, policy, count
         self._open_trial = open_trial
-        self._seconds_a_plan = _SECONDS_A_PLAN[history.problem.device.kind]
         self._work = least_work(history.problem)
         self._fault = ""  # ends this run's work on the problem; it may pass, so it is not stored
         self._late_checks = 0
-        self._needs_final = False
+        self.needs_final = False
 
     @cached_property
     def _trial(self) -> Trial | VaryingTrial:
@@ -49,34 +50,45 @@ class Contest:
         """What the problem costs the model at present."""
         return self.count * (self.history.seconds(self.history.leader) or 0.0)
 
+    def floor(self, ceilings: Ceilings) -> float:
+        """The least that it could cost the model."""
+        return self.count * ceilings.floor(self._work)
+
     def room(self, ceilings: Ceilings) -> float:
         """The most that the model could still gain here."""
-        floor = self.count * ceilings.floor(self._work)
+        floor = self.floor(ceilings)
         is_unanswered = self.history.force and self.history.leader is self.history.reference
         if is_unanswered or self.seconds < 0.9 * floor:  # a floor that was broken through says nothing
             return self.seconds / 2
         return max(0.0, self.seconds - _AT_THE_FLOOR * floor)
 
-    def race(self, challengers: Sequence[Candidate]) -> None:
-        """Time them beside the leader: briefly, and then at length those that are too close to call."""
-        self._needs_final = True
-        timed = self._time(self.history.leader, challengers, self._seconds_a_plan, drops_losers=True)
+    def race(self, challengers: Sequence[Candidate], share: float = 1.0) -> None:
+        """Time them beside the leader: briefly, and then at length those that are too close to call.
+
+        `share` is the problem's part of the model's time.
+        """
+        self.needs_final, seconds = True, self._seconds_a_plan(share)
+        timed = self._time(self.history.leader, challengers, seconds, drops_losers=True)
         times = [self.history.seconds(candidate) or 0.0 for candidate in timed]
         close = [candidate for candidate, time in zip(timed, times, strict=True) if time <= _CLOSE * min(times)]
         if len(close) > 1:
-            self._time(close[0], close[1:], _SECOND_LOOK * self._seconds_a_plan)
+            self._time(close[0], close[1:], _SECOND_LOOK * seconds)
 
-    def final(self) -> bool:
+    def final(self, share: float = 1.0) -> bool:
         """Time the best two beside the reference, if anything was tried since they last were. Returns whether it did.
 
         The best of many noisy rounds looks better than it is, and the reference may have had one unlucky round.
         """
         best = [attempt.candidate for attempt in sorted(self.history.standing(), key=self.history.rank)[:2]]
-        is_due, self._needs_final = self._needs_final and not self.is_abandoned, False
+        is_due, self.needs_final = self.needs_final and not self.is_abandoned, False
         if not is_due or len(best) <= self.history.force:  # under `force`, one alone has no rival
             return False
-        self._time(best[0], [*best[1:], self.history.reference], _SECOND_LOOK * self._seconds_a_plan)
+        self._time(best[0], [*best[1:], self.history.reference], _SECOND_LOOK * self._seconds_a_plan(share))
         return True
+
+    def _seconds_a_plan(self, share: float) -> float:
+        least, most = _SECONDS_A_PLAN[self.history.problem.device.kind]
+        return min(max(least, most * share / _MAJOR), most)
 
     def _time(
         self, anchor: Candidate, others: Sequence[Candidate], seconds: float, drops_losers: bool = False

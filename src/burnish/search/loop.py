@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import sys
 import time
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import islice
 
 import torch
 
@@ -31,6 +33,7 @@ from burnish.search.thrift import leaner
 
 _LEAST_WAVE = 4
 _NEGLIGIBLE = 0.005  # of the time of all problems together
+_HEAVY = 0.05  # of the same
 
 Wave = dict[Contest, list[Candidate]]
 Builds = dict[Contest, list[Future[Verdict | None]]]
@@ -128,8 +131,13 @@ class _Search:
 
     def run(self) -> None:
         self._open(self.pending)
-        while self._explore() or any(contest.final() for contest in self.pending) or self._verify() or self._reopen():
+        while self._explore() or self._final() or self._verify() or self._reopen():
             pass
+
+    def _final(self) -> bool:
+        due = [contest for contest in self.pending if contest.needs_final]
+        shares = self._shares(lambda contest: contest.seconds) if due else {}
+        return sum(contest.final(shares[contest]) for contest in due) > 0
 
     def _reopen(self) -> bool:
         """Where nothing has passed, the offer that has taken a rejected default's place."""
@@ -140,16 +148,27 @@ class _Search:
         return sum(len(contest.history.attempts) for contest in unanswered) > before
 
     def _open(self, contests: list[Contest]) -> None:
+        heavy = self._heavy() if contests and self._seconds_left else set()
         with released(self.device):
-            builds = self._start(wave := self._opening(contests))
+            builds = self._start(wave := self._opening(contests, heavy))
         self._try(wave, builds, is_optional=False)
 
     @property
     def _seconds_left(self) -> float:
         return max(0.0, self._deadline + meter.waited - time.monotonic())
 
-    def _opening(self, contests: list[Contest]) -> Wave:
-        """The defaults. Other starting points come along on the cores that those leave idle."""
+    def _heavy(self) -> set[Contest]:
+        """By their floors, since nothing may have been timed yet."""
+        limits = ceilings(self.device, self.store)
+        shares = self._shares(lambda contest: contest.floor(limits))
+        return {contest for contest, share in shares.items() if share >= _HEAVY}
+
+    def _opening(self, contests: list[Contest], heavy: set[Contest]) -> Wave:
+        """The defaults. Other starting points come along on the cores that those leave idle.
+
+        The budget may end with this wave, so a `heavy` problem also gets a start that leaves some of its work to
+        PyTorch's libraries. It compiles quickly, and is often the one to beat.
+        """
         wave = {contest: list(contest.policy.defaults()) for contest in contests if not contest.is_abandoned}
         wave = {contest: [one for one in wave[contest] if one not in contest.history] for contest in wave}
         wave = {contest: candidates for contest, candidates in wave.items() if candidates}
@@ -158,6 +177,9 @@ class _Search:
             for contest, candidates in wave.items():
                 size = min(len(candidates) + spare, LARGEST_ROUND)
                 candidates += _distinct([*candidates, *contest.policy.suggest()])[len(candidates) : max(size, 0)]
+                if contest in heavy and not contest.history.force:
+                    aided = filter(contest.history.calls_pytorch, [*candidates, *contest.policy.suggest()])
+                    wave[contest] = _distinct([*candidates, *islice(aided, 1)])
         return wave
 
     def _explore(self) -> bool:
@@ -186,6 +208,14 @@ class _Search:
             totals[task.bucket] += contest.seconds
         return {contest: task.share / (totals[task.bucket] or 1.0) for contest, task in self.contests.items()}
 
+    def _shares(self, cost: Callable[[Contest], float]) -> dict[Contest, float]:
+        """Of each in its bucket's cost. Equal ones while that is nothing."""
+        costs = {contest: cost(contest) or sys.float_info.min for contest in self.contests}
+        totals: dict[str, float] = defaultdict(float)
+        for contest, task in self.contests.items():
+            totals[task.bucket] += costs[contest]
+        return {contest: costs[contest] / totals[task.bucket] for contest, task in self.contests.items()}
+
     def _verify(self) -> bool:
         for number, contest in enumerate(self.pending, 1):
             if contest.verify(is_late=not self._seconds_left):
@@ -201,6 +231,7 @@ class _Search:
         every = [build for futures in builds.values() for build in futures]
         if every:
             self._tell(f"compiling {len(every)} candidates")
+        shares = self._shares(lambda contest: contest.seconds)
         for contest, futures in builds.items():
             # On a CPU the compilers would compete with what is being timed.
             self._await(every if self.device.kind == "cpu" else futures, is_optional)
@@ -213,7 +244,7 @@ class _Search:
                 else:
                     built.append(candidate)
             if built:
-                contest.race(built)
+                contest.race(built, shares[contest])
             self._tell(f"tried {sum(len(one.history.attempts) for one in self.contests)} candidates")
 
     def _build(self, candidate: Candidate) -> Future[Verdict | None]:
