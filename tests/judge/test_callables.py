@@ -139,6 +139,12 @@ def test_a_nan_behind_a_zero_factor_may_be_dropped():
     assert not verdict(lambda x: x @ weight, lambda x: x.nan_to_num() @ weight, torch.randn(8, 16)).passed
 
 
+def test_a_verdict_says_when_the_truth_is_constant():
+    functions = [lambda x: x.softmax(1).sum(1), lambda x: x.sum(1)]
+    verdicts = [check_callables(each, {"same": each}, (torch.randn(8, 8),))["same"] for each in functions]
+    assert [(verdict.passed, verdict.is_constant) for verdict in verdicts] == [(True, True), (True, False)]
+
+
 def test_depends_on_input(device):
     x = torch.rand(8, 32, device=device)
     assert depends_on_input(lambda x: x.clamp(max=0), (x,))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import statistics
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 Check = Literal[
@@ -58,6 +58,8 @@ class Verdict:
     reference_error: float | None = None  # the same for eager PyTorch
     seed: int | None = None  # of the draw that failed
     finding: Finding | None = None
+    # Whether it passed by matching a truth that was the same for every draw.
+    is_constant: bool = field(default=False, compare=False, kw_only=True, metadata={"sparse": True})
 
     @property
     def passed(self) -> bool:

@@ -148,6 +148,8 @@ class Examination:
                 self.give_up(name, "The reference fails, or gives NaN or garbage, on every input but the example.")
             elif not controls.has_power(record.evidence):
                 self.give_up(name, "Rounding moves the reference so far that zeros or a constant would pass too.")
+            else:
+                record.verdict = replace(record.verdict, is_constant=not self.varied(name))
         return record.verdict
 
     def varied(self, name: str) -> bool:

@@ -16,6 +16,7 @@ from burnish.core.device import Device
 from burnish.core.errors import is_out_of_memory
 from burnish.core.precision import Precision
 from burnish.core.report import Progress, Report
+from burnish.core.verdict import Verdict
 from burnish.pipeline.race import UNREWRITTEN
 from burnish.report.closing import rejections
 from burnish.report.suite import ODD, Result
@@ -30,9 +31,9 @@ def measure(job: Job, device: Device, warm_judge: judge.Judge) -> tuple[Result, 
     stages, sizes = _Stages(), odd.odd_sizes(ProblemFile(job.path)) if job.variant == ODD else {}
     with judge.hold(device):
         example = _load(job, sizes, device)
-        depends = bool(job.variant) or judge.depends_on_input(*example)  # the usual run decides that
     options = replace(job.options, bare_baselines=True, always_race=True, uses_solutions=False, studies=True)
     report = pipeline.run(*example, options, stages, warm_judge).report
+    depends = bool(job.variant) or _depends_on_input(example, report, device)  # the usual run decides that
     tf32 = _time_with_tf32(example, device) if _tf32_would_matter(example, report, device) else None
     reasons = [
         *report.notes,
@@ -68,8 +69,20 @@ def _load(job: Job, sizes: dict[str, tuple[int, int]], device: Device) -> target
     return odd.load(ProblemFile(job.path), {name: new for name, (_, new) in sizes.items()}, torch.device(str(device)))
 
 
+def _depends_on_input(example: targets.Example, report: Report, device: Device) -> bool:
+    """Mostly the last check has shown it, with the same draws."""
+    if (verdict := _our_verdict(report)) and verdict.passed and not verdict.is_constant:
+        return True
+    with judge.hold(device):
+        return judge.depends_on_input(*example)
+
+
+def _our_verdict(report: Report) -> Verdict | None:
+    return next((each.verdict for each in report.contenders if each.name == "burnish"), None)
+
+
 def result_of(job: Job, report: Report) -> Result:
-    verdict = next((each.verdict for each in report.contenders if each.name == "burnish"), None)
+    verdict = _our_verdict(report)
     times = {each.name: each.seconds for each in report.contenders if each.seconds is not None}
     failure = ""
     if verdict and not verdict.passed:
