@@ -7,6 +7,7 @@ from burnish.judge.memory import TOO_LITTLE_MEMORY
 from burnish.judge.timing import interleave, speedup
 from burnish.judge.trial import Judge, Trial
 from burnish.judge.varying import Elsewhere, VaryingTrial
+from burnish.judge.warming import warm_up_checks
 
 __all__ = [
     "TOO_LITTLE_MEMORY",
@@ -22,4 +23,5 @@ __all__ = [
     "peak_bytes",
     "released",
     "speedup",
+    "warm_up_checks",
 ]

@@ -20,6 +20,7 @@ from burnish.judge.runner import Run, Way
 from burnish.judge.settings import Settings
 from burnish.judge.shared import Shared
 from burnish.judge.subject import Subject
+from burnish.judge.warming import warm_up_checks
 from burnish.runtime import Executable
 
 _SEED = 1
@@ -47,7 +48,10 @@ class Examiner:
 
     def __init__(self, device: Device) -> None:
         self._device = torch.device(str(device))
-        self._warm_up()
+        if device.kind == "cuda":
+            warm_up_checks(device)
+        else:
+            self._warm_up()
 
     def begin(self, problem: Problem, settings: Settings, shared: Shared) -> None:
         """`shared` has the inputs, with the user's values, and then room for the outputs."""
@@ -119,7 +123,7 @@ class Examiner:
         return all(map(self._examination.is_open, get_args(Way)))
 
     def _warm_up(self) -> None:
-        """PyTorch imports much and loads its kernels on first use. That is best over before the card is held."""
+        """What PyTorch imports on first use, while the parent is still capturing."""
         x = torch.randn(32, 32, device=self._device)
         subject = Subject(lambda: torch.nn.functional.layer_norm(x @ x, (32,)).softmax(1), [x])
         examination = Examination(subject, _SEED)

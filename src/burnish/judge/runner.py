@@ -23,6 +23,7 @@ from burnish.judge.memory import Layout
 from burnish.judge.outcome import Form
 from burnish.judge.settings import Settings, unchanged
 from burnish.judge.shared import Shared
+from burnish.judge.warming import warm_up_eager
 from burnish.runtime import Executable, warm_up
 
 Work = Callable[[], tuple[Tensor, ...]]
@@ -34,6 +35,7 @@ Way = Literal["banded", "repeated", "timed"]
 
 _KEPT_PLANS = 16  # for each trial
 _GRAPH_SECONDS = 1e-3  # longer work keeps the host ahead by itself, and a graph would pin its large outputs
+_MODEST_BYTES = 1 << 29  # of a card: not worth asking the driver, after each run, whether others need them
 _COLD_BYTES = 1 << 18  # weights of this size and more will have left a CPU's cache by the time a model needs them again
 
 
@@ -72,6 +74,8 @@ class Runner:
         self._benches: OrderedDict[int, _Bench] = OrderedDict()
         self._check: _Check | None = None
         warm_up(device)
+        if device.kind == "cuda":
+            warm_up_eager(device)
 
     def expect(self, size: int) -> None:
         """Makes room for work on so many bytes of shared tensors."""
@@ -149,7 +153,8 @@ class Runner:
                 form = self._snapshot(_run_afresh(check, way), check.inputs, check)
         last, check.seen = check.seen, (form, [outcome.fingerprint(output) for output in check.outputs])
         run = Run(form, check.seen == last, check.bands.trespass())
-        if self._device.kind == "cuda" and torch.cuda.memory_reserved() > memory.available(self._where) // 4:
+        reserved = torch.cuda.memory_reserved() if self._device.kind == "cuda" else 0
+        if reserved > _MODEST_BYTES and reserved > memory.available(self._where) // 4:
             memory.release()
         return run
 

@@ -52,6 +52,7 @@ class Judge:
         self._builders = Builders(sandbox) if sandbox else None
         self.examiner, self.runner = Worker(Examiner, self.device), Worker(Runner, self.device, sandbox, restarts=True)
         self._numbers = itertools.count()
+        self.built: set[tuple[str, Device]] = set()  # since a trial last closed, and so still in the cache on disk
 
     def __enter__(self) -> Self:
         return self
@@ -71,7 +72,9 @@ class Judge:
 
         `device` may be a card that this machine does not have.
         """
-        return (self._builders.build if self._builders else built)(plan, device or self.device)
+        kernels = (self._builders.build if self._builders else built)(plan, device or self.device)
+        self.built.add((plan.key, device or self.device))
+        return kernels
 
     def trial(self, problem: Problem, inputs: Sequence[Tensor]) -> Trial:
         """`inputs` are the values of all the reference's inputs. They are only ever read."""
@@ -100,6 +103,7 @@ class Trial:
         self.close()
 
     def close(self) -> None:
+        self._judge.built.clear()
         if self._runner.is_ready:
             with suppress(Fault):
                 self._runner.ask(Runner.close_bench, self._number, seconds=self._judge.patience)
@@ -157,7 +161,8 @@ class Trial:
             reason = f"It takes {len(plan.inputs)} inputs, and the reference {len(self._inputs)}."
             return Verdict("rejected", reason, finding=Finding("form"))
         try:
-            self._judge.build(plan, self.problem.device)
+            if (plan.key, self.problem.device) not in self._judge.built:
+                self._judge.build(plan, self.problem.device)
         except BuildError as error:
             return Verdict("rejected", str(error), finding=Finding("build"))
         return None

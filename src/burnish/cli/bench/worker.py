@@ -43,7 +43,11 @@ class Bench:
 
     @cached_property
     def _judge(self) -> judge.Judge:
-        return self._closing.enter_context(judge.Judge(self._device))
+        started = self._closing.enter_context(judge.Judge(self._device))
+        if self._device.kind == "cuda":  # or the first problem would hold the card for it
+            judge.warm_up_checks(self._device)
+            torch.compile(lambda: None)  # for its imports
+        return started
 
     @cached_property
     def _checker(self) -> Checker:
