@@ -52,6 +52,25 @@ def test_a_pass_has_times_and_leaves_everything_as_it_was(device):
     assert not any(kernel.is_own for kernel in found.activity.kernels) and "No kernel of its own" in found.notes[-1]
 
 
+class Offering(nn.Module):
+    def __init__(self, offered):
+        super().__init__()
+        self.layer, self.offered = nn.Linear(8, 8), offered
+
+    def forward(self, x):
+        return self.layer(x), self.offered(self.layer)
+
+
+@pytest.mark.parametrize(
+    ("offered", "status"),
+    [(lambda layer: layer.weight[0], "passed"), (lambda layer: layer.weight[0].clone(), "rejected")],
+)
+def test_a_model_may_return_its_own_weight_where_the_reference_does(offered, status):
+    found = check(Offering(lambda layer: layer.weight[0]), Offering(offered), torch.rand(4, 8))
+    assert found.status == status, found.reason
+    assert found.performance.rivals if found.passed else found.finding.check == "form"
+
+
 def test_the_seed_replays_a_rejection(device):
     x = torch.rand(8, 16, device=device)
     first = check(torch.relu, torch.clone, x, seed=None)

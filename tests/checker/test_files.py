@@ -46,6 +46,12 @@ def test_a_solution_for_one_size_is_seen_to_fail_at_another(check, written):
     assert "--shape batch=3 --shape width=33" in found.replay
 
 
+def test_a_solution_may_return_its_own_weight(check, written):
+    bodies = "return self.norm(x), self.norm.bias", NORM
+    found = check(written("problem", *bodies), written("solution", *bodies))
+    assert found.passed, found.reason
+
+
 def test_a_crash_at_one_size_does_not_stop_the_others(check, written):
     solution = written("solution", "len(x) == 3 and __import__('os').abort(); return x.exp()")
     found = check(written("problem", "return x.exp()"), solution, shapes=[{"batch": 3}, {"batch": 4}])

@@ -56,7 +56,8 @@ class Setting:
 
     signature: Signature
     weights: tuple[str, ...]  # by the solution's names
-    named: int  # so many of the inputs are the subject's, by which aliasing is described
+    # The weights among the subject's inputs, by which aliasing is described: its names for them, or a rival's own.
+    redrawn: tuple[str | Tensor, ...]
     frozen: bool
     rewinds: bool  # the reference has state, so each call starts from the state that the solution was built with
     side_stream: bool
@@ -90,6 +91,7 @@ class Host:
         """Lets go of all that belongs to one sitting."""
         vars(self).pop("_shared", None)
         self._weights: dict[str, Tensor] = {}
+        self._redrawn: list[Tensor] = []
         self._state: list[tuple[Tensor, Tensor]] = []
         self._outputs: dict[str, Tensor] = {}
         self._undelivered: dict[str, Tensor] = {}
@@ -129,6 +131,7 @@ class Host:
         self._setting, self._shared = setting, inputs
         held = weights_of(self._model, with_unsaved=True) if setting.weights else {}
         self._weights = {name: held[name] for name in setting.weights}
+        self._redrawn = [held.get(one, torch.empty(0)) if isinstance(one, str) else one for one in setting.redrawn]
         self._state = [(tensor, tensor.detach().clone()) for tensor in all_tensors(self._model) if setting.rewinds]
         self._stream = torch.cuda.Stream() if setting.side_stream else None
 
@@ -179,7 +182,7 @@ class Host:
             self._deliver(results)
             was_too_slow = bool(late and late.have_arrived())
             timing.synchronize(self._device)
-        form = outcome.form(returned, inputs[: self._setting.named])
+        form = outcome.form(returned, [*self._arguments(inputs), *self._redrawn])
         if probe in ("timed", "moved"):
             self._shortest = min(self._shortest, max(seconds, 1e-9))
             if seconds < SHORT and self._rehearsal is None and not self._setting.rewinds:

@@ -48,7 +48,7 @@ class Stage:
         order = sorted(weights, key=lambda name: name not in reference.redrawn)
         self._weights = tuple(weights[name] for name in order)
         self._count = len(reference.arguments)
-        self._named = self._count + len(weights.keys() & reference.redrawn.keys())
+        self._redrawn = tuple(weights.get(name, "") for name in reference.redrawn)
         self._names = [*reference.subject.names[: self._count], *order]
         self._private = [*reference.arguments, *(held[name] for name in order)]
         layouts = [replace(Layout.of(tensor), offset=0) for tensor in self._private]
@@ -97,8 +97,9 @@ class Stage:
             () if is_rival else self._weights,
             self.has_state and not is_rival,
         )
+        redrawn = tuple(self.reference.redrawn.values()) if is_rival else self._redrawn
         setting = Setting(
-            self.reference.signature, weights, self._named, conditions.frozen, rewinds, conditions.side_stream
+            self.reference.signature, weights, redrawn, conditions.frozen, rewinds, conditions.side_stream
         )
         self.ask(entrant, Host.attach, setting, self._inputs)
 
