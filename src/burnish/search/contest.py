@@ -50,13 +50,14 @@ class Contest:
         """What the problem costs the model at present."""
         return self.count * (self.history.seconds(self.history.leader) or 0.0)
 
-    def floor(self, ceilings: Ceilings) -> float:
-        """The least that it could cost the model."""
-        return self.count * ceilings.floor(self._work)
+    @property
+    def flops(self) -> float:
+        """Its arithmetic in the model, which is known before anything is timed."""
+        return self.count * max(1, self._work.flops)
 
     def room(self, ceilings: Ceilings) -> float:
         """The most that the model could still gain here."""
-        floor = self.floor(ceilings)
+        floor = self.count * ceilings.floor(self._work)
         is_unanswered = self.history.force and self.history.leader is self.history.reference
         if is_unanswered or self.seconds < 0.9 * floor:  # a floor that was broken through says nothing
             return self.seconds / 2

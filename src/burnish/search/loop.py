@@ -33,7 +33,7 @@ from burnish.search.thrift import leaner
 
 _LEAST_WAVE = 4
 _NEGLIGIBLE = 0.005  # of the time of all problems together
-_HEAVY = 0.05  # of the same
+_HEAVY = 0.05  # of the arithmetic of all problems together
 
 Wave = dict[Contest, list[Candidate]]
 Builds = dict[Contest, list[Future[Verdict | None]]]
@@ -148,25 +148,18 @@ class _Search:
         return sum(len(contest.history.attempts) for contest in unanswered) > before
 
     def _open(self, contests: list[Contest]) -> None:
-        heavy = self._heavy() if contests and self._seconds_left else set()
         with released(self.device):
-            builds = self._start(wave := self._opening(contests, heavy))
+            builds = self._start(wave := self._opening(contests))
         self._try(wave, builds, is_optional=False)
 
     @property
     def _seconds_left(self) -> float:
         return max(0.0, self._deadline + meter.waited - time.monotonic())
 
-    def _heavy(self) -> set[Contest]:
-        """By their floors, since nothing may have been timed yet."""
-        limits = ceilings(self.device, self.store)
-        shares = self._shares(lambda contest: contest.floor(limits))
-        return {contest for contest, share in shares.items() if share >= _HEAVY}
-
-    def _opening(self, contests: list[Contest], heavy: set[Contest]) -> Wave:
+    def _opening(self, contests: list[Contest]) -> Wave:
         """The defaults. Other starting points come along on the cores that those leave idle.
 
-        The budget may end with this wave, so a `heavy` problem also gets a start that leaves some of its work to
+        The budget may end with this wave, so a heavy problem also gets a start that leaves some of its work to
         PyTorch's libraries. It compiles quickly, and is often the one to beat.
         """
         wave = {contest: list(contest.policy.defaults()) for contest in contests if not contest.is_abandoned}
@@ -174,10 +167,11 @@ class _Search:
         wave = {contest: candidates for contest, candidates in wave.items() if candidates}
         if wave and self._seconds_left:
             spare = (runtime.cores() - sum(map(len, wave.values()))) // len(wave)
+            shares = self._shares(lambda contest: contest.flops)
             for contest, candidates in wave.items():
                 size = min(len(candidates) + spare, LARGEST_ROUND)
                 candidates += _distinct([*candidates, *contest.policy.suggest()])[len(candidates) : max(size, 0)]
-                if contest in heavy and not contest.history.force:
+                if shares[contest] >= _HEAVY and not contest.history.force:
                     aided = filter(contest.history.calls_pytorch, [*candidates, *contest.policy.suggest()])
                     wave[contest] = _distinct([*candidates, *islice(aided, 1)])
         return wave
