@@ -25,21 +25,22 @@ def check_callables(
     kwargs: Mapping[str, Any] | None = None,
     *,
     own_inputs_only: Collection[str] = (),
+    any_layout: Collection[str] = (),
     redraw_weights: bool = False,
     seed: int = _SEED,
     precision: Precision | None = None,
 ) -> dict[str, Verdict]:
     """On the given inputs and on fresh draws. The model, the inputs and the random state stay as they were.
 
+    The results of those in `any_layout` may lie otherwise in memory than eager's.
     `redraw_weights` changes the model's weights in place for a while, which suits candidates that share them.
     `precision` is by default what PyTorch's flags permit.
     What the reference raises on the given inputs is raised here.
     """
     try:
         redrawn = weights_of(reference) if redraw_weights else ()
-        return _check(
-            Reference(reference, args, kwargs or {}, redrawn, precision=precision), candidates, own_inputs_only, seed
-        )
+        wrapped = Reference(reference, args, kwargs or {}, redrawn, precision=precision)
+        return _check(wrapped, candidates, own_inputs_only, any_layout, seed)
     except Exception as error:
         if not is_out_of_memory(error):
             raise
@@ -61,14 +62,18 @@ def depends_on_input(model: Function, args: Sequence[Any], kwargs: Mapping[str, 
 
 
 def _check(
-    reference: Reference, candidates: Mapping[str, Function], own_inputs_only: Collection[str], seed: int
+    reference: Reference,
+    candidates: Mapping[str, Function],
+    own_inputs_only: Collection[str],
+    any_layout: Collection[str],
+    seed: int,
 ) -> dict[str, Verdict]:
     examination = Examination(replace(reference.subject, is_shared=len(candidates) > 1), seed)
     waiting = list(candidates)
     try:
         for _ in examination.draws():
             for name in waiting:
-                _try(reference, examination, name, candidates[name])
+                _try(reference, examination, name, candidates[name], name in any_layout)
             waiting = [name for name in waiting if examination.is_open(name) and name not in own_inputs_only]
             if not waiting:
                 break
@@ -87,7 +92,7 @@ def _varies(reference: Reference) -> bool:
     return not examination.verdict("eager").passed
 
 
-def _try(reference: Reference, examination: Examination, name: str, candidate: Function) -> None:
+def _try(reference: Reference, examination: Examination, name: str, candidate: Function, any_layout: bool) -> None:
     expectation = examination.expectation
     try:
         with torch.no_grad(), reference.subject.isolated():
@@ -101,7 +106,7 @@ def _try(reference: Reference, examination: Examination, name: str, candidate: F
     finally:
         expectation.trace.undo()
     if examination.is_open(name):
-        examination.grade(name, form, results)
+        examination.grade(name, outcome.laid_out_as(expectation.form, form) if any_layout else form, results)
     if not examination.is_open(name) and expectation.changed_input() is not None:
         if examination.is_own_draw:
             reference.restore()

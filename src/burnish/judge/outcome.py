@@ -63,6 +63,14 @@ def form(returned: Any, inputs: Sequence[Tensor]) -> Form:
     return described
 
 
+def laid_out_as(expected: Form, actual: Form) -> Form:
+    """`actual`, but for its strides and the memory that its results share."""
+    return {
+        path: facts | {fact: value for fact, value in expected.get(path, {}).items() if fact in ("strides", "memory")}
+        for path, facts in actual.items()
+    }
+
+
 def difference(expected: Form, actual: Form) -> str | None:
     if expected.keys() != actual.keys():
         odd = min(expected.keys() ^ actual.keys())

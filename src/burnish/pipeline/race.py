@@ -240,12 +240,19 @@ class Race:
             return {}
         example = self._example
         calls = {name: example.repeatable(entrant.call) for name, entrant in entrants.items()}
-        undrawn = [name for name, entrant in entrants.items() if entrant.is_bare or batch not in self._drawn]
+        bare = [name for name, entrant in entrants.items() if entrant.is_bare]  # only their values must be right
+        undrawn = bare if batch in self._drawn else list(entrants)
         precision = Precision.permitted(self._options.precision, example.device.kind)
         example.restore()
         try:
             return check_callables(
-                reference, calls, batch.args, batch.kwargs, own_inputs_only=undrawn, precision=precision
+                reference,
+                calls,
+                batch.args,
+                batch.kwargs,
+                own_inputs_only=undrawn,
+                any_layout=bare,
+                precision=precision,
             )
         except Exception as error:  # the model is known to run, but not every one does under the judge's eye
             return dict.fromkeys(calls, Verdict("inconclusive", f"it stopped with {first_line(error)}."))
