@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.nn import functional as F
 
 _PADDING_MASK = 1  # of the keys of each sequence; the other types broadcast as they are
@@ -84,11 +85,21 @@ def _embedding_bag(*args: Any, **kwargs: Any) -> Tensor:
     return rows.squeeze(1) if isinstance(ids.size(1), int) and ids.size(1) == 1 else getattr(rows, given.mode)(1)
 
 
+def _dot_product_attention(
+    query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None = None, *args: Any, **kwargs: Any
+) -> Tensor:
+    """On a GPU, a mask whose keys are not side by side would make it fall apart into float32 matmuls."""
+    if attn_mask is None or not query.is_cuda or statically_known_true(attn_mask.stride(-1) == 1):
+        return F.scaled_dot_product_attention(query, key, value, attn_mask, *args, **kwargs)
+    return F.scaled_dot_product_attention(query, key, value, attn_mask.contiguous(), *args, **kwargs).contiguous()
+
+
 _BAG = inspect.signature(F.embedding_bag)
 _PARTS = {
     torch._native_multi_head_attention: _attention,
     torch._transformer_encoder_layer_fwd: _encoder_layer,
     F.embedding_bag: _embedding_bag,
+    F.scaled_dot_product_attention: _dot_product_attention,
 }
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from burnish.compiler.layout import with_channels_last, with_streams_in_rows
+from burnish.compiler.masks import without_known_masks
 from burnish.compiler.projections import with_merged_projections
 from burnish.compiler.recurrent_loops import rolled
 from burnish.compiler.repeats import without_repeats
@@ -15,6 +16,7 @@ def arranged(plan: Plan, device: Device, frozen: bool = False, rewrites: bool = 
     plan = plan.pruned()
     if any(isinstance(call, Call) and _minds_memory(call, plan) for call in plan.steps):
         return plan
+    plan = without_known_masks(plan)
     # Both make a loop's first turn unlike the others, and it gains far more from being rolled.
     tidied = with_streams_in_rows(without_repeats(plan))
     plan = with_channels_last(plan if tidied is not plan and rewrites and any(rolled(plan, device)) else tidied)

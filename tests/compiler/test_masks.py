@@ -1,0 +1,61 @@
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from compiling import TARGETS, check, left_to_pytorch, placed, traced
+
+from burnish.core.plan import op_names
+
+LENGTH = 48
+MASKS = {
+    "nothing": lambda query, key: query >= 0,
+    "future": lambda query, key: key <= query,
+    "past": lambda query, key: key >= query,
+    "window": lambda query, key: (key <= query) & (key > query - 9),
+    "mildly": lambda query, key: (key > query) * -8.0,
+    "one head's future": lambda query, key: torch.stack([key <= query, key <= query + 1]),
+}
+
+
+def attention(hides):
+    def function(query, key, value):
+        place = torch.arange(LENGTH, device=query.device)
+        mask = MASKS[hides](place[:, None], place).expand(2, 2, LENGTH, LENGTH)
+        mask = mask.to(query.dtype) if mask.is_floating_point() else mask
+        return F.scaled_dot_product_attention(query, key, value, mask)
+
+    return function
+
+
+def operands(dtype=torch.float32):
+    return [torch.randn(2, 2, LENGTH, 32, dtype=dtype) for _ in range(3)]
+
+
+@pytest.mark.parametrize("target", [TARGETS[0], TARGETS[2]])
+@pytest.mark.parametrize("hides", MASKS)
+def test_only_a_mask_that_says_nothing_new_is_dropped(hides, target):
+    tensors = placed(operands(torch.bfloat16 if target == "cuda" else torch.float32), target)
+    names = op_names(traced(attention(hides), tensors, target))
+    assert ("arange" not in names) == (hides in ("nothing", "future"))
+    assert "bmm" not in names, "attention fell apart"
+    assert not left_to_pytorch(check(attention(hides), tensors, target))
+
+
+def test_a_mask_of_data_or_of_chance_stays():
+    def function(query, key, value, bias):
+        drawn = torch.rand(LENGTH, LENGTH) * 0
+        return [F.scaled_dot_product_attention(query, key, value, mask) for mask in (bias, drawn)]
+
+    plan = traced(function, [*operands(), torch.zeros(LENGTH, LENGTH)], "cpp")
+    assert [len(step.reads) for step in plan.steps if "attention" in step.op] == [4, 4]
+
+
+@pytest.mark.parametrize(("hidden", "is_dropped"), [(-math.inf, True), (-65504.0, True), (-1000.0, False)])
+def test_cudnns_stand_in_for_false_hides(hidden, is_dropped):
+    def function(query, key, value):
+        bias = torch.full((2, 2, LENGTH, LENGTH), hidden, dtype=query.dtype)
+        return torch.ops.aten._scaled_dot_product_cudnn_attention(query, key, value, bias.triu(1), False)[0]
+
+    call = traced(function, operands(torch.bfloat16), "interpreter").steps[-1]
+    assert (len(call.reads), call.kwargs.get("is_causal", False)) == ((3, True) if is_dropped else (4, False))
