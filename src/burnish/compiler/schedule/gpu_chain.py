@@ -28,7 +28,8 @@ class GpuChains(GpuMatmuls):
     def _chain_options(self, nest: Nest) -> Iterator[Schedule]:
         outer = nest.matmuls[0]
         columns, split = power_of_two_above(volume(outer.columns).high), int(bool(nest.splittable - {outer.depth}))
-        for rows in (128, 64, 32):
+        # With one product, the matrix unit waits for the work between. Small programs fill each other's waits.
+        for rows in (128, 64, 32)[len(outer.products) == 1 :]:
             for depth, stages in ((64, 3), (64, 2), (32, 3), (32, 2)) if rows > 32 else ((32, 2), (16, 1)):
                 option = Schedule(rows, min(columns, 256), depth, split, stages=stages)
                 is_tall = elements(self.tilings(nest, option), outer.rows) > WARPGROUP_ROWS
@@ -48,12 +49,13 @@ class GpuChains(GpuMatmuls):
         return is_plain and sums <= MOST_SUMS * schedule.warps * LANES_IN_A_WARP and staged <= self.device.local_bytes
 
     def _chain_moves(self, nest: Nest, schedule: Schedule) -> Iterator[Schedule]:
-        yield scaled(schedule, depth=2)
-        yield scaled(schedule, rows=0.5, warps=0.5)
-        yield scaled(schedule, warps=0.5)
+        yield replace(scaled(schedule, depth=2), stages=min(schedule.stages, 2))
+        is_tall = schedule.rows > WARPGROUP_ROWS
+        yield scaled(schedule, rows=0.5, warps=0.5) if is_tall else scaled(schedule, rows=2)
+        yield scaled(schedule, warps=0.5) if is_tall else scaled(schedule, depth=0.5)
         yield from (replace(schedule, stages=schedule.stages + more) for more in (-1, 1))
-        yield scaled(schedule, rows=2, warps=2)
-        yield from (scaled(schedule, **{knob: 0.5}) for knob in ("depth", "rows", "columns", "split"))
+        yield from (scaled(schedule, rows=by, warps=by) for by in (2, 0.5))
+        yield from (scaled(schedule, **{knob: 0.5}) for knob in ("depth", "warps", "rows", "columns", "split"))
         yield from (scaled(schedule, **{knob: 2}) for knob in ("rows", "warps", "split"))
         yield self._split_to_fill(nest, schedule, 2 * self.device.cores)
 

@@ -13,12 +13,21 @@ from burnish.compiler.ir.node import find
 from burnish.compiler.ir.values import Load, Value
 from burnish.compiler.schedule.boxes import box_of
 from burnish.compiler.schedule.model import Model, scaled
-from burnish.compiler.schedule.tiling import LANES_IN_A_WARP, SMALLEST_DOT, Bands, Schedule, elements, programs
+from burnish.compiler.schedule.tiling import (
+    FULL_WIDTH,
+    LANES_IN_A_WARP,
+    SMALLEST_DOT,
+    Bands,
+    Schedule,
+    elements,
+    programs,
+)
 
 MOST_SUMS = 128  # in one thread's registers
 LINE_OVERHEAD = 64  # loading a line of a tile takes as long as this many of its sums
 DEEP = 4096  # from this depth on, a program's start and its epilogue take little of its time
 FEW_TERMS = 512  # up to here the epilogue counts, and the widest tile leaves no room for a program to overlap it
+SHORT = 1024  # and up to here it is best hidden behind another program's products
 SHORTEST_SHARE = 1024  # of a depth that is split
 MANY_TURNS = 16  # of a resident program, for its one start to be worth a fixed order of tiles
 ENOUGH_STAGED = 1 << 17  # bytes on their way to one multiprocessor, to cover the wait for memory
@@ -32,7 +41,8 @@ class GpuMatmuls(Model):
     def _matmul_fits(self, nest: Nest, schedule: Schedule) -> bool:
         tilings, bands = self.tilings(nest, schedule), Bands.of(nest)
         sums = elements(tilings, bands.rows + bands.columns) * min(len(nest.matmuls[0].products), 2)  # see `Dot`
-        has_registers = schedule.warps <= 8 and sums <= MOST_SUMS * schedule.warps * LANES_IN_A_WARP
+        most = schedule.registers // 2 or MOST_SUMS
+        has_registers = schedule.warps <= 8 and sums <= most * schedule.warps * LANES_IN_A_WARP
         has_engine = self._has_copy_engine or not schedule.tma
         return has_registers and has_engine and self._shared_bytes(nest, schedule) <= self.device.local_bytes
 
@@ -56,6 +66,8 @@ class GpuMatmuls(Model):
         tilings, is_deep = self.tilings(nest, schedule), matmul.depth.extent.typical >= DEEP
         if tilings[matmul.depth].is_whole and self.fits(nest, small := self._for_writing(nest, schedule)):
             schedule = small
+        elif paired := self._in_pairs(nest, schedule):
+            return paired
         schedule = self._staged(nest, schedule)
         if matmul.is_tf32:
             # Only the matrix unit's first operand may come from registers, where transposing it costs nothing.
@@ -66,6 +78,26 @@ class GpuMatmuls(Model):
         tma = overlap and is_deep and self._has_boxes(nest, schedule)
         is_resident = tma and schedule.warps == 8 and programs(tilings) >= MANY_TURNS * self.device.cores
         return replace(schedule, overlap=overlap, tma=tma, resident=self.device.cores * is_resident)
+
+    def _in_pairs(self, nest: Nest, schedule: Schedule) -> Schedule | None:
+        """Where the epilogue counts, two programs share a multiprocessor, and one multiplies while the other stores."""
+        matmul, cores = nest.matmuls[0], self.device.cores
+        is_plain = len(nest.matmuls) == len(matmul.products) == len(nest.reduces) == 1 and matmul.operands.itemsize == 2
+        if (
+            not is_plain
+            or volume(matmul.reduce.axes).typical > SHORT
+            or min(schedule.rows, schedule.columns) < FULL_WIDTH
+        ):
+            return None
+        paired = replace(schedule, rows=FULL_WIDTH, columns=FULL_WIDTH, warps=8, stages=3)
+        tiles = programs(self.tilings(nest, paired))
+        if tiles <= cores or 2 * self._shared_bytes(nest, paired) > self.device.local_bytes:
+            return None
+        # Rows that are no whole vectors leave element by element. Only a resident program has the registers for that.
+        if tiles >= MANY_TURNS * cores and _has_odd_rows(nest) and self._has_boxes(nest, paired):
+            resident = replace(paired, warps=4, tma=True, resident=2 * cores)
+            return resident if self.fits(nest, resident) else paired
+        return paired
 
     def _split_in_depth(self, nest: Nest, whole: Schedule) -> Schedule:
         """A long depth lets several multiprocessors share a tile, so tiles are chosen as for that many times fewer."""
@@ -142,6 +174,10 @@ class GpuMatmuls(Model):
         is_looped = any(tilings[axis].is_looped for axis in nest.matmuls[0].reduce.axes)
         has_boxes = self._has_boxes(nest, schedule)
         resident = self.device.cores * max(8 // schedule.warps, 1)
+        if (schedule.rows, schedule.columns, schedule.warps, operand_bytes(nest.matmuls[0])) == (128, 128, 8, 2):
+            yield replace(schedule, registers=0 if schedule.registers else MOST_SUMS)
+            yield replace(schedule, warps=4, tma=has_boxes, resident=2 * self.device.cores)
+            yield replace(schedule, columns=256, stages=4, registers=0)
         if has_boxes and is_looped:
             yield replace(schedule, tma=not schedule.tma)
         if schedule.resident or (is_looped and programs(tilings) > 2 * resident):
@@ -165,6 +201,11 @@ def _scatters(nest: Nest) -> bool:
     batch = [axis for axis in matmul.reduce.free - matmul.rows - matmul.columns if axis.extent.typical >= SMALLEST_DOT]
     whole = (store for store in nest.stores if store.free >= matmul.reduce.free)
     return any(step(store.offset, axis) == 1 for store in whole for axis in batch)
+
+
+def _has_odd_rows(nest: Nest) -> bool:
+    steps = (step(store.offset, axis) for store in nest.stores for axis in nest.matmuls[0].rows)
+    return any(1 < each < math.inf and each % 2 for each in steps)
 
 
 def _runs_along(operand: Value, axis: Axis) -> bool:
