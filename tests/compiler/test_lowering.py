@@ -310,6 +310,16 @@ def test_fitted_activations_are_within_a_few_ulps_of_each_result(target):
         assert ((actual - truth).abs() <= 3 * torch.finfo().eps * scale).all()
 
 
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_activations_of_16_bits_are_within_an_ulp_of_each_result(dtype, target):
+    functions = each(torch.tanh, F.gelu)
+    small = torch.logspace(-3.5, 0, 300)
+    (x,) = placed([torch.cat([torch.linspace(-3.8, 12, 2001), small, -small, torch.tensor([6e4])]).to(dtype)], target)
+    for actual, truth in zip(run(compiled(functions, [x], target), [x], target), functions(x.double()), strict=True):
+        assert ((actual - truth).abs() <= 0.75 * torch.finfo(dtype).eps * truth.abs()).all()
+
+
 @pytest.mark.parametrize("target", TARGETS[:2])
 @pytest.mark.parametrize("index", [-1, 5])
 def test_an_index_out_of_range_raises(index, target):

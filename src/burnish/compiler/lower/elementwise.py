@@ -34,6 +34,7 @@ Formula = Callable[..., Value]
 # Minimax fits that are good to about half an ulp, and need no branch.
 # log(erfc(t / sqrt(2))) / t. It keeps falling beyond the range of the fit, so `t` needs no bound.
 _TAIL = (-0.7978853, -0.31829888, -0.036387578, 0.004895991, -9.491808e-5, -1.2904986e-4, 2.7294436e-5, -1.9650033e-6)
+_SHORT_TAIL = (-0.7968192, -0.32156307, -0.033366298, 0.0039815553, -2.1311421e-4)  # 13 bits, for results of 16
 # log1p(e) / e, up to one.
 _LOG1P = (1, -0.49999648, 0.3332132, -0.24857154, 0.19153616, -0.1375371, 0.07920336, -0.030065017, 0.005364618)
 # tanh(x) / x in powers of x * x, up to 0.625.
@@ -138,12 +139,11 @@ for _name in ["floor", "ceil", "trunc", "round"]:
     RULES.lowers(_name)(partial(_whole, _name))
 
 
-@arithmetic("gelu")
-def gelu(x: Value, approximate: str = "none") -> Value:
+def _gelu(site: Site, x: Value, approximate: str = "none") -> Value:
     if approximate == "tanh":
         slope = -2 * math.sqrt(2 / math.pi)  # (1 + tanh(u)) / 2 is the sigmoid of 2u
         return _ratio(x, 1 + _exp(x * _polynomial(x * x, (slope, 0.044715 * slope))))
-    tail = 0.5 * _exp(abs(x) * _polynomial(abs(x), _TAIL))
+    tail = 0.5 * _exp(abs(x) * _polynomial(abs(x), _TAIL if site.dtype == FLOAT else _SHORT_TAIL))
     return x * where(x < 0, tail, 1 - tail)
 
 
@@ -178,7 +178,10 @@ def _tanh(site: Site, x: Value) -> Value:
             return _tanh_of_softplus(inner)
     if site.lowering.device.kind != "cuda":
         return op("tanh", x)
-    return where(abs(x) < 0.625, x * _polynomial(x * x, _TANH), 1 - 2 * _ratio(1, 1 + _exp(x + x)))
+    far = 1 - 2 * _ratio(1, 1 + _exp(x + x))
+    if site.dtype != FLOAT:  # 13 bits, which is more than the result keeps
+        return where(abs(x) < 2**-6, x, far)
+    return where(abs(x) < 0.625, x * _polynomial(x * x, _TANH), far)
 
 
 @arithmetic("pow")
@@ -249,6 +252,7 @@ def _with_site(formula: Formula, site: Site, *args: Any, **kwargs: Any) -> Tenso
     return _arithmetic(partial(formula, site), site, *args, **kwargs)
 
 
+RULES.lowers("gelu")(partial(_with_site, _gelu))
 RULES.lowers("tanh")(partial(_with_site, _tanh))
 RULES.lowers("div", "prims.div")(partial(_with_site, _divide))
 RULES.lowers("floor_divide")(partial(_with_site, partial(_divide, rounding_mode="floor")))
