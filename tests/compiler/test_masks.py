@@ -3,9 +3,10 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from compiling import TARGETS, check, left_to_pytorch, placed, traced
+from compiling import TARGETS, check, compiled, left_to_pytorch, placed, run, traced
+from torch.testing import assert_close
 
-from burnish.core.plan import op_names
+from burnish.core.plan import Symbol, op_names
 
 LENGTH = 48
 MASKS = {
@@ -59,3 +60,33 @@ def test_cudnns_stand_in_for_false_hides(hidden, is_dropped):
 
     call = traced(function, operands(torch.bfloat16), "interpreter").steps[-1]
     assert (len(call.reads), call.kwargs.get("is_causal", False)) == ((3, True) if is_dropped else (4, False))
+
+
+@pytest.mark.parametrize("target", [TARGETS[0], TARGETS[2]])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("first", [0, 1])
+def test_a_mask_of_padding_is_read_for_one_query(first, dtype, target):
+    def function(query, key, value, is_real):
+        place = torch.arange(LENGTH, device=query.device)
+        mask = (place[:, None] + 0 >= first) & is_real[:, None, None] | (place == 0)
+        return F.scaled_dot_product_attention(query, key, value, mask)
+
+    tensors = placed([*operands(dtype), torch.rand(2, LENGTH) < 0.5], target)
+    plan = traced(function, tensors, target)
+    assert (plan.specs[plan.steps[-1].reads[-1]].strides[2] == 0) == (first == 0)
+    assert_close(run(plan, tensors, target)[0], function(*tensors))
+    assert not left_to_pytorch(check(function, tensors, target))
+
+
+def test_a_mask_is_narrowed_at_every_size():
+    def function(query, key, value, is_real):
+        mask = (torch.arange(query.shape[2])[:, None] >= 0) & is_real[:, None, None]
+        return F.scaled_dot_product_attention(query, key, value, mask)
+
+    tensors, length = [*operands(), torch.rand(2, LENGTH) < 0.5], Symbol("length", 2, 99, LENGTH)
+    symbols = [(0, 2, length), (1, 2, length), (2, 2, length), (3, 1, length)]
+    plan = traced(function, tensors, "cpp", symbols=symbols)
+    assert plan.specs[plan.steps[-1].reads[-1]].strides[2] == 0
+    shorter = [x[:, :, :7].contiguous() for x in tensors[:3]] + [tensors[3][:, :7].contiguous()]
+    for each in (plan, compiled(function, tensors, "cpp", symbols=symbols)):
+        assert_close(run(each, shorter, "cpp")[0], function(*shorter))

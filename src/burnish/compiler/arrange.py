@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from burnish.compiler.layout import with_channels_last, with_streams_in_rows
-from burnish.compiler.masks import without_known_masks
+from burnish.compiler.masks import with_least_masks
 from burnish.compiler.projections import with_merged_projections
 from burnish.compiler.recurrent_loops import rolled
 from burnish.compiler.repeats import without_repeats
+from burnish.compiler.sorts import with_short_sorts
 from burnish.core.device import Device
 from burnish.core.plan import Call, Plan
 
@@ -16,7 +17,8 @@ def arranged(plan: Plan, device: Device, frozen: bool = False, rewrites: bool = 
     plan = plan.pruned()
     if any(isinstance(call, Call) and _minds_memory(call, plan) for call in plan.steps):
         return plan
-    plan = without_known_masks(plan)
+    plan = with_least_masks(plan, device)
+    plan = with_short_sorts(plan) if rewrites and device.kind == "cuda" else plan
     # Both make a loop's first turn unlike the others, and it gains far more from being rolled.
     tidied = with_streams_in_rows(without_repeats(plan))
     plan = with_channels_last(plan if tidied is not plan and rewrites and any(rolled(plan, device)) else tidied)

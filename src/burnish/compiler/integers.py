@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import lru_cache
 from itertools import product
-from operator import add, mul, sub
+from operator import add, le, lt, mul, sub
 
 from burnish.compiler.ir.nest import Nest
 from burnish.compiler.ir.node import Node, rewrite
@@ -22,6 +22,19 @@ def with_short_integers(nest: Nest) -> Nest:
         return node.rebuilt(_short) if all(x.dtype == LONG and _range(x) for x in node.args) else None
 
     return rewrite(nest, shortened)
+
+
+def with_foregone_tests(value: Value) -> Value:
+    """With a constant for each comparison of positions that comes out the same everywhere."""
+
+    def decided(node: Node) -> Node | None:
+        match node:
+            case Op("lt" | "le" as name, (a, b)) if a.dtype == LONG and (left := _range(a)) and (right := _range(b)):
+                outcomes = {(lt if name == "lt" else le)(*corner) for corner in product(left, right)}
+                return const(outcomes.pop(), BOOL) if len(outcomes) == 1 else None
+        return None
+
+    return rewrite(value, decided)
 
 
 @lru_cache(4096)

@@ -101,10 +101,14 @@ class Call:
         """Whether it takes random numbers. Attention and recurrent layers do so only for their dropout."""
         if torch.Tag.nondeterministic_seeded not in self.operator.tags:
             return False
-        names = (argument.name for argument in self.operator._schema.arguments)
-        given = dict(zip(names, self.args, strict=False)) | self.kwargs
-        rates = [given[name] for name in ("dropout_p", "dropout") if name in given]
+        rates = [value for name, value in self.given.items() if name in ("dropout_p", "dropout")]
         return any(rates) or not (rates or "attention" in self.op)
+
+    @property
+    def given(self) -> dict[str, Any]:
+        """Its arguments by name, in their order, without those that are left at their defaults."""
+        names = (argument.name for argument in self.operator._schema.arguments)
+        return dict(zip(names, self.args, strict=False)) | self.kwargs
 
     def renamed(self, name: Callable[[str], str]) -> Call:
         args, kwargs = map_refs((self.args, self.kwargs), lambda ref: Ref(name(ref.name)))

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import warnings
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
 from itertools import takewhile
 from typing import Any
 
@@ -17,7 +18,7 @@ from burnish.compiler.lower.site import Lowering, Site, Tensor, Unsupported, req
 from burnish.core.device import Device
 from burnish.core.plan import Call, Plan, map_refs
 
-__all__ = ["Lowering", "Unsupported", "buffer_of", "lower", "lower_alone"]
+__all__ = ["Lowering", "Unsupported", "buffer_of", "formula_of", "lower", "lower_alone"]
 
 
 # A tensor is stored once its expression is this large. Each read at a new index copies it, so growth is exponential.
@@ -65,6 +66,18 @@ def lower_alone(call: Call, plan: Plan, used: Collection[str], device: Device) -
         warnings.warn(f"Burnish failed to lower {call.op}, and leaves it to PyTorch: {error!r}", RuntimeWarning, 1)
         return None
     return lowering
+
+
+def formula_of(name: str, calls: Sequence[Call], plan: Plan, device: Device) -> Tensor:
+    """A value in terms of what the calls that lead to it read, and of those of their results that must be stored."""
+    lowering, values = Lowering(device), dict[str, Any]()
+    for call in calls:
+        with suppress(Exception):  # its results count as stored; `lower_alone` reports a fault
+            values |= _inputs(plan, [read for read in call.reads if read not in values], device)
+            results = _lower_call(call, plan, values, lowering)
+            values |= {made: tensor for made, tensor in results.items() if _nodes(tensor) <= MOST_NODES}
+    require(name in values)
+    return values[name]
 
 
 def buffer_of(plan: Plan, name: str) -> Buffer:
