@@ -17,7 +17,8 @@ from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 import burnish
 from burnish.core.device import Device
-from burnish.judge import interleave
+from burnish.judge import hold, interleave
+from burnish.pipeline.entrants import autotuning
 
 EXAMPLES = Path(__file__).parents[1] / "examples" / "plain"
 MODES = ("default", "max-autotune-no-cudagraphs")
@@ -60,6 +61,8 @@ def measure(name: str, flags: argparse.Namespace) -> dict:
     sides, expected, distances = {"burnish": partial(fast, *inputs)}, fast(*inputs).float(), {}
     for mode in MODES:
         side = partial(torch.compile(flex_attention, mode=mode, dynamic=False), *inputs, score, blocks)
+        with autotuning(Device.of(flags.device)):
+            side()
         distances[mode] = (torch.dist(side().float(), expected) / expected.norm()).item()
         if distances[mode] <= AGREEMENT:
             sides[mode] = side
@@ -81,7 +84,8 @@ def main() -> None:
     results = Results(flags.out, "flex-attention", Device.of(flags.device), settings, [])
     for name in flags.names or CASES:
         if name not in results:
-            results.add(name, measure(name, flags))
+            with hold(flags.device):
+                results.add(name, measure(name, flags))
         print(name, *(f"{side} {1e3 * seconds:.3f} ms" for side, seconds in results[name]["seconds"].items()), sep="; ")
 
 

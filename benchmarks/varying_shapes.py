@@ -29,9 +29,10 @@ from burnish.capture import compiled
 from burnish.core.device import Device
 from burnish.core.home import home
 from burnish.core.plan import Spec
-from burnish.judge import interleave
+from burnish.judge import hold, interleave
 from burnish.judge.timing import WallClock
 from burnish.pipeline import versions
+from burnish.pipeline.entrants import autotuning
 from burnish.runtime.recipe import Baseline
 
 
@@ -52,12 +53,28 @@ def rivals(model: BertModel, example: dict[str, torch.Tensor], flags: argparse.N
     for way in (Baseline(mode, freezing) for freezing in (False, True)[: 2 - flags.live] for mode in modes):
         run = compiled(model, way.mode, way.freezing, bare=True, specs=specs)
         found[way.name] = lambda run=run, name=way.name, **batch: run((), batch, partial(sys.exit, f"{name} gave up"))
-        found[way.name](**example)
+        with autotuning(Device.of(flags.device)):
+            found[way.name](**example)
     return found
 
 
 def built_files() -> int:
     return sum(1 for _ in home().rglob("*"))
+
+
+def race(fast: Any, others: dict[str, Any], batch: dict[str, torch.Tensor], device: Device) -> dict[str, Any]:
+    files = built_files()
+    first = WallClock(device)(partial(fast, **batch), 1)
+    row: dict[str, Any] = {"first_call_seconds": first, "files_built": built_files() - files}
+    got, wanted = (side(**batch).last_hidden_state.float() for side in (fast, others["eager"]))
+    row["error_against_eager"] = ((got - wanted).norm() / wanted.norm()).item()
+    with autotuning(device):  # a shape may break a baseline's guards
+        for side in others.values():
+            side(**batch)
+    sides = {name: partial(side, **batch) for name, side in (others | {"burnish": fast}).items()}
+    seconds = {name: timing.seconds for name, timing in interleave(sides, device, 0.5).items()}
+    best = min(others, key=seconds.get)
+    return row | {"seconds": seconds, "best_pytorch": best, "speedup": seconds[best] / seconds["burnish"]}
 
 
 @torch.no_grad()
@@ -73,21 +90,16 @@ def measure(flags: argparse.Namespace) -> dict[str, Any]:
     fast = burnish.optimize(model, (), example, dynamic=dynamic, force=flags.force, **options)
     tuning_seconds = time.perf_counter() - start
     middle = batch_of(sum(flags.batch) // 4 + 1, sum(flags.length) // 4 + 1, flags.device)
-    sides = rivals(model, middle, flags) | {"burnish": fast}
+    others = rivals(model, middle, flags)
 
     draw, device, rows = random.Random(flags.seed), Device.of(flags.device), []
     for _ in range(flags.shapes):
         shape = draw.randint(*flags.batch), draw.randint(*flags.length)
-        batch, files = batch_of(*shape, flags.device), built_files()
-        first = WallClock(device)(partial(fast, **batch), 1)
-        row: dict[str, Any] = {"shape": shape, "first_call_seconds": first, "files_built": built_files() - files}
-        got, wanted = (side(**batch).last_hidden_state.float() for side in (fast, model))
-        row["error_against_eager"] = ((got - wanted).norm() / wanted.norm()).item()
-        timings = interleave({name: partial(side, **batch) for name, side in sides.items()}, device, 0.5)
-        seconds = row["seconds"] = {name: timing.seconds for name, timing in timings.items()}
-        best = row["best_pytorch"] = min(seconds.keys() - {"burnish"}, key=seconds.get)
-        rows.append(row | {"speedup": seconds[best] / seconds["burnish"]})
-        print(f"{shape}: {rows[-1]['speedup']:.2f}x {best}, first call {first / seconds['burnish']:.1f}x a later one")
+        with hold(device):
+            row = {"shape": shape} | race(fast, others, batch_of(*shape, flags.device), device)
+        later = row["first_call_seconds"] / row["seconds"]["burnish"]
+        print(f"{shape}: {row['speedup']:.2f}x {row['best_pytorch']}, first call {later:.1f}x a later one")
+        rows.append(row)
     speedups = [row["speedup"] for row in rows]
     return {
         "device": device.name,

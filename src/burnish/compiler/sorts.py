@@ -21,26 +21,26 @@ def with_short_sorts(plan: Plan) -> Plan:
     def add(op: str, args: tuple[Any, ...], like: str, label: str, dtype: torch.dtype = torch.int64) -> Ref:
         specs[name := f"{like}_{label}"] = replace(specs[like], dtype=dtype)
         place = {"device": torch.device(specs[like].device)} if op == "arange.default" else {}
-        steps.append(Call(f"aten.{op}", args, {"dtype": dtype} | place, (name,), call.origin))
+        steps.append(Call(f"aten.{op}", args, {"dtype": dtype} | place, (name,), origin))
         return Ref(name)
 
     for call in plan.steps:
         if not isinstance(call, Call) or not (source := _source_of_keys(call, plan)):
             steps.append(call)
             continue
-        keys, (values, order), given = call.args[0], call.writes, source.given
+        keys, (values, order), given, origin = call.args[0], call.writes, source.given, call.origin
         length, count = specs[keys.name].shape[0], specs[given["self"].name].shape[given.get("dim", -1)]
         if source.op in _SORTS and count == length and not call.given.get("descending"):
             # Each place occurs once, so where it goes is known.
             places = add("arange.default", (length,), values, "places")
-            steps.append(Call("aten.clone.default", (places,), {}, (values,), call.origin))
-            steps.append(Call("aten.scatter.src", (places, 0, keys, places), {}, (order,), call.origin))
+            steps.append(Call("aten.clone.default", (places,), {}, (values,), origin))
+            steps.append(Call("aten.scatter.src", (places, 0, keys, places), {}, (order,), origin))
         elif isinstance(count, int) and count <= 1 << 15:
             dtype = torch.uint8 if count <= 1 << 8 else torch.int16
             short = add("_to_copy.default", (keys,), values, "keys", dtype)
             specs[ordered := f"{values}_short"] = specs[short.name]
             steps.append(replace(call, args=(short, *call.args[1:]), writes=(ordered, order)))
-            steps.append(Call("aten._to_copy.default", (Ref(ordered),), {"dtype": torch.int64}, (values,), call.origin))
+            steps.append(Call("aten._to_copy.default", (Ref(ordered),), {"dtype": torch.int64}, (values,), origin))
         else:
             steps.append(call)
     return plan if len(steps) == len(plan.steps) else replace(plan, steps=tuple(steps), specs=specs).pruned()

@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import torch
 
 from burnish.capture import State
+from burnish.capture.internals import measuring_inside
+from burnish.core.device import Device
 from burnish.core.verdict import Timing, Verdict
+from burnish.judge import hold, released
 from burnish.pipeline.example import Batch, Example
 from burnish.pipeline.options import Options
 from burnish.runtime.misses import Misses
@@ -70,3 +75,10 @@ def baselines(example: Example, options: Options) -> list[Baseline]:
     if options.skip_padding is not None:
         found = [replace(baseline, skips_padding=True) for baseline in (Baseline("eager"), *found)]
     return found
+
+
+@contextmanager
+def autotuning(device: Device) -> Iterator[None]:
+    """For a baseline's first call. Most of that is compiling, for which other users of the card should not wait."""
+    with released(device), measuring_inside(partial(hold, device), partial(released, device)):
+        yield

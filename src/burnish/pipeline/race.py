@@ -4,24 +4,23 @@ from __future__ import annotations
 
 import math
 import statistics
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from types import MethodType
 from typing import Any
 
 from burnish.capture import Interceptor, Scope, autocast, compiled
-from burnish.capture.internals import measuring_inside
 from burnish.core.errors import first_line
 from burnish.core.precision import Precision
 from burnish.core.report import BatchReport, Contender
 from burnish.core.sizes import volume
 from burnish.core.verdict import Speedup, Timing, Verdict
 from burnish.engines import baseline_engine, baseline_model
-from burnish.judge import check_callables, hold, interleave, released, speedup
+from burnish.judge import check_callables, interleave, released, speedup
 from burnish.pipeline import peaks
-from burnish.pipeline.entrants import Entrant, Fault
+from burnish.pipeline.entrants import Entrant, Fault, autotuning
 from burnish.pipeline.entrants import baselines as baselines
 from burnish.pipeline.example import Batch, Example
 from burnish.pipeline.options import Options
@@ -122,7 +121,8 @@ class Race:
         # Inductor chooses its kernels for the sizes that it meets first, so those must not be the extremes.
         middle = sorted(self._timed, key=lambda batch: volume(batch.sizes))[len(self._timed) * 2 // 3]
         batches = list(dict.fromkeys([middle, *self._batches]))
-        self._warm_up(baseline.name, entrant, batches, _WARM_UP_CALLS, self._autotuning if shares_card else nullcontext)
+        first: Scope = partial(autotuning, self._example.device) if shares_card else nullcontext
+        self._warm_up(baseline.name, entrant, batches, _WARM_UP_CALLS, first)
 
     def check(self, names: Collection[str] = (), batches: Sequence[Batch] = ()) -> None:
         """By default of all entrants, on all batches."""
@@ -264,13 +264,6 @@ class Race:
             self.entrants[BURNISH] = kept
         if aided and not self.is_aided:
             self._notes.append("The agents' solutions are not used: the whole model is faster without them.")
-
-    @contextmanager
-    def _autotuning(self) -> Iterator[None]:
-        """Most of it is compiling, for which the other problems of a benchmark should not wait."""
-        device = self._example.device
-        with released(device), measuring_inside(partial(hold, device), partial(released, device)):
-            yield
 
     def _warm_up(
         self, name: str, entrant: Entrant, batches: Sequence[Batch], calls: int, first: Scope = nullcontext
