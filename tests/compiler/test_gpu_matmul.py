@@ -150,6 +150,24 @@ def test_an_older_card_is_never_asked_for_a_copy_engine():
         assert any(schedule.tma for schedule in schedules) == has_engine
 
 
+@pytest.mark.parametrize(
+    ("rows", "depth", "columns", "is_paired", "is_resident"),
+    [
+        (8192, 768, 3072, True, False),
+        (4096, 768, 50257, True, True),
+        (8192, 4096, 3072, False, False),
+        (128, 768, 3072, False, False),
+    ],
+)
+def test_two_programs_share_a_multiprocessor_where_the_depth_is_short(rows, depth, columns, is_paired, is_resident):
+    tensors = [x.bfloat16() for x in large((rows, depth), (columns, depth))]
+    _, (problem,) = problems(traced(F.linear, tensors, "interpreter"), "interpreter")
+    (kernel,) = compile_problem(problem, Settings("direct")).kernels
+    schedule = kernel.program.schedule
+    assert ((schedule.rows, schedule.columns, schedule.stages) == (128, 128, 3)) == is_paired
+    assert schedule.resident == 2 * H100.cores * is_resident
+
+
 def test_few_tiles_share_a_long_depth():
     tensors = [x.half() for x in large((256, 1 << 19), (1 << 19, 256))]
     matmul, _ = compiled(torch.mm, tensors, "interpreter").steps

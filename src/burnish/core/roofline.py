@@ -119,8 +119,7 @@ def _flops(call: Call, plan: Plan) -> int:
 
 
 def _scores(attention: Call, queries: int, keys: int) -> int:
-    names = (argument.name for argument in attention.operator._schema.arguments)
-    if not (dict(zip(names, attention.args, strict=False)) | attention.kwargs).get("is_causal"):
+    if not attention.given.get("is_causal"):
         return queries * keys
     diagonal = min(queries, keys)
     return diagonal * (diagonal + 1) // 2 + (queries - diagonal) * keys

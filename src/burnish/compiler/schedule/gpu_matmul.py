@@ -83,11 +83,8 @@ class GpuMatmuls(Model):
         """Where the epilogue counts, two programs share a multiprocessor, and one multiplies while the other stores."""
         matmul, cores = nest.matmuls[0], self.device.cores
         is_plain = len(nest.matmuls) == len(matmul.products) == len(nest.reduces) == 1 and matmul.operands.itemsize == 2
-        if (
-            not is_plain
-            or volume(matmul.reduce.axes).typical > SHORT
-            or min(schedule.rows, schedule.columns) < FULL_WIDTH
-        ):
+        is_short = volume(matmul.reduce.axes).typical <= SHORT
+        if not (is_plain and is_short and min(schedule.rows, schedule.columns) >= FULL_WIDTH):
             return None
         paired = replace(schedule, rows=FULL_WIDTH, columns=FULL_WIDTH, warps=8, stages=3)
         tiles = programs(self.tilings(nest, paired))
