@@ -71,3 +71,26 @@ def test_the_turns_of_a_loop_stay_alike_so_that_it_is_rolled(before):
 
     tensors = [torch.randn(8, 2, 6), torch.randn(2, 6), torch.rand(6), torch.randn(6, 6)]
     assert len(problems(traced(function, tensors, "cpp"), "cpp")[1]) == 2
+
+
+def growing(x, weight):
+    parts = [x]
+    for _ in range(12):
+        parts.append((torch.cat(parts, 1) @ weight[: 4 * len(parts)]).tanh())
+    return torch.cat(parts, 1), torch.cat([part.T for part in parts], 0), torch.cat(parts, 0)
+
+
+def test_a_join_that_keeps_growing_reads_an_earlier_one_in_place_of_its_parts():
+    tensors = [torch.randn(5, 4), torch.randn(48, 4) / 7]
+    joins = [call for call in traced(growing, tensors, "cpp").steps if call.op == "aten.cat.default"]
+    assert [len(call.args[0]) for call in joins][-8:] == [8, 2, 3, 4, 5, 6, 13, 13]
+    check(growing, tensors, "cpp")
+
+
+def test_a_join_of_a_narrower_type_stands_for_no_parts_of_a_wider_one():
+    def function(counts, x, wide):
+        parts = [*counts, x]
+        return torch.cat(parts), torch.cat([*parts, wide])
+
+    tensors = [torch.full((9, 2), 257), torch.ones(2).bfloat16(), torch.ones(2)]
+    assert run(traced(function, tensors, "cpp"), tensors, "cpp")[1][0] == 257

@@ -6,7 +6,7 @@ from burnish.compiler.layout import with_channels_last, with_streams_in_rows
 from burnish.compiler.masks import with_least_masks
 from burnish.compiler.projections import with_merged_projections
 from burnish.compiler.recurrent_loops import rolled
-from burnish.compiler.repeats import without_repeats
+from burnish.compiler.repeats import with_short_joins, without_repeats
 from burnish.compiler.sorts import with_short_sorts
 from burnish.core.device import Device
 from burnish.core.plan import Call, Plan
@@ -21,7 +21,8 @@ def arranged(plan: Plan, device: Device, frozen: bool = False, rewrites: bool = 
     plan = with_short_sorts(plan) if rewrites and device.kind == "cuda" else plan
     # Both make a loop's first turn unlike the others, and it gains far more from being rolled.
     tidied = with_streams_in_rows(without_repeats(plan))
-    plan = with_channels_last(plan if tidied is not plan and rewrites and any(rolled(plan, device)) else tidied)
+    plan = plan if tidied is not plan and rewrites and any(rolled(plan, device)) else tidied
+    plan = with_channels_last(with_short_joins(plan))
     # A CPU gains nothing from fewer and larger matmuls.
     return with_merged_projections(plan) if frozen and rewrites and device.kind == "cuda" else plan
 

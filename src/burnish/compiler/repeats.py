@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from burnish.core.plan import Call, Plan
+from burnish.core.plan import Call, Plan, Ref
+
+MOST_PARTS = 8  # each element of a `cat` tests them all, which with more takes longer than to move it
 
 
 def without_repeats(plan: Plan) -> Plan:
@@ -34,6 +36,24 @@ def without_repeats(plan: Plan) -> Plan:
             computed |= {name: computed[call.reads[0]] if call.is_view else name for name in call.writes}
         steps.append(call)
     return replace(plan, steps=tuple(steps)).pruned() if dropped else plan
+
+
+def with_short_joins(plan: Plan) -> Plan:
+    """A long `cat` that begins with all the parts of an earlier one reads that one in their place."""
+    known: dict[tuple[object, ...], tuple[Ref, tuple[Ref, ...]]] = {}  # a result, and the parts that now make it
+    steps = []
+    for call in plan.steps:
+        if isinstance(call, Call) and call.op == "aten.cat.default" and call.writes[0] in plan.specs:
+            whole, *rest = call.args
+            way, parts = repr((rest, call.kwargs, plan.specs[call.writes[0]].dtype)), whole
+            if length := next((n for n in range(len(whole) - 1, 1, -1) if (way, *whole[:n]) in known), 0):
+                earlier, its_parts = known[way, *whole[:length]]
+                is_short = len(its_parts) + len(whole) - length <= MOST_PARTS
+                parts = (*(its_parts if is_short else [earlier]), *whole[length:])
+            known[way, *whole] = Ref(call.writes[0]), parts
+            call = call if parts == whole else replace(call, args=(parts, *rest))
+        steps.append(call)
+    return plan if tuple(steps) == plan.steps else replace(plan, steps=tuple(steps))
 
 
 def _repeats(call: Call, first: Call, plan: Plan) -> bool:
