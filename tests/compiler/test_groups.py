@@ -73,3 +73,16 @@ def test_work_on_the_parts_of_a_product_goes_with_their_reader(target):
 
 def test_work_on_the_one_part_that_is_read_stays_with_its_product():
     assert regions(lambda x, w: (x @ w)[1:, 2:].relu(), [torch.randn(20, 24), torch.randn(24, 24)]) == [("mm", "relu")]
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_a_join_goes_with_its_reader_so_that_only_its_parts_are_stored(target):
+    def function(x, _, weight, wide):
+        return torch.cat([x, x @ weight], 1).relu() @ wide.T
+
+    assert regions(function, operands()) == [("mm",), ("cat", "relu", "mm")]
+    check(function, operands(), target)
+
+
+def test_a_join_that_nothing_reads_stays_with_its_product():
+    assert regions(lambda x, _, weight, __: torch.cat([x, x @ weight], 1), operands()) == [("mm", "cat")]

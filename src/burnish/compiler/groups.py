@@ -88,7 +88,7 @@ def grown_forwards(
         sizes = {source_of(name, views): _elements(name, plan) for name in call.reads if lowered and not matmuls}
         # Work on one part of a product is no epilogue of it. It is left to be a prologue of whatever reads it.
         sizes = {name: n for name, n in sizes.items() if not (_is_divided(readings[name]) and line.has_product(name))}
-        line.add(new, _drawing(sizes, readings))
+        line.add(new, {} if sizes and _enlarges(call, new.sources, plan) else _drawing(sizes, readings))
     return line.groups, views
 
 
@@ -137,6 +137,12 @@ class _Line:
 
 def _elements(name: str, plan: Plan) -> int:
     return buffer_of(plan, name).elements.typical if name in plan.specs else 0
+
+
+def _enlarges(call: Call, sources: Iterable[str], plan: Plan) -> bool:
+    """As a join, a broadcast or a fill does. It goes with its reader, so that only the smaller values are stored."""
+    largest = max((_elements(name, plan) for name in sources), default=0)
+    return kind_of(call).endswith("_like") or any(_elements(name, plan) > largest for name in call.writes)
 
 
 def _drawing(sizes: Mapping[str, int], readings: Mapping[str, Sized]) -> Mapping[str, int]:
