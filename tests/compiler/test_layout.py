@@ -161,3 +161,30 @@ def test_a_cpus_recipes_for_channels_last(recipe, image, weight, options):
     x = torch.randn(image).contiguous(memory_format=torch.channels_last)
     x[0, 1, 2, 3], x[0, 2, -1, 0] = math.nan, math.inf
     check(function, [x, *weights(weight), torch.randn(weight[0])], "cpp", choose=choose)
+
+
+def test_a_gpu_keeps_channels_last_through_a_narrow_convolution():
+    def function(x, *filters):
+        for weight in filters:
+            x = F.conv2d(x, weight).relu()
+        return x
+
+    def are_last(target):
+        plan = traced(function, tensors, target)
+        calls = [call for call in plan.steps if call.op == "aten.convolution.default"]
+        return [plan.specs[call.writes[0]].strides[1] == 1 for call in calls]
+
+    shapes = (32, 4, 1, 1), (8, 32, 1, 1), (32, 8, 1, 1), (32, 32, 1, 1)
+    tensors = [torch.randn(2, 4, 5, 6), *weights(*shapes)]
+    assert are_last("interpreter") == [True] * 4
+    assert are_last("cpp") == [True, False, True, True]
+    check(function, tensors, "interpreter")
+
+
+def test_a_gpu_stores_no_copy_of_an_input_that_several_convolutions_read():
+    def branches(x, *filters):
+        return [F.conv2d(x, weight).mean((2, 3)) for weight in filters]
+
+    tensors = [torch.randn(2, 16, 5, 6), *weights(*[(32, 16, 1, 1)] * 3)]
+    plan = check(branches, tensors, "interpreter")
+    assert not [name for step in plan.steps for name in step.writes if plan.specs[name].shape == (2, 16, 5, 6)]

@@ -64,10 +64,13 @@ class _Twins:
     def _twin_order(self, name: str) -> Order | None:
         raise NotImplementedError
 
+    def _is_copied_for_each_reader(self, name: str) -> bool:
+        return False
+
     def _move(self, call: Call) -> None:
         reads, writes = ([name for name in names if self._twin_order(name)] for names in (call.reads, call.writes))
         for name in reads:
-            if name not in self._twins:
+            if name not in self._twins or self._is_copied_for_each_reader(name):
                 self._copy(name, self._new_twin(name), call)
         names = {name: self._twins[name] for name in reads} | {name: self._new_twin(name) for name in writes}
         self._steps.append(call.renamed(lambda name: names.get(name, name)))
@@ -139,7 +142,15 @@ class _ChannelsLast(_Twins):
         if not (self._twin_order(call.reads[0]) and self._twin_order(call.writes[0])):
             return False
         filters = self._specs[call.writes[0]].shape[1]
-        return isinstance(filters, int) and filters >= FEWEST_FILTERS
+        is_given = call.reads[0] in self._carried and self._is_on_a_gpu(call.reads[0])
+        return is_given or (isinstance(filters, int) and filters >= FEWEST_FILTERS)
+
+    def _is_copied_for_each_reader(self, name: str) -> bool:
+        """A GPU's convolution reads either layout, so a copy that it alone needs is never made."""
+        return name in self._plan.inputs and name not in self._plan.weight_set and self._is_on_a_gpu(name)
+
+    def _is_on_a_gpu(self, name: str) -> bool:
+        return self._specs[name].device.startswith("cuda")
 
     def _can_follow(self, call: Call) -> bool:
         kind = kind_of(call)
