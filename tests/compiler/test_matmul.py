@@ -9,8 +9,9 @@ from compiling import TARGETS, assert_like_eager, check, compiled, left_to_pytor
 from burnish import runtime
 from burnish.compiler import Compiler
 from burnish.compiler.compile import Settings, compile_problem
+from burnish.compiler.ir.nest import volume
 from burnish.core.device import H100
-from burnish.core.plan import Launch
+from burnish.core.plan import Launch, Symbol
 
 GPU_TARGETS = TARGETS[1:]
 RECIPES = [("cpp", recipe) for recipe in ("packed", "packed_first", "direct")] + [
@@ -140,3 +141,35 @@ def test_the_default_for_a_large_matmul_fits_an_h100():
     for used in runtime.resources(plan, H100).values():
         assert used.shared_bytes <= H100.local_bytes
         assert used.spilled_bytes == 0
+
+
+@pytest.mark.parametrize(("target", "recipe"), RECIPES)
+def test_a_batch_that_shares_its_weights_is_one_matmul(target, recipe):
+    def layer(x, weight):
+        return torch.bmm(x.transpose(0, 1), weight.expand(x.shape[1], -1, -1)).relu()
+
+    def choose(problem):
+        result = compile_problem(problem, Settings(recipe))
+        (matmul,) = (kernel.nest.matmuls[0] for kernel in result.kernels if kernel.nest.matmuls)
+        assert {volume(matmul.rows).typical, volume(matmul.columns).typical} == {3 * 7, 24}
+        return result
+
+    check(layer, [torch.randn(3, 7, 20), torch.randn(20, 24)], target, choose=choose)
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_such_a_batch_and_its_rows_may_vary(target):
+    def layer(x, weight):
+        return torch.bmm(x, weight.expand(x.shape[0], -1, -1))
+
+    weight, symbols = torch.randn(20, 24), [(0, 0, Symbol("batch", 2, 50, 5)), (0, 1, Symbol("rows", 2, 40, 3))]
+    plan = compiled(layer, placed([torch.randn(5, 3, 20), weight], target), target, symbols=symbols)
+    tensors = placed([torch.randn(9, 11, 20), weight], target)
+    assert_like_eager(run(plan, tensors, target), layer, tensors)
+
+
+@pytest.mark.parametrize("target", GPU_TARGETS)
+@pytest.mark.parametrize(("side", "has_unit"), [(3, False), (5, True)])
+def test_a_gpu_takes_no_matrix_unit_for_two_very_short_sides(side, has_unit, target):
+    plan = check(torch.mm, [torch.randn(100, side), torch.randn(side, side)], target)
+    assert any("tl.dot(" in kernel.source for kernel in plan.kernels) == has_unit

@@ -22,6 +22,8 @@ from burnish.core.device import Device
 RULES = Rules()
 
 SMALLEST_IN_PARTS = 2.0**-100  # the low part of anything much smaller would be subnormal
+FEW_ROWS = 128  # that do not fill a tile
+SLENDER = 16  # of the 256 elements on one face of the smallest tile
 
 # Both operands are indexed [*batch, line, depth]: `b` is held transposed, so that the two sides are alike.
 Product = Callable[[Point], Value]
@@ -63,13 +65,30 @@ def stored_product(lowering: Lowering, a: Tensor, b: Tensor, shape: Shape, dtype
 
 
 def _product(lowering: Lowering, a: Tensor, b: Tensor) -> Product:
-    lowering.matmuls.append((a, b))
     way, shares = lowering.recipe.way, lowering.recipe.count
+    if way != "chained" and _shares_its_weights(a, b):
+        (batch, rows, depth), weights = a.shape, b.reindexed(b.shape[1:], lambda at: (ZERO, *at))
+        whole = _product(lowering, a.reshaped([batch * rows, depth]), weights)
+        return lambda at: whole((at[0] * rows + at[1], at[2]))
+    lowering.matmuls.append((a, b))
     if way == "packed" and a.shape[-2] is ONE and _is_matrix(b):
         return _packed(lowering, a, b)  # the microkernel streams packed weights faster than a reduction reads them
-    if not (_is_matrix(a) and _is_matrix(b)):
+    if not (_is_matrix(a) and _is_matrix(b)) or (lowering.device.kind == "cuda" and _is_slender(a, b)):
         return _contracted(lowering, a, b, SUM)
     return _in_shares(lowering, a, b, WAYS[way], shares) if shares else WAYS[way](lowering, a, b)
+
+
+def _shares_its_weights(a: Tensor, b: Tensor) -> bool:
+    """Whether a batch of few rows each meets one `b`, as PyTorch has it for a linear layer of a transposed input."""
+    if (a.rank, b.rank) != (3, 3) or a.shape[0] is ONE or a.shape[1].high >= FEW_ROWS:
+        return False
+    return not b.anywhere[0].free & b[b.anywhere].free
+
+
+def _is_slender(a: Tensor, b: Tensor) -> bool:
+    """Whether two of its three sides are so short that a matrix unit would multiply little but padding."""
+    shortest, second, _ = sorted(extent.high for extent in (*a.shape[-2:], b.shape[-2]))
+    return shortest * second <= SLENDER
 
 
 def _is_matrix(x: Tensor) -> bool:
