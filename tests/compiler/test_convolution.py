@@ -261,3 +261,13 @@ def test_a_region_that_is_cut_twice_gives_no_name_to_two_values(target):
     _, (problem,) = problems(traced(layer, tensors, target), target)
     plan = compile_problem(problem, Settings(LIBRARY, rewrites=("pools",))).plan
     assert_like_eager(run(plan, tensors, target), layer, tensors)
+
+
+@pytest.mark.parametrize(("channels", "count"), [(64, 2), (512, 1)])
+def test_a_gpu_stores_a_result_that_is_much_smaller_than_what_it_would_read_again(channels, count):
+    def layer(x, weight):
+        return NORMS["batch"](F.conv2d(x, weight))
+
+    tensors = [torch.empty(shape, device="meta") for shape in [(32, channels, 64, 64), (128, channels, 1, 1)]]
+    (plan,) = plans(layer, tensors, "interpreter", ["direct"])
+    assert len(matmuls(plan)) == count

@@ -1,13 +1,20 @@
 """Joins, scatters and bags, and what capture respells so that it can be lowered."""
 
+import re
+from dataclasses import replace
+from pathlib import Path
+
 import pytest
 import torch
 import torch.nn.functional as F
-from compiling import TARGETS, check, compiled, left_to_pytorch, run
+from compiling import TARGETS, check, compiled, left_to_pytorch, problems, run, traced
 
 from burnish import runtime
 from burnish.capture import trace
+from burnish.compiler.compile import Settings, compile_problem
 from burnish.core.device import H100
+from burnish.core.precision import Precision
+from burnish.runtime import gpu
 
 
 def interactions(dense, weight, ids, *tables):
@@ -81,3 +88,41 @@ def test_respelling_changes_no_value_type_or_stride(function):
     tensors = [torch.randn(2, 3, 4, 5), torch.tensor([[0, 1, 3], [1, 2, 2]])]
     (result,) = run(trace(function, *tensors), tensors, "cpp")
     torch.testing.assert_close(result, function(*tensors), check_stride=True)
+
+
+def default(function, tensors):
+    """What an H100 starts from, for a function that is one region."""
+    _, (problem,) = problems(traced(function, tensors, "interpreter"), "interpreter")
+    return compile_problem(replace(problem, precision=Precision(tf32_convolution=True)), Settings("direct"))
+
+
+def test_a_gpu_loads_the_parts_of_a_join_as_vectors():
+    def function(*parts):
+        return torch.cat(parts, 1).relu()
+
+    tensors = [torch.randn(2048, 48), torch.randn(2048, 80)]
+    plan = check(function, tensors, "interpreter")
+    (launch,) = plan.steps
+    cubin = gpu.build(gpu.job_for(launch, plan, H100), H100)["binary"]
+    assert set(re.findall(r"ld\.global\.(\w+)", Path(cubin).with_suffix(".ptx").read_text())) == {"v4"}
+
+
+@pytest.mark.parametrize(("count", "is_stored"), [(2, False), (8, True)])
+def test_a_join_of_more_parts_than_shared_memory_holds_is_stored_first(count, is_stored):
+    def function(weight, *parts):
+        return F.conv2d(torch.cat(parts, 1), weight)
+
+    part = torch.empty(2, 64, 128, 128, memory_format=torch.channels_last)
+    tensors = [torch.empty(32, 64 * count, 1, 1), *[part] * count]
+    plan = default(function, tensors).plan
+    assert any(plan.specs[step.writes[0]].shape == (2, 64 * count, 128, 128) for step in plan.steps) == is_stored
+    assert all(each.shared_bytes <= H100.local_bytes for each in runtime.resources(plan, H100).values())
+
+
+def test_the_parts_of_a_join_are_not_taken_for_windows_that_overlap():
+    def function(*parts):
+        return torch.cat(parts, -1).sum(-1)
+
+    (kernel,) = default(function, [torch.empty(1 << 16, 128, device="meta")] * 2).kernels
+    assert not kernel.program.schedule.unroll
+    check(function, [torch.randn(9, 128), torch.randn(9, 128)], "interpreter")

@@ -226,7 +226,13 @@ class Values(Writer):
         return self.names[self._frame, axis]
 
     def _mask(self, mask: Mask) -> str:
-        return self._all([f"({self._index(margin)} >= 0)" for margin in mask.margins])
+        return self._all(list(map(self._margin, mask.margins)))
+
+    def _margin(self, margin: Index) -> str:
+        """Triton loads vectors under a bound that lies between two of them, but only if the index rises towards it."""
+        ends = (axis for axis in margin.free if (margin + axis + 1).exactly_over(4) is not None)
+        is_end = any(margin.stride(axis) is Index.of(-1) and self.tilings[axis].tile > 1 for axis in ends)
+        return f"({self._index(-margin - 1)} < 0)" if is_end else f"({self._index(margin)} >= 0)"
 
     def _inside(self, axes: Iterable[Axis]) -> list[str]:
         ragged = [axis for axis in self.program.tiled(axes) if self.tilings[axis].is_ragged]

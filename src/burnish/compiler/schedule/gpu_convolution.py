@@ -5,7 +5,7 @@ Tiles are kept small enough for several programs to share a multiprocessor, so t
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import pairwise
 
@@ -13,7 +13,7 @@ from burnish.compiler.axes import merging, normalized, role
 from burnish.compiler.ir.index import Axis, Index
 from burnish.compiler.ir.nest import Matmul, Nest, volume
 from burnish.compiler.ir.node import find
-from burnish.compiler.ir.values import Load
+from burnish.compiler.ir.values import Buffer, Load
 from burnish.compiler.pairs import is_pairwise, with_coordinates_written_out
 from burnish.compiler.schedule.gpu_matmul import GpuMatmuls, is_on_tensor_cores
 from burnish.compiler.schedule.model import scaled
@@ -75,8 +75,19 @@ class GpuConvolutions(GpuMatmuls):
 
     def repeats(self, producer: Nest, readers: int) -> bool:
         """With few columns, a tile's time goes into loading its rows, and is no less than a full tile's."""
-        narrowness = max(1, FULL_WIDTH // volume(producer.matmuls[0].columns).typical)
-        return super().repeats(producer, 1 + (readers - 1) * narrowness)
+        matmul = producer.matmuls[0]
+        narrowness = max(1, FULL_WIDTH // volume(matmul.columns).typical)
+        operands = {load.buffer for load in find([matmul.reduce], Load)}
+        moves_less = (readers - 1) * _bytes(operands) <= (readers + 1) * _bytes(producer.writes)
+        return moves_less and super().repeats(producer, 1 + (readers - 1) * narrowness)
+
+    def _pays(self, producer: Nest, kernel: Nest) -> bool:
+        """Each part of a joined operand takes a whole tile of shared memory."""
+        is_joined = not producer.reduces and sum(bool(load.mask.margins) for load in producer.loads) > 1
+        is_fetched = is_joined and kernel.matmuls and not kernel.prologue
+        if is_fetched and self._fetched_bytes(kernel, self._for_matmul(kernel)) > self.device.local_bytes:
+            return False
+        return super()._pays(producer, kernel)
 
     def _is_crowded(self, nest: Nest, schedule: Schedule) -> bool:
         """Whether registers run short: a loop of the epilogue holds a second tile, or phases are interleaved."""
@@ -94,6 +105,10 @@ class GpuConvolutions(GpuMatmuls):
             yield scaled(schedule, warps=2)
             yield scaled(schedule, rows=2, warps=2)
         yield from super()._matmul_moves(nest, schedule)
+
+
+def _bytes(buffers: Iterable[Buffer]) -> int:
+    return sum(buffer.elements.typical * buffer.dtype.itemsize for buffer in buffers)
 
 
 def _area(matmul: Matmul) -> int:

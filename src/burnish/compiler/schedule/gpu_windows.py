@@ -150,9 +150,16 @@ def _overlaps(reduce: Reduce) -> bool:
     for load in find(reduce.state, Load):
         steps = sorted((by, axis) for axis in load.offset.free if 0 < (by := step(load.offset, axis)) < math.inf)
         for (short, inner), (long, outer) in pairwise(steps):
-            if short * (inner.extent.typical - 1) >= long and (inner in reduce.axes) != (outer in reduce.axes):
+            if short * (_length_read(load, inner) - 1) >= long and (inner in reduce.axes) != (outer in reduce.axes):
                 return True
     return False
+
+
+def _length_read(load: Load, axis: Axis) -> int:
+    """Of an axis. A part of a `cat` is masked to its own stretch."""
+    firsts = (-bound for margin in load.mask.margins if (bound := (margin - axis).constant) is not None)
+    lasts = (bound for margin in load.mask.margins if (bound := (margin + axis).constant) is not None)
+    return min([axis.extent.typical - 1, *lasts]) - max([0, *firsts]) + 1
 
 
 def _source(nest: Nest) -> Load:
