@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from compiling import TARGETS, assert_like_eager, compiled, placed, problems, run, traced
+from compiling import TARGETS, assert_like_eager, check, compiled, placed, problems, run, traced
 from handmade import CPU, call, spec
 
 from burnish import runtime
@@ -102,3 +102,31 @@ def test_every_stage_prints():
     text = explain(compile_problem(problem, Settings("halves")))
     for expected in ["OnlineSoftmax() over i1", "+= dot over i2", "anywhere:", "tl.dot(", "# plan"]:
         assert expected in text
+
+
+def kernels_for(function, *shapes):
+    tensors = [torch.empty(shape, device="meta") for shape in shapes]
+    _, (problem,) = problems(traced(function, tensors, "interpreter"), "interpreter")
+    return compile_problem(problem, Settings()).kernels
+
+
+def test_a_thread_holds_all_the_terms_of_a_short_sum_across_rows():
+    def mixed(answers, shares):
+        return (answers * shares).sum(1)
+
+    (kernel,) = kernels_for(mixed, (2048, 8, 2048), (2048, 8, 1))
+    schedule = kernel.program.schedule
+    assert (schedule.depth, schedule.columns) == (8, 4 * 32 * schedule.warps)
+    check(mixed, [torch.randn(140, 8, 512), torch.randn(140, 8, 1)], "interpreter")
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_padding_masks_no_broadcast_operand_that_stays_in_bounds(target):
+    def function(x, by_row, by_plane):
+        return F.pad(x * by_row * by_plane, (1, 2, 3, 1), value=7)
+
+    shapes = (4, 6, 20), (6, 1), (4, 1, 1)
+    (kernel,) = kernels_for(function, *shapes)
+    masked = {load.buffer.elements.typical: bool(load.mask.margins) for load in kernel.nest.loads}
+    assert masked == {4 * 6 * 20: True, 6: True, 4: False}
+    check(function, [torch.randn(shape) for shape in shapes], target)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from burnish.compiler.ir.index import Atom, Axis, Index, product
+from burnish.compiler.ir.index import Atom, Axis, Index, product, total
 from burnish.compiler.ir.node import Node, rewrite, walk
 from burnish.core.plan import digest
 
@@ -357,11 +357,11 @@ def narrow(value: Value | Number, dtype: torch.dtype) -> Value:
     return value if already else Op("narrow", (value,), value.dtype, dtype)
 
 
-def masked(value: Value, mask: Mask) -> Value:
-    """A value that touches no memory where the mask is false, and means nothing there."""
+def masked(value: Value, mask: Mask, spares: Callable[[Load], bool] = lambda _: False) -> Value:
+    """A value that means nothing where the mask is false, and touches no memory there but by the loads it `spares`."""
 
     def guard(node: Node) -> Node | None:
-        if isinstance(node, Load):
+        if isinstance(node, Load) and not spares(node):
             return Load(node.buffer, node.offset, node.mask.meet(mask))
         return Lookup(node.value, node.extent, node.mask.meet(mask)) if isinstance(node, Lookup) else None
 
@@ -372,7 +372,13 @@ def padded(value: Value, mask: Mask, fill: Value | Number) -> Value:
     """`value` where the mask is true, and `fill` elsewhere."""
     if isinstance(value, Load) and not isinstance(fill, Value) and fill == 0:
         return masked(value, mask)
-    return where(mask, masked(value, mask), fill)
+    # A mask would spread a broadcast operand, such as a norm's weights, over the whole tile.
+    return where(mask, masked(value, mask, lambda load: not mask.free <= load.free and _is_in_bounds(load)), fill)
+
+
+def _is_in_bounds(load: Load) -> bool:
+    last = total((extent - 1) * stride for extent, stride in zip(load.buffer.shape, load.buffer.strides, strict=True))
+    return load.offset.low >= 0 and (last - load.offset).low >= 0
 
 
 def _label(node: Node) -> object:

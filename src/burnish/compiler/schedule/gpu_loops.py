@@ -11,6 +11,7 @@ from burnish.compiler.ir.index import Variable
 from burnish.compiler.ir.nest import Nest, volume
 from burnish.compiler.ir.node import find
 from burnish.compiler.ir.values import Reduce
+from burnish.compiler.lower.operands import VECTOR_BYTES
 from burnish.compiler.pairs import is_pairwise
 from burnish.compiler.schedule.model import SMALL_KERNEL, Model, scaled
 from burnish.compiler.schedule.tiling import LANES_IN_A_WARP, Bands, Schedule, elements, power_of_two_above, programs
@@ -69,7 +70,18 @@ class GpuLoops(Model):
         if points > SMALL_KERNEL and self._programs(nest, schedule) < 2 * cores:
             schedule = self._split_to_fill(nest, schedule, 8 * cores)
         per_thread = 16 if bands.depth or bands.rows else max(schedule.columns // 128, 1)
-        return replace(schedule, warps=min(max(self._size(nest, schedule) // (LANES_IN_A_WARP * per_thread), 1), 16))
+        warps = min(max(self._size(nest, schedule) // (LANES_IN_A_WARP * per_thread), 1), 16)
+        return replace(schedule, warps=min(warps, self._warps_across(nest, schedule) or warps))
+
+    def _warps_across(self, nest: Nest, schedule: Schedule) -> int:
+        """As many as a tile's columns fill, if a thread can hold their whole depth. More would trade partial sums."""
+        tilings, bands = self.tilings(nest, schedule), Bands.of(nest)
+        if not bands.depth or nest.axes[-1] not in bands.columns or nest.shared or nest.scanned:
+            return 0
+        last, vector = nest.axes[-1], VECTOR_BYTES // nest.accesses[0].buffer.dtype.itemsize
+        is_held = last.extent.exactly_over(vector) and vector * elements(tilings, bands.depth) <= MOST_ELEMENTS
+        is_filled = tilings[last].tile >= vector * LANES_IN_A_WARP
+        return elements(tilings, bands.columns) // (vector * LANES_IN_A_WARP) if is_held and is_filled else 0
 
     def _for_elementwise(self, nest: Nest, bands: Bands) -> Schedule:
         if bands.rows:
