@@ -1,10 +1,12 @@
 import random
+from types import SimpleNamespace
 
 import pytest
 import torch
 
+from burnish.core.device import Device
 from burnish.core.verdict import Timing
-from burnish.judge import interleave, speedup
+from burnish.judge import interleave, speedup, timing
 from burnish.judge.timing import rounds, rounds_without_losers
 
 
@@ -16,7 +18,7 @@ def test_every_side_has_one_turn_a_round_in_varied_order():
         return turns[-1]
 
     timings = rounds([lambda: 1.0, lambda: 2.0, lambda: 3.0], clock, 0.0)
-    assert [timing.samples for timing in timings] == [(1.0,) * 7, (2.0,) * 7, (3.0,) * 7]
+    assert [each.samples for each in timings] == [(1.0,) * 7, (2.0,) * 7, (3.0,) * 7]
     orders = [tuple(turns[start : start + 3]) for start in range(len(turns) - 21, len(turns), 3)]
     assert all(sorted(order) == [1, 2, 3] for order in orders) and len(set(orders)) > 2
 
@@ -47,3 +49,14 @@ def test_a_side_that_is_twice_far_behind_gets_no_more_turns():
     readings = {"anchor": [9.0] * 99, "best": [1.0] * 99, "slow": [5.0, 4.0], "unlucky": [5.0] + [1.1] * 99}
     timings = rounds_without_losers(list(readings), lambda side, repeats: readings[side].pop(0), 0.0)
     assert [(each.seconds, len(each.samples)) for each in timings] == [(9.0, 7), (1.0, 7), (4.0, 1), (1.1, 7)]
+
+
+def test_a_sentry_waits_for_a_quiet_card_until_its_patience_ends(monkeypatch):
+    now, evictions = [0.0], [1, 1.5, 9, 9, 1, 9, 9, 9, 9, 9]
+    monkeypatch.setattr(timing, "_quickest_evictions", {})
+    monkeypatch.setattr(timing, "time", SimpleNamespace(perf_counter=lambda: sum(now), sleep=lambda _: None))
+    sentry, left = timing.Sentry(Device.of("cpu"), lambda: now.append(evictions.pop(0)), patience=30), []
+    for _ in range(5):
+        sentry()
+        left.append(len(evictions))
+    assert left == [9, 8, 5, 2, 1]

@@ -27,13 +27,15 @@ _TURN_SECONDS = 0.003
 _FAR_BEHIND = 1.5  # times the quickest
 _WARM_UP_CALLS = 3  # torch.compile's CUDA graphs run once, record once, and only then replay
 _QUIET_STEP, _QUIET_STEPS = 0.001, 250
+_DISTURBED = 2.0  # times the quickest eviction
+_PATIENCE = 10  # times a measurement's own seconds
 _KERNEL_GAP_SECONDS = 1.5e-6  # what an empty kernel costs in the middle of a CUDA graph
 
 
 def interleave(calls: Mapping[str, Work], device: Device | torch.device | str, seconds: float) -> dict[str, Timing]:
     """How long a caller waits for each side's result, Python included. On a GPU each call starts with a cold L2."""
     where = Device.of(str(device))
-    clock = WallClock(where, Evictor(where) if where.kind == "cuda" else None)
+    clock = WallClock(where, Sentry(where, Evictor(where), _PATIENCE * seconds) if where.kind == "cuda" else None)
     return dict(zip(calls, rounds(list(calls.values()), clock, seconds), strict=True))
 
 
@@ -102,6 +104,29 @@ _evictors: WeakValueDictionary[Device, Evictor] = WeakValueDictionary()
 def evictor(device: Device) -> Evictor:
     """One for all who need it at a time, since its ballast is large."""
     return _evictors.get(device) or _evictors.setdefault(device, Evictor(device))
+
+
+_quickest_evictions: dict[Device, float] = {}
+
+
+class Sentry:
+    """Evicts until that is about as quick as it has ever been, for `patience` seconds in all.
+
+    A slow eviction shows that another process is using the card, as Inductor does while it compiles.
+    """
+
+    def __init__(self, device: Device, evict: Work, patience: float) -> None:
+        self._device, self._evict, self._patience = device, evict, patience
+        self._clock = WallClock(device)
+
+    def __call__(self) -> None:
+        while True:
+            seconds = self._clock(self._evict, 1)
+            quickest = _quickest_evictions[self._device] = min(seconds, _quickest_evictions.get(self._device, math.inf))
+            if seconds <= _DISTURBED * quickest or self._patience <= 0:
+                return
+            time.sleep(_QUIET_STEP)
+            self._patience -= seconds + _QUIET_STEP
 
 
 class WallClock:
