@@ -310,3 +310,27 @@ def test_a_huge_scaled_score_is_its_own_peak(change, target):
     tensors = [query.clamp(-3, 3), key * 1e12, value]
     check(lambda q, k, v: HUGE[change](q @ k.mT, q).softmax(-1) @ v, tensors, target)
     check(lambda q, k: HUGE[change](k.mT[..., :20, :], q).softmax(-1), tensors[:2], target)
+
+
+def steep(q, k, v):
+    """With small operands every row has the same weights, so their roundings do not average out."""
+    scores = (q @ k.mT).float()
+    return (scores - 0.3 * distance(scores).abs()).softmax(-1).to(v.dtype) @ v
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_two_passes_round_a_softmax_where_the_model_does(target):
+    tensors = placed([x / 1024 for x in operands(dtype=torch.bfloat16)], target)
+
+    def unequal(recipe):
+        plan = compiled(steep, tensors, target, lambda problem: compile_problem(problem, Settings(recipe)))
+        assert all(plan.specs[name].shape[-2:] != (ROWS, KEYS) for step in plan.steps for name in step.writes)
+        return (run(plan, tensors, target)[0] != steep(*tensors)).float().mean()
+
+    assert unequal("chained_twice") < 0.02 < 0.2 < unequal("chained")
+
+
+@pytest.mark.parametrize(("function", "second"), [(steep, "chained_twice"), (plain, "direct")])
+def test_two_passes_are_the_next_offer_where_the_model_asks_for_a_rounding(function, second):
+    _, (problem, *_) = problems(traced(function, operands(dtype=torch.bfloat16), "interpreter"), "interpreter")
+    assert [offer.settings["recipe"] for offer in Compiler().propose(problem)[:2]] == ["chained", second]

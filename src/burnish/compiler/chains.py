@@ -17,9 +17,17 @@ from burnish.compiler.lower.site import Tensor
 from burnish.compiler.schedule import model_of
 from burnish.compiler.schedule.tiling import WIDEST_LINK
 from burnish.core.device import Device
-from burnish.core.plan import Plan
+from burnish.core.plan import Call, Plan
 
 CHAINED = Recipe("chained")
+TWICE = Recipe("chained_twice")
+
+
+def chain_recipes(plan: Plan) -> list[Recipe]:
+    """One pass rounds a softmax before it divides. If the model asks for that rounding, the judge may mind."""
+    casts = (step for step in plan.steps if isinstance(step, Call) and step.op == "aten._to_copy.default")
+    widths = ((plan.specs[name].dtype.itemsize for name in (*cast.reads, *cast.writes)) for cast in casts)
+    return [CHAINED, TWICE] if any(before > after == 2 for before, after in widths) else [CHAINED]
 
 
 def is_narrow(matmuls: Sequence[tuple[Tensor, Tensor]]) -> bool:

@@ -13,7 +13,7 @@ import torch
 from burnish.compiler.ir.index import Axis
 from burnish.compiler.ir.nest import Matmul, Nest
 from burnish.compiler.ir.node import Node, find, rewrite, walk
-from burnish.compiler.ir.reducers import MAX, SUM, OnlineSoftmax, Plain
+from burnish.compiler.ir.reducers import MAX, SUM, Chained, OnlineSoftmax, Plain
 from burnish.compiler.ir.values import BOOL, FLOAT, Const, Op, Part, Reduce, Relative, Value, const, op, where
 from burnish.compiler.lower.narrowing import ROUNDINGS
 
@@ -43,7 +43,7 @@ def in_one_pass(nest: Nest) -> Nest:
             total = Reduce(SUM, axes, (_relative(term, axes) * counts[0],))
             return total.parts[0] if node.number else _peak(term, axes)
         is_sum = isinstance(reducer, Plain) and reducer.operation == "add"
-        if not is_sum or not (factored := _factored(term, axes)):
+        if not is_sum or (isinstance(reducer, Chained) and reducer.waits) or not (factored := _factored(term, axes)):
             return None
         total = Reduce(reducer, axes, (factored.inside,))
         if (matmul := Matmul.of(total)) and not all(_fits(first, matmul.operands) for first, _ in matmul.products):

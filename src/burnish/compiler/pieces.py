@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 
-from burnish.compiler.chains import CHAINED, is_chain
+from burnish.compiler.chains import chain_recipes, is_chain
 from burnish.compiler.keyed import Keyed, keyed
 from burnish.compiler.lower.recipe import Recipe
 from burnish.compiler.recipes import LIBRARY, recipes_for
@@ -35,10 +35,14 @@ class Pieces:
         return {place: options[place] for place in places if len(options[place]) > 1}
 
     @property
+    def _chain_recipes(self) -> list[str]:
+        return [str(recipe) for part in self.chain if isinstance(part, Plan) for recipe in chain_recipes(part)]
+
+    @property
     def options(self) -> list[list[str]]:
         """What `Settings.recipe` may be, and then each of `Settings.other_recipes`."""
         largest, *rest = list(self._products.values()) or [["direct"]]
-        return [[str(CHAINED)] * bool(self.chain) + largest, *rest]
+        return [self._chain_recipes + largest, *rest]
 
     def recipes(self, first: str, others: Sequence[str]) -> tuple[str, ...]:
         """One for each product. One that is left out follows the first if it is like it, or else takes its own best."""
@@ -48,8 +52,8 @@ class Pieces:
 
     def to_lower(self, recipes: Sequence[str]) -> Iterator[tuple[Call | Plan, Recipe]]:
         """Each call that stays with PyTorch, and each plan that does not, with its recipe."""
-        if self.chain and recipes[0] == str(CHAINED):
-            yield from ((part, CHAINED) for part in self.chain)
+        if recipes[0] in self._chain_recipes:
+            yield from ((part, Recipe.parse(recipes[0])) for part in self.chain)
             return
         chosen = dict(zip(self._products, recipes, strict=False))
         for place, part in enumerate(self.parts):

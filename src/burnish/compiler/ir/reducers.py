@@ -65,6 +65,8 @@ class Contraction(Plain):
 class Chained(Contraction):
     """One whose first factor may be computed, tile by tile, from another and from reductions of that."""
 
+    waits: bool = False  # for those to end, so that the factor is rounded exactly where the model rounds it
+
 
 @dataclass(frozen=True)
 class Extreme(Reducer):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Collection
+from functools import partial
 from typing import Any
 
 import torch
@@ -66,7 +67,7 @@ def stored_product(lowering: Lowering, a: Tensor, b: Tensor, shape: Shape, dtype
 
 def _product(lowering: Lowering, a: Tensor, b: Tensor) -> Product:
     way, shares = lowering.recipe.way, lowering.recipe.count
-    if way != "chained" and _shares_its_weights(a, b):
+    if not way.startswith("chained") and _shares_its_weights(a, b):
         (batch, rows, depth), weights = a.shape, b.reindexed(b.shape[1:], lambda at: (ZERO, *at))
         whole = _product(lowering, a.reshaped([batch * rows, depth]), weights)
         return lambda at: whole((at[0] * rows + at[1], at[2]))
@@ -163,19 +164,19 @@ def _parts(lowering: Lowering, a: Tensor, b: Tensor) -> Product:
     return product
 
 
-def _chained(lowering: Lowering, a: Tensor, b: Tensor) -> Product:
+def _chained(lowering: Lowering, a: Tensor, b: Tensor, waits: bool = False) -> Product:
     """For two matmuls that are to share a kernel. `a` is made ready as it is computed, and `b` beforehand."""
     if lowering.follows_a_product(b) and not lowering.follows_a_product(a):
-        transposed = _chained(lowering, b, a)
+        transposed = _chained(lowering, b, a, waits)
         return lambda at: transposed((*at[:-2], at[-1], at[-2]))
-    a = prologue(lowering, a)
+    a, chained = prologue(lowering, a), partial(Chained, "add", waits=waits)
     if lowering.device.kind == "cpu":
-        return _contracted(lowering, a, panels(lowering, b), Chained("add", FLOAT))
+        return _contracted(lowering, a, panels(lowering, b), chained(FLOAT))
     if a.dtype != FLOAT:
-        return _contracted(lowering, a, _operand(lowering, b), Chained("add", a.dtype))
+        return _contracted(lowering, a, _operand(lowering, b), chained(a.dtype))
     if lowering.precision.bf16:
         b = lowering.copy("bfloat16", b, torch.bfloat16, innermost(b))
-        return _contracted(lowering, a, b, Chained("add", torch.bfloat16))
+        return _contracted(lowering, a, b, chained(torch.bfloat16))
     names = ["tf32"] if lowering.precision.tf32_matmul else ["high_part", "low_part"]
     at = lowering.axes.over((padded := aligned(b)).shape)
     copies = lowering.add(*((lowering.temporary(n, padded.shape, FLOAT), at, op(n, padded[at])) for n in names))
@@ -187,7 +188,7 @@ def _chained(lowering: Lowering, a: Tensor, b: Tensor) -> Product:
         right = [copy[(*at[:-2], at[-1], depth)] for copy in copies]
         term = left[0] * right[0]
         term = left[1] * right[0] + left[0] * right[1] + term if len(names) > 1 else term
-        return reduced(Chained("add", FLOAT, is_tf32=True), [depth], term)
+        return reduced(chained(FLOAT, is_tf32=True), [depth], term)
 
     return product
 
@@ -210,6 +211,7 @@ WAYS: dict[str, Way] = {
     "parts": _parts,
     "bfloat16": _bfloat16,
     "chained": _chained,
+    "chained_twice": partial(_chained, waits=True),
 }
 
 
