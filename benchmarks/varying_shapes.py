@@ -100,12 +100,13 @@ def measure(flags: argparse.Namespace) -> dict[str, Any]:
         later = row["first_call_seconds"] / row["seconds"]["burnish"]
         print(f"{shape}: {row['speedup']:.2f}x {row['best_pytorch']}, first call {later:.1f}x a later one")
         rows.append(row)
-    speedups = [row["speedup"] for row in rows]
+    speedups, regions = [row["speedup"] for row in rows], fast.report.regions
     return {
         "device": device.name,
         "dynamic": dynamic,
         "winner": fast.report.winner,
         "notes": fast.report.notes,
+        "left_to_pytorch": [(each.ops, each.sizes, each.reason, *each.rejections) for each in regions if each.reason],
         "tuning_seconds": tuning_seconds,
         "speedup": statistics.geometric_mean(speedups),
         "least_speedup": min(speedups),

@@ -12,13 +12,14 @@ from handmade import CPU, Target, call, cpp
 
 from burnish import runtime
 from burnish.core.device import Device
-from burnish.core.plan import Launch
+from burnish.core.plan import Launch, Symbol
 from burnish.core.problem import Candidate, Problem
 from burnish.core.roofline import Ceilings
 from burnish.core.verdict import Timing, Verdict
 from burnish.judge import TOO_LITTLE_MEMORY, Judge
 from burnish.runtime.occupancy import Room
 from burnish.search import Store, Task, ceilings, contest, loop, search
+from burnish.search.history import History
 
 CPP = Target("cpp", "cpu")
 WRONG, CRASHED = Verdict("rejected", "wrong"), Verdict("rejected", "crashed")
@@ -226,6 +227,16 @@ def test_a_quicker_reference_stays_unchecked_unless_forced(run):
     outcome = run(judge)
     assert (outcome.winner, outcome.reason, judge.checked) == (None, "PyTorch is faster.", [])
     assert number(run(judge, force=True)) == 4
+
+
+@pytest.mark.parametrize(("symbols", "is_ours"), [((), False), ((Symbol("length", 2, 64, 8),), True)])
+def test_where_sizes_vary_a_slower_kernel_replaces_an_operator_that_builds_for_each(store, symbols, is_ours):
+    attention = call("_scaled_dot_product_cudnn_attention.default", "x", "w", "w", None, False, to="y")
+    problem = Problem(replace(CPP.plan("xw", [attention], "y"), symbols=symbols), CPU)
+    history, (kernel,) = History(problem, store, force=False), Line().propose(problem)
+    history.add_time(history.reference, 1.0)
+    history.add_time(kernel, 2.0)
+    assert history.leader == (kernel if is_ours else history.reference)
 
 
 class Mixing(Line):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
 
-from burnish.core.plan import Call, Plan, digest
+from burnish.core.plan import Call, Plan, digest, op_names
 from burnish.core.problem import Candidate, Problem
 from burnish.core.report import SearchReport
 from burnish.core.verdict import Verdict
@@ -39,7 +39,7 @@ class History:
     """
 
     def __init__(self, problem: Problem, store: Store, force: bool, scope: str = "") -> None:
-        self.problem, self.force, self._store = problem, force, store
+        self.problem, self.force, self._store = problem, force or _builds_at_each_size(problem.reference), store
         names = problem.reference.inputs + problem.reference.outputs
         self.key = digest(problem.key, names, toolchain(problem.device), versions(), scope)
         store.add_problem(self.key, problem)
@@ -129,6 +129,11 @@ class History:
     def _add(self, attempt: Attempt) -> None:
         self._store.add_attempt(self.key, attempt)
         self._attempts[attempt.candidate.plan.key] = attempt
+
+
+def _builds_at_each_size(plan: Plan) -> bool:
+    """cuDNN's attention takes some 50 ms to build a kernel at each new size, which no warm timing shows."""
+    return bool(plan.symbols) and "_scaled_dot_product_cudnn_attention" in op_names(plan)
 
 
 def calls_pytorch(plan: Plan) -> bool:
