@@ -69,3 +69,13 @@ def test_the_figures_beside_the_mean():
     console.print(bench_table(suite))
     shown = console.file.getvalue()
     assert all(part in shown for part in ("rows 8 to 7", "50% of the gain", "b (max-autotune): It hung.", "1 of 4"))
+
+
+def test_peaks_have_columns_where_they_are_known():
+    def shown(**known):
+        console = Console(file=io.StringIO(), width=160)
+        console.print(bench_table(Suite(SUITE.settings, ("a",), (), (raced("a", 0.5, **known),))))
+        return " ".join(console.file.getvalue().split())
+
+    assert "3 kB 5 MB" in shown(peak_bytes={"eager": 5_000_000, "burnish": 3000})
+    assert "peak" not in shown()

@@ -78,11 +78,17 @@ def _problems(results: Sequence[Result]) -> RenderableType:
     optional = {
         ">over floor": [text.times(each.over_floor) for each in results],
         ">of copy": [f"{each.copy_share:.0%}" if each.copy_share else text.ABSENT for each in results],
+        ">peak": [_peak(each, "burnish") for each in results],
+        ">eager's": [_peak(each, "eager") for each in results],
         ">TF32": [text.duration(each.tf32_seconds) for each in results],
     }
     shown = {header: cells for header, cells in optional.items() if set(cells) - {text.ABSENT}}
     rows = ([*_row(result), *(cells[at] for cells in shown.values())] for at, result in enumerate(results))
     return text.table([*headers, *shown], rows)
+
+
+def _peak(result: Result, name: str) -> str:
+    return text.size(result.peak_bytes[name]) if name in result.peak_bytes else text.ABSENT
 
 
 def _row(result: Result) -> list[str]:

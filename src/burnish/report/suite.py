@@ -56,6 +56,7 @@ class Result:
     with_defaults: float | None = None
     floor: Floor | None = None
     card_seconds: dict[str, float] = field(default_factory=dict)  # for which each stage kept other problems waiting
+    peak_bytes: dict[str, int] = field(default_factory=dict)  # of a call, for eager and for Burnish's own plan
 
     @property
     def key(self) -> tuple[str, bool, str]:

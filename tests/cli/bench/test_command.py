@@ -24,6 +24,7 @@ def test_a_suite_is_measured_saved_and_resumed(burnish, refused, problem, tmp_pa
     good, bad = results.read(out).rows()
     assert not good.failure and good.kernels and good.depends_on_input
     assert good.figure == pytest.approx(good.speedup.value)
+    assert good.peak_bytes.keys() == {"eager", "burnish"} and good.peak_bytes["eager"] > 0
     assert "ZeroDivisionError" in bad.failure
     assert json.loads(first.stdout)["scores"]["mean"] == pytest.approx(good.figure**0.5)
     assert str(tmp_path) not in out.read_text()

@@ -84,6 +84,7 @@ def _our_verdict(report: Report) -> Verdict | None:
 def result_of(job: Job, report: Report) -> Result:
     verdict = _our_verdict(report)
     times = {each.name: each.seconds for each in report.contenders if each.seconds is not None}
+    peaks = {each.name: each.peak_bytes for each in report.contenders}
     failure = ""
     if verdict and not verdict.passed:
         failure = f"Burnish's plan was {verdict.status}: {verdict.reason}"
@@ -102,6 +103,7 @@ def result_of(job: Job, report: Report) -> Result:
         search_seconds=report.search_seconds,
         notes=(*report.notes, *rejections(report)),
         floor=report.floor,
+        peak_bytes={name: peak for name, peak in peaks.items() if name in ("eager", "burnish") and peak is not None},
     )
     return result if failure else _with_other_figures(result, report, job.options.force)
 
