@@ -1,4 +1,5 @@
 import math
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -6,6 +7,7 @@ import torch.nn.functional as F
 from compiling import TARGETS, check, compiled, left_to_pytorch, placed, run, traced
 from torch.testing import assert_close
 
+from burnish.compiler import masks
 from burnish.core.plan import Symbol, op_names
 
 LENGTH = 48
@@ -41,6 +43,30 @@ def test_only_a_mask_that_says_nothing_new_is_dropped(hides, target):
     assert ("arange" not in names) == (hides in ("nothing", "future"))
     assert "bmm" not in names, "attention fell apart"
     assert not left_to_pytorch(check(attention(hides), tensors, target))
+
+
+def test_the_mask_of_many_layers_is_worked_out_once(monkeypatch):
+    def layers(x):
+        place = torch.arange(LENGTH)
+        mask = place[:, None] >= place
+        for _ in range(3):
+            x = F.scaled_dot_product_attention(x, x, x, mask)
+        return x
+
+    masks._hidden_by.cache_clear()
+    monkeypatch.setattr(masks, "value_of", worked_out := Mock(wraps=masks.value_of))
+    assert "arange" not in op_names(traced(layers, operands()[:1], "cpp"))
+    assert worked_out.call_count == 1
+
+
+@pytest.mark.parametrize("target", [TARGETS[0], TARGETS[2]])
+def test_a_transposed_mask_that_hides_a_whole_row_gives_zeros_there(target):
+    def function(query, key, value, keep):
+        return F.scaled_dot_product_attention(query, key, value, keep.T)
+
+    keep = (torch.rand(LENGTH, LENGTH) < 0.7).index_fill(1, torch.tensor(5), False)
+    tensors = placed([*operands(torch.bfloat16), keep], target)
+    assert not run(compiled(function, tensors, target), tensors, target)[0][:, :, 5].any()
 
 
 def test_a_mask_of_data_or_of_chance_stays():

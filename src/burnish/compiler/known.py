@@ -18,20 +18,26 @@ LARGEST = 1 << 26  # elements of a value that is worked out here
 MOST_CALLS = 100  # that are looked through
 
 
-def constant(plan: Plan, name: str) -> torch.Tensor | None:
-    """The value, on the CPU, if it depends on no input and no size."""
+def constant(plan: Plan, name: str) -> Plan | None:
+    """What makes the value, if that needs no input and no size. Values that are made alike get equal plans."""
     calls = _ancestors(plan, name, lambda call: _is_foldable(call, plan))
     if {name}.union(*(call.reads for call in calls)) - {made for call in calls for made in call.writes}:
         return None
+    specs = {made: plan.specs[made] for call in calls for made in call.writes}
+    return Plan((), tuple(calls), (name,), specs).canonical()
+
+
+def value_of(maker: Plan) -> torch.Tensor | None:
+    """Of a `constant`, on the CPU."""
     values: dict[str, Any] = {}
-    for call in calls:
+    for call in (step for step in maker.steps if isinstance(step, Call)):
         args, kwargs = tree_map_only(torch.device, lambda _: torch.device("cpu"), (call.args, call.kwargs))
         args, kwargs = map_refs((args, kwargs), lambda ref: values[ref.name])
         try:
             values.update(zip(call.writes, tree_leaves(call.operator(*args, **kwargs)), strict=True))
         except RuntimeError:  # the operator has no kernel for a CPU
             return None
-    return values[name]
+    return values[maker.outputs[0]]
 
 
 def uniform_dimensions(plan: Plan, name: str, device: Device) -> list[int]:

@@ -8,11 +8,13 @@ from __future__ import annotations
 
 import math
 from dataclasses import replace
-from functools import cache, partial
+from functools import cache, lru_cache
+from typing import Literal
 
 import torch
 
-from burnish.compiler.known import constant, uniform_dimensions
+from burnish.compiler.keyed import Keyed
+from burnish.compiler.known import constant, uniform_dimensions, value_of
 from burnish.core.device import Device
 from burnish.core.plan import Call, Plan, Ref, Step
 
@@ -26,7 +28,7 @@ _MASKS = {
 
 
 def with_least_masks(plan: Plan, device: Device) -> Plan:
-    known, specs, steps = cache(partial(constant, plan)), dict(plan.specs), list[Step]()
+    specs, steps = dict(plan.specs), list[Step]()
 
     @cache
     def narrowed(name: str) -> str:
@@ -50,10 +52,12 @@ def with_least_masks(plan: Plan, device: Device) -> Plan:
         given = call.given
         if not isinstance(mask := given.get(label := _MASKS[call.op]), Ref) or mask.name not in specs:
             return call
-        lengths, bias = tuple(specs[given[name].name].shape[-2] for name in ("query", "key")), known(mask.name)
-        if bias is not None and not bias.any():
+        lengths = tuple(specs[given[name].name].shape[-2] for name in ("query", "key"))
+        maker = constant(plan, mask.name)
+        hidden = _hidden_by(Keyed(maker.key, maker), call.op == _CUDNN) if maker else None
+        if hidden == "nothing":
             given[label] = None
-        elif bias is not None and bias.shape[-2:] == lengths and _is_causal(bias, call.op == _CUDNN):
+        elif hidden == "future" and specs[mask.name].shape[-2:] == lengths:
             given |= {label: None, "is_causal": True}
         else:
             given[label] = Ref(narrowed(mask.name))
@@ -62,6 +66,16 @@ def with_least_masks(plan: Plan, device: Device) -> Plan:
     for step in plan.steps:
         steps.append(simplified(step) if isinstance(step, Call) and step.op in _MASKS else step)
     return plan if tuple(steps) == plan.steps else replace(plan, steps=tuple(steps), specs=specs).pruned()
+
+
+@lru_cache(64)
+def _hidden_by(maker: Keyed[Plan], is_for_cudnn: bool) -> Literal["nothing", "future"] | None:
+    """Each layer makes the mask anew, and it may be large, so only the answer is kept."""
+    if (bias := value_of(maker.value)) is None:
+        return None
+    if not bias.any():
+        return "nothing"
+    return "future" if bias.ndim > 1 and _is_causal(bias, is_for_cudnn) else None
 
 
 def _is_causal(bias: torch.Tensor, is_for_cudnn: bool) -> bool:
