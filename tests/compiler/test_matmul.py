@@ -157,8 +157,18 @@ def test_a_batch_that_shares_its_weights_is_one_matmul(target, recipe):
     check(layer, [torch.randn(3, 7, 20), torch.randn(20, 24)], target, choose=choose)
 
 
+@pytest.mark.filterwarnings("error:Burnish failed")
 @pytest.mark.parametrize("target", TARGETS)
-def test_such_a_batch_and_its_rows_may_vary(target):
+@pytest.mark.parametrize("shape", [(1, 7, 20), (5, 1, 20)])
+def test_a_batch_that_is_broadcast_itself_loses_no_recipe(shape, target):
+    def layer(x, weight):
+        return torch.bmm(x.expand(5, 7, 20), weight.expand(5, -1, -1))
+
+    check(layer, [torch.randn(shape), torch.randn(20, 24)], target)
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_a_batch_that_shares_its_weights_may_vary_and_so_may_its_rows(target):
     def layer(x, weight):
         return torch.bmm(x, weight.expand(x.shape[0], -1, -1))
 

@@ -136,7 +136,9 @@ class Nest(Node):
     @cached_property
     def held(self) -> frozenset[Axis]:
         """Axes that one tile must cover: a loop over them would repeat a matmul, or have no place among the others."""
-        return self.shared if self.matmuls or self._ordered(frozenset()) is None else frozenset()
+        if self.matmuls:
+            return self.shared & self.matmuls[0].reduce.free
+        return self.shared if self._ordered(frozenset()) is None else frozenset()
 
     @cached_property
     def parallel(self) -> frozenset[Axis]:

@@ -83,7 +83,8 @@ def _shares_its_weights(a: Tensor, b: Tensor) -> bool:
     """Whether a batch of few rows each meets one `b`, as PyTorch has it for a linear layer of a transposed input."""
     if (a.rank, b.rank) != (3, 3) or a.shape[0] is ONE or a.shape[1].high >= FEW_ROWS:
         return False
-    return not b.anywhere[0].free & b[b.anywhere].free
+    is_broadcast = any(position.free and not position.free & a[a.anywhere].free for position in a.anywhere[:2])
+    return not is_broadcast and not b.anywhere[0].free & b[b.anywhere].free
 
 
 def _is_slender(a: Tensor, b: Tensor) -> bool:
