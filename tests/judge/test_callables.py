@@ -36,13 +36,14 @@ def test_form_and_side_effects_are_exact(candidate, word, device):
     assert torch.equal(x, before)
 
 
-def test_a_rival_may_be_excused_its_layout_and_nothing_else():
+def test_a_rival_may_be_excused_its_strides_and_aliasing_and_nothing_else():
     def by_columns(x):
         return x.t().contiguous().t()
 
     rivals = {"right": by_columns, "wrong": lambda x: by_columns(x + 1), "wide": lambda x: by_columns(x).double()}
+    rivals["alias"] = lambda x: x
     verdicts = check_callables(torch.clone, rivals | {"held": by_columns}, (torch.randn(4, 6),), any_layout=rivals)
-    assert [name for name, verdict in verdicts.items() if verdict.passed] == ["right"]
+    assert [name for name, verdict in verdicts.items() if verdict.passed] == ["right", "alias"]
 
 
 def test_a_mutated_input_is_a_result(device):

@@ -8,6 +8,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import lru_cache
 
+import torch
+
 from burnish.compiler.fuse import fuse
 from burnish.compiler.ir.nest import volume
 from burnish.compiler.keyed import Keyed
@@ -26,8 +28,9 @@ TWICE = Recipe("chained_twice")
 def chain_recipes(plan: Plan) -> list[Recipe]:
     """One pass rounds a softmax before it divides. If the model asks for that rounding, the judge may mind."""
     casts = (step for step in plan.steps if isinstance(step, Call) and step.op == "aten._to_copy.default")
-    widths = ((plan.specs[name].dtype.itemsize for name in (*cast.reads, *cast.writes)) for cast in casts)
-    return [CHAINED, TWICE] if any(before > after == 2 for before, after in widths) else [CHAINED]
+    types = [(plan.specs[cast.reads[0]].dtype, plan.specs[cast.writes[0]].dtype) for cast in casts]
+    rounds = any(before.itemsize > 2 and after in (torch.float16, torch.bfloat16) for before, after in types)
+    return [CHAINED, TWICE] if rounds else [CHAINED]
 
 
 def is_narrow(matmuls: Sequence[tuple[Tensor, Tensor]]) -> bool:

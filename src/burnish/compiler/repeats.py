@@ -41,16 +41,18 @@ def without_repeats(plan: Plan) -> Plan:
 def with_short_joins(plan: Plan) -> Plan:
     """A long `cat` that begins with all the parts of an earlier one reads that one in their place."""
     known: dict[tuple[object, ...], tuple[Ref, tuple[Ref, ...]]] = {}  # a result, and the parts that now make it
+    lengths: set[int] = set()  # that its keys have, in parts
     steps = []
     for call in plan.steps:
         if isinstance(call, Call) and call.op == "aten.cat.default" and call.writes[0] in plan.specs:
             whole, *rest = call.args
             way, parts = repr((rest, call.kwargs, plan.specs[call.writes[0]].dtype)), whole
-            if length := next((n for n in range(len(whole) - 1, 1, -1) if (way, *whole[:n]) in known), 0):
+            if length := max((n for n in lengths if 1 < n < len(whole) and (way, *whole[:n]) in known), default=0):
                 earlier, its_parts = known[way, *whole[:length]]
                 is_short = len(its_parts) + len(whole) - length <= MOST_PARTS
                 parts = (*(its_parts if is_short else [earlier]), *whole[length:])
             known[way, *whole] = Ref(call.writes[0]), parts
+            lengths.add(len(whole))
             call = call if parts == whole else replace(call, args=(parts, *rest))
         steps.append(call)
     return plan if tuple(steps) == plan.steps else replace(plan, steps=tuple(steps))

@@ -29,7 +29,7 @@ class GpuChains(GpuMatmuls):
         outer = nest.matmuls[0]
         columns, split = power_of_two_above(volume(outer.columns).high), int(bool(nest.splittable - {outer.depth}))
         # With one product, the matrix unit waits for the work between. Small programs fill each other's waits.
-        for rows in (128, 64, 32)[len(outer.products) == 1 :]:
+        for rows in (64, 32) if len(outer.products) == 1 else (128, 64, 32):
             for depth, stages in ((64, 3), (64, 2), (32, 3), (32, 2)) if rows > 32 else ((32, 2), (16, 1)):
                 option = Schedule(rows, min(columns, 256), depth, split, stages=stages)
                 is_tall = elements(self.tilings(nest, option), outer.rows) > WARPGROUP_ROWS
