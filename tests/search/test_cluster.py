@@ -32,6 +32,7 @@ def test_on_two_nodes():
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
             "OMP_NUM_THREADS": "1",
             "PYTHONPATH": os.pathsep.join(sys.path),
+            "PYTEST_ADDOPTS": "",  # with `-n` each worker would start a cluster, and `--ray auto` may join any
         }
         inside = [
             *ENCLOSED,
