@@ -197,18 +197,20 @@ class _Search:
 
     def _weights(self) -> dict[Contest, float]:
         """What a second saved is worth in each. A bucket of small sizes has few seconds, and counts no less."""
-        totals: dict[str, float] = defaultdict(float)
-        for contest, task in self.contests.items():
-            totals[task.bucket] += contest.seconds
+        totals = self._by_bucket({contest: contest.seconds for contest in self.contests})
         return {contest: task.share / (totals[task.bucket] or 1.0) for contest, task in self.contests.items()}
 
     def _shares(self, cost: Callable[[Contest], float]) -> dict[Contest, float]:
         """Of each in its bucket's cost. Equal ones while that is nothing."""
         costs = {contest: cost(contest) or sys.float_info.min for contest in self.contests}
+        totals = self._by_bucket(costs)
+        return {contest: costs[contest] / totals[task.bucket] for contest, task in self.contests.items()}
+
+    def _by_bucket(self, costs: dict[Contest, float]) -> dict[str, float]:
         totals: dict[str, float] = defaultdict(float)
         for contest, task in self.contests.items():
             totals[task.bucket] += costs[contest]
-        return {contest: costs[contest] / totals[task.bucket] for contest, task in self.contests.items()}
+        return totals
 
     def _verify(self) -> bool:
         for number, contest in enumerate(self.pending, 1):
