@@ -254,7 +254,7 @@ def test_holes_are_counted_however_many_keys_there_may_be(target):
 @pytest.mark.parametrize(("function", "is_spanned"), [(windowed, True), (linear, True), (capped_alibi, False)])
 def test_masks_of_positions_bound_the_loop(function, is_spanned):
     _, _, kernel = chain_of(function, operands(keys=600), "interpreter")
-    assert [bool(each.span) for each in kernel.program.body if isinstance(each, Loop)] == [is_spanned]
+    assert any(each.span for each in kernel.program.body if isinstance(each, Loop)) == is_spanned
 
 
 @pytest.mark.parametrize("target", TARGETS[1:])
@@ -334,3 +334,79 @@ def test_two_passes_round_a_softmax_where_the_model_does(target):
 def test_two_passes_are_the_next_offer_where_the_model_asks_for_a_rounding(function, second):
     _, (problem, *_) = problems(traced(function, operands(dtype=torch.bfloat16), "interpreter"), "interpreter")
     assert [offer.settings["recipe"] for offer in Compiler().propose(problem)[:2]] == ["chained", second]
+
+
+def one_query(q, k, v, bias):
+    k, v = (each.repeat_interleave(q.shape[1] // each.shape[1], 1) for each in (k, v))
+    return (q @ k.mT * 0.2 + bias).softmax(-1) @ v
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("group", [1, 3])
+@pytest.mark.parametrize("seen", [slice(0, 1), slice(130, 555), slice(0, 700)], ids=str)
+def test_programs_share_the_keys_of_one_query(seen, group, dtype, target):
+    def choose(problem):
+        kernel = compile_problem(problem, Settings("chained")).kernels[1]
+        schedule = replace(kernel.program.schedule, depth=64, split=3)
+        return compile_problem(problem, Settings("chained", schedules={kernel.name: schedule}))
+
+    _, key, value = operands(keys=700, heads=4, dtype=dtype)
+    bias = torch.full((700,), -math.inf, dtype=dtype)
+    bias[seen] = 0
+    plan = check(one_query, [torch.randn(1, 4 * group, 1, 24).to(dtype), key, value, bias], target, choose=choose)
+    assert len(plan.kernels) == 3  # the span, the shares, and their sum
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_the_least_finite_number_hides_a_key_unless_it_hides_them_all(target):
+    query, key, value = operands(rows=3, keys=700, heads=4)
+    bias = torch.full((3, 700), torch.finfo(torch.float32).min)
+    bias[:, 300:400] = 0
+    tensors = placed([query, key, value, bias], target)
+    plan = check(one_query, tensors, target)
+    hidden = [*tensors[:2], tensors[2].index_fill(2, torch.tensor(9, device=tensors[0].device), math.nan), tensors[3]]
+    assert run(plan, hidden, target)[0].isfinite().all()
+    tensors[3][1] = tensors[3].min()
+    assert_like_eager(run(plan, tensors, target), one_query, tensors)
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize(
+    "weights",
+    [
+        lambda scores, bias: (scores + bias).softmax(-2),
+        lambda scores, bias: (scores + bias - (scores + bias).logsumexp(-2, keepdim=True)).exp(),
+        lambda scores, bias: (bias + bias.abs().flip(0) + scores).softmax(-1),
+    ],
+    ids=["another axis", "its log-sum", "added back"],
+)
+def test_the_least_finite_number_hides_nothing_where_it_cancels(weights, target):
+    bias = torch.zeros(2, 1, 300).index_fill(2, torch.arange(100, 300), torch.finfo(torch.float32).min)
+    tensors = placed([*torch.randn(3, 2, 300, 16), bias], target)
+
+    def function(query, key, value, bias):
+        return weights(query @ key.mT / 4, bias) @ value
+
+    (result,) = run(compiled(function, tensors, target), tensors, target)
+    torch.testing.assert_close(result, function(*tensors), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("target", TARGETS[1:])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_exact_weights_leave_only_the_last_rounding(dtype, target):
+    """Large values cancel, so that a weight's rounding shows."""
+    query, key, value = operands(keys=400, dtype=dtype)
+    value = value + (30 * (-1) ** torch.arange(400)[:, None]).to(dtype)
+    tensors = placed([query / 8, key, value, torch.rand(ROWS, 400) < 0.95], target)
+    truth = F.scaled_dot_product_attention(*(each.double() for each in tensors[:3]), tensors[3])
+
+    def error(recipe):
+        def choose(problem):
+            return compile_problem(problem, Settings(recipe))
+
+        plan = compiled(F.scaled_dot_product_attention, tensors, target, choose)
+        assert sum(kernel.source.count("tl.range") for kernel in plan.kernels if "tl.dot" in kernel.source) == 1
+        return (run(plan, tensors, target)[0] - truth).norm()
+
+    assert error("chained_exact") < 1.05 * (truth.to(dtype) - truth).norm() < 0.7 * error("chained")

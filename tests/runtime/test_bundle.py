@@ -37,7 +37,7 @@ def test_a_cuda_kernel_and_its_launch_are_kept_exactly(old, tmp_path):
     recipe, report = bundle.read(old)
     recipe = replace(recipe, frozen=True, graphs={"key": Graph(Target("cpp", "cpu").plan("xw", [launch], "y", "w"))})
     bundle.write(folder := tmp_path / "new", recipe, report)
-    assert bundle.read(folder) == (recipe, report) and version(folder) == 5
+    assert bundle.read(folder) == (recipe, report) and version(folder) == 6
     assert (folder / "kernels/0_k.cu").read_bytes() == kernel.source.encode()
 
 
@@ -50,7 +50,7 @@ def test_a_bundle_of_format_4_opens_and_is_written_again_whole(tmp_path):
     (entry,) = bundle.entries(old := unpacked(4, tmp_path / "old"))
     assert version(old) == 4 and len(entry.recipe.graphs) == 2 and entry.report.kernels == entry.recipe.kernels
     bundle.update(old, lambda: bundle.entries(old))
-    assert bundle.entries(old) == (entry,) and version(old) == 5
+    assert bundle.entries(old) == (entry,) and version(old) == 6
 
 
 def test_each_device_has_its_own_entry(old, tmp_path):

@@ -9,8 +9,8 @@ from itertools import permutations
 
 from burnish.compiler.ir.index import Atom, Axis, Division, Index, Variable
 from burnish.compiler.ir.nest import Nest, Store
-from burnish.compiler.ir.node import Node, find, rewrite
-from burnish.compiler.ir.values import Buffer, Load, Lookup, Mask, Reduce, where
+from burnish.compiler.ir.node import Node, find, rewrite, walk
+from burnish.compiler.ir.values import Buffer, Code, Load, Lookup, Mask, Reduce, where
 
 
 @lru_cache(256)
@@ -53,7 +53,7 @@ def stretched(nest: Nest, change: dict[Axis, Index], unmasked: Collection[Buffer
                 return Reduce(node.reducer, node.axes, tuple(where(mask, *pair) for pair in pairs))
             case Load() if index.free & node.free and node.buffer not in unmasked:
                 return Load(node.buffer, node.offset, node.mask.meet(mask))
-            case Lookup() if index.free & node.free:
+            case Lookup() if index.free & node.free and not isinstance(node, Code):
                 return Lookup(node.value, node.extent, node.mask.meet(mask))
             case Store() if index.free & node.free:
                 return Store(node.buffer, node.offset, node.value, node.turn, node.mask.meet(mask))
@@ -94,7 +94,14 @@ def _evaluated(node: Index | Atom, stepped: Axis | None) -> int:
 
 def _split_for_accesses(nest: Nest) -> dict[Axis, Index]:
     # A matmul's operands may be packed in panels, which is no reason to cut up its tile.
-    return split_for(nest.epilogue, whole=nest.scanned)
+    return split_for(nest.epilogue, whole=nest.scanned) or _split_for_rows(nest)
+
+
+def _split_for_rows(nest: Nest) -> dict[Axis, Index]:
+    """A chain of single lines gains rows where several of its batch share their second operand."""
+    if not nest.is_link or (outer := nest.matmuls[0]).rows:
+        return {}
+    return split_for(walk(second for _, second in outer.products), whole=outer.columns | outer.reduce.axes)
 
 
 def _merge(nest: Nest) -> dict[Axis, Index]:

@@ -23,6 +23,7 @@ from burnish.core.plan import Call, Plan
 
 CHAINED = Recipe("chained")
 TWICE = Recipe("chained_twice")
+EXACT = Recipe("chained_exact")  # for when the judge minds that weights are rounded otherwise than in PyTorch's kernel
 
 
 def chain_recipes(plan: Plan) -> list[Recipe]:

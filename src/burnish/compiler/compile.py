@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, field, replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
+from burnish.compiler.abreast import ABREAST, Abreast, Row, runs_abreast
 from burnish.compiler.emit import launch_of
 from burnish.compiler.fuse import fuse
 from burnish.compiler.integers import with_short_integers
@@ -20,7 +21,7 @@ from burnish.compiler.meeting import to_meeting
 from burnish.compiler.pieces import pieces_of
 from burnish.compiler.placing import to_tiles
 from burnish.compiler.recurrence import Recurrence
-from burnish.compiler.schedule import Schedule, model_of
+from burnish.compiler.schedule import Model, Schedule, model_of
 from burnish.compiler.schedule.recurrences import recurrences_on
 from burnish.compiler.schedule.stages import in_stages
 from burnish.compiler.stepping import to_steps
@@ -63,12 +64,16 @@ class Scheduled:
     def neighbours(self, device: Device) -> list[Schedule]:
         if isinstance(self.nest, Recurrence):
             return recurrences_on(device).neighbours(self.nest, self.program.schedule)
+        if isinstance(self.nest, Abreast):
+            moves = model_of(device).neighbours(self.nest.largest, self.program.schedule)
+            return [move for move in moves if move == _for_all(move) and self.fits(device, move)]
         return model_of(device).neighbours(self.nest, self.program.schedule)
 
     def fits(self, device: Device, schedule: Schedule) -> bool:
         if isinstance(self.nest, Recurrence):
             return recurrences_on(device).fits(self.nest, schedule)
-        return model_of(device).fits(self.nest, schedule)
+        members = self.nest.members if isinstance(self.nest, Abreast) else [self.nest]
+        return all(model_of(device).fits(member, schedule) for member in members)
 
 
 @dataclass(frozen=True)
@@ -93,7 +98,10 @@ def compile_problem(problem: Problem, settings: Settings) -> Compiled:
             kernels.append(kernel)
     where = pieces.plan.specs[pieces.plan.outputs[0]].device
     specs = {buffer.name: _spec(buffer, where) for kernel in kernels for buffer in kernel.program.nest.writes}
-    plan = replace(pieces.plan, steps=tuple(steps), specs=specs | dict(pieces.plan.specs)).renamed({})
+    specs |= pieces.plan.specs
+    resumed = (pair for step in steps if isinstance(step, Launch) for pair in step.resumed)
+    specs |= {old: specs[new] for new, old in resumed if old not in pieces.plan.specs}  # spelled alike
+    plan = replace(pieces.plan, steps=tuple(steps), specs=specs).renamed({})
     return Compiled(plan, tuple(kernels), choices)
 
 
@@ -117,8 +125,10 @@ def _fused(
             steps.append(piece)
             continue
         fusion = fuse(lower(piece, lowering), piece.outputs, lowering.apart, model, against)
-        steps += fusion.kernels
         choices += fusion.choices
+        for run in runs_abreast(fusion.kernels, partial(_can_be_abreast, model)):
+            choices += [run[0].name + ABREAST] * (len(run) > 1)
+            steps += [Abreast.of(run)] if len(run) > 1 and run[0].name + ABREAST not in against else run
     return tuple(steps), tuple(choices)
 
 
@@ -136,6 +146,10 @@ def _emitted(name: str, nest: Nest, device: Device, schedule: Schedule | None) -
         steps = to_steps(nest, schedule or recurrences_on(device).default(nest), device)
         return steps, launch_of(steps, device), None
     model = model_of(device)
+    if isinstance(nest, Abreast):
+        schedule = _for_all(schedule or model.default(nest.largest))
+        row = Row.of(nest, [_emitted(name, member, device, schedule)[0] for member in nest.members])
+        return row, launch_of(row, device), None
     schedule = schedule or model.default(nest)
     if device.kind == "cpu":  # another may have turned a GPU's knobs, and C++ has no place for these two
         schedule = replace(schedule, resident=0, lanewise=False)
@@ -147,6 +161,15 @@ def _emitted(name: str, nest: Nest, device: Device, schedule: Schedule | None) -
     first, second = in_stages(unrolled, tilings, name)
     program = to_tiles(first, schedule, tilings)
     return program, launch_of(program, device), second
+
+
+def _can_be_abreast(model: Model, nest: Nest) -> bool:
+    return model.device.kind == "cuda" and _for_all(schedule := model.default(nest)) == schedule
+
+
+def _for_all(schedule: Schedule) -> Schedule:
+    """Kernels that are abreast have one stage each, and programs that wait for no others."""
+    return replace(schedule, split=0, meet=False, resident=0, unroll=0)
 
 
 def _spec(buffer: Buffer, device: str) -> Spec:

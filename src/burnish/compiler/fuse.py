@@ -16,6 +16,7 @@ from burnish.compiler.ir.nest import Nest, Store, volume
 from burnish.compiler.ir.node import Node, find, rewrite, walk
 from burnish.compiler.ir.values import Buffer, Fallback, Load, Reduce, Value, padded
 from burnish.compiler.lining import turned, unpadded
+from burnish.compiler.matvec import in_every_program, in_parts
 from burnish.compiler.spans import hidden_terms, looks_holed, with_spans
 
 Point = dict[Axis, Index]
@@ -58,6 +59,7 @@ def fuse(
     kernels: list[Nest] = []
     choices = []
     below = _matmuls_below(nests, apart)
+    outputs = {*outputs, *(base for nest in nests for base in nest.bases)}
 
     def offer(producer: Nest, fused: dict[Nest, Nest], nest: Nest) -> bool | None:
         return advisor.pays(producer, list(map(advisor.arranged, fused.values())), below.get(nest)) if fused else None
@@ -72,7 +74,8 @@ def fuse(
         is_free = bool(readers) and nest.name not in apart
         fused = _twice(producer, readers, outputs) if is_free else {}
         if not (offer(producer, fused, nest) and is_chosen(nest.name + TWICE, advisor.repeats(producer, len(readers)))):
-            fused = _fused(producer, readers, outputs) if is_free else {}
+            fused = _around_a_vector(producer, readers, outputs) if is_free else {}
+            fused = fused or (_fused(producer, readers, outputs) if is_free else {})
             advice = offer(producer, fused, nest)
             fused = fused if advice is not None and is_chosen(nest.name, advice) else {}
         if fused:
@@ -116,6 +119,14 @@ def _fused(producer: Nest, readers: Sequence[Nest], outputs: Collection[str]) ->
         fused = {readers[0]: moved}
     else:
         return {}
+    return fused if all(map(_is_legal, fused.values())) else {}
+
+
+def _around_a_vector(producer: Nest, readers: Sequence[Nest], outputs: Collection[str]) -> dict[Nest, Nest]:
+    if _needed(producer.stores, [], outputs):
+        return {}
+    loads = sum(load.buffer in producer.writes for reader in readers for load in reader.loads)
+    fused = in_every_program(readers, producer) or (in_parts(readers, producer, _point) if loads > 1 else {})
     return fused if all(map(_is_legal, fused.values())) else {}
 
 
@@ -163,7 +174,8 @@ def _moved_into(reader: Nest, producer: Nest, also_store: Sequence[Store]) -> Ne
     if not all(isinstance(point[axis].atom, Axis) for axis in producer.scanned):
         return None
     moved = producer.substituted(point | _shared_axes(reader, producer, loads))
-    if [bool(matmul.rows) for matmul in moved.matmuls] != [bool(matmul.rows) for matmul in producer.matmuls]:
+    pairs = zip(producer.matmuls, moved.matmuls, strict=False)
+    if len(moved.matmuls) != len(producer.matmuls) or any(old.rows and not new.rows for old, new in pairs):
         return None  # a single line of a matmul is no work for a matrix unit
     values = {store.buffer: store.value for store in moved.stores}
     reader = rewrite(reader, lambda node: values.get(node.buffer) if isinstance(node, Load) else None)
@@ -234,6 +246,8 @@ def _flattened(axes: Sequence[Axis]) -> Index:
 def _is_legal(kernel: Nest) -> bool:
     """Whether loops can be made of it. A matmul's tile is the whole kernel's, and only a chain's operand reduces."""
     if kernel.loop_order is None or (kernel.scanned and kernel.matmuls):
+        return False
+    if any(buffer.name in kernel.bases for buffer in kernel.reads):
         return False
     if not kernel.matmuls:
         return True

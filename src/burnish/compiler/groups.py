@@ -9,10 +9,14 @@ from dataclasses import dataclass, field, replace
 from itertools import count
 from operator import itemgetter
 
+import torch
+
+from burnish.compiler.ir.nest import volume
 from burnish.compiler.lower import Lowering, buffer_of, lower_alone
-from burnish.compiler.lower.site import Tensor
+from burnish.compiler.lower.site import ONE, Tensor
 from burnish.compiler.rewrite.graph import kind_of
 from burnish.compiler.spellings import has_spelling
+from burnish.core.codes import LEVELS
 from burnish.core.device import Device
 from burnish.core.plan import Call, Plan
 from burnish.core.problem import Region
@@ -21,6 +25,7 @@ from burnish.core.problem import Region
 MOST_CALLS = 48
 MOST_READERS = 4  # of a value that draws calls forwards; with more, all their results would wait in memory at once
 _SPELLED = 3  # the matmuls that a call with a spelling counts as: more than a chain's, so that it stays alone
+_MATMULS = {"mm", "addmm", "bmm", "baddbmm", "mv"}
 _CUTS = {"slice", "select", "split", "split_with_sizes", "unbind"}
 
 
@@ -33,6 +38,14 @@ class Group:
     sources: set[str] = field(default_factory=set)  # what it reads, seen through views
     is_loop: bool = False  # then it is complete
     operands: list[tuple[Tensor, Tensor]] = field(default_factory=list)  # of its matmuls
+    products: set[str] = field(default_factory=set)  # their results
+    widths: dict[str, int] = field(default_factory=dict)  # the elements that each other reduction takes, by its result
+
+    @property
+    def streams(self) -> bool:
+        """Whether it multiplies matrices by vectors, and does no other product."""
+        has_vectors = all(ONE in (a.shape[-2], b.shape[-2]) for a, b in self.operands)
+        return self.matmuls == 1 and bool(self.operands) and has_vectors
 
     @property
     def writes(self) -> set[str]:
@@ -52,6 +65,8 @@ class Group:
         self.matmuls += other.matmuls
         self.sources |= other.sources
         self.operands += other.operands
+        self.products |= other.products
+        self.widths |= other.widths
 
 
 def grown_forwards(
@@ -59,7 +74,7 @@ def grown_forwards(
 ) -> tuple[list[Group], dict[str, Call]]:
     """Each call joins a group that it reads from, if it can. That makes epilogues, in a valid order."""
     used = {name for step in plan.steps for name in step.reads} | set(plan.outputs)
-    pinned, readings = _addressed_directly(plan), _readings(plan)
+    pinned, readings, spread = _addressed_directly(plan), _readings(plan), _spread(plan)
     line = _Line()
     views: dict[str, Call] = {}
     lowerings: dict[str, Lowering | None] = {}  # a model's layers repeat the same calls
@@ -84,10 +99,15 @@ def grown_forwards(
             matmuls, lowered = _SPELLED, True
         epoch += call.operator._schema.is_mutable
         new = Group([call], lowered, matmuls, epoch, {source_of(name, views) for name in call.reads})
-        new.operands += alone.matmuls if alone and lowered else ()
+        if alone and lowered:
+            new.operands += alone.matmuls
+            new.products.update(call.writes if matmuls else ())
+            if widths := [volume(nest.axes).high for nest in alone.nests if nest.reduces and not matmuls]:
+                new.widths[call.writes[0]] = max(widths)
         sizes = {source_of(name, views): _elements(name, plan) for name in call.reads if lowered and not matmuls}
         # Work on one part of a product is no epilogue of it. It is left to be a prologue of whatever reads it.
-        sizes = {name: n for name, n in sizes.items() if not (_is_divided(readings[name]) and line.has_product(name))}
+        divided = {name for name in sizes if _is_divided(readings[name]) and line.has_product(name, spread)}
+        sizes = {name: n for name, n in sizes.items() if name not in divided}
         line.add(new, {} if sizes and _enlarges(call, new.sources, plan) else _drawing(sizes, readings))
     return line.groups, views
 
@@ -104,8 +124,10 @@ class _Line:
     def groups(self) -> list[Group]:
         return sorted(self._places, key=self._places.__getitem__)
 
-    def has_product(self, name: str) -> bool:
-        return name in self._writers and bool(self._writers[name].matmuls)
+    def has_product(self, name: str, spread: Collection[str]) -> bool:
+        """A product with a vector counts only if it is `spread` over larger values. Else each reader takes its part."""
+        writer = self._writers.get(name)
+        return writer is not None and bool(writer.matmuls) and (name in spread or not writer.streams)
 
     def add(self, new: Group, sizes: Mapping[str, int]) -> None:
         """It joins the writer of the largest of these values if it can, and else that of the latest."""
@@ -142,7 +164,8 @@ def _elements(name: str, plan: Plan) -> int:
 def _enlarges(call: Call, sources: Iterable[str], plan: Plan) -> bool:
     """As a join, a broadcast or a fill does. It goes with its reader, so that only the smaller values are stored."""
     largest = max((_elements(name, plan) for name in sources), default=0)
-    return kind_of(call).endswith("_like") or any(_elements(name, plan) > largest for name in call.writes)
+    is_filled = kind_of(call).endswith("_like") or call.op == LEVELS
+    return is_filled or any(_elements(name, plan) > largest for name in call.writes)
 
 
 def _drawing(sizes: Mapping[str, int], readings: Mapping[str, Sized]) -> Mapping[str, int]:
@@ -168,6 +191,15 @@ def _readings(plan: Plan) -> dict[str, list[str | None]]:
             if whole in parts or (kind_of(call) in _CUTS and plan.specs.get(name) != plan.specs.get(whole)):
                 parts[name] = parts.get(whole, name)
     return read
+
+
+def _spread(plan: Plan) -> set[str]:
+    """The products with a vector that elementwise calls broadcast."""
+    views = {name: step for step in plan.steps if isinstance(step, Call) and step.is_view for name in step.writes}
+    calls = (step for step in plan.steps if isinstance(step, Call) and torch.Tag.pointwise in step.operator.tags)
+    pairs = ((source_of(name, views), call.writes[0]) for call in calls for name in call.reads)
+    products = {step.writes[0] for step in plan.steps if isinstance(step, Call) and vector_of(step, plan)}
+    return {name for name, result in pairs if name in products and _elements(result, plan) > _elements(name, plan)}
 
 
 def _is_divided(parts: Sequence[str | None]) -> bool:
@@ -209,6 +241,16 @@ def region_of(plan: Plan, group: Group, needed: set[str], views: Mapping[str, Ca
     weights = tuple(name for name in inputs if name in plan.weight_set)
     reference = replace(plan, inputs=inputs, steps=calls, outputs=outputs, weights=weights)
     return Region(reference.canonical(), inputs, outputs)
+
+
+def vector_of(call: Call, plan: Plan) -> str | None:
+    """The operand of a matmul that is a single line."""
+    if kind_of(call) not in _MATMULS or isinstance(call.args[-1], torch.dtype):
+        return None
+    a, b = (operand.name for operand in call.args[-2:])
+    if plan.specs[a].shape[-2] == 1:
+        return a
+    return b if kind_of(call) == "mv" or plan.specs[b].shape[-1] == 1 else None
 
 
 def views_behind(names: Iterable[str], views: Mapping[str, Call]) -> list[Call]:

@@ -48,11 +48,11 @@ def joined_for_rewrites(
         members = sorted(
             {owners[name] for name in products if name in owners and owners[name].matmuls}, key=groups.index
         )
-        if merger := _merged(groups, members):
-            group, merged = merger
+        if merger := merged(groups, members):
+            group, regrouped = merger
             whole = rewriting(group, members)
             if whole.joins and whole.work < CLEARLY_LESS * sum(rewriting(member, [member]).work for member in members):
-                groups = merged
+                groups = regrouped
                 owners |= dict.fromkeys(group.writes, group)
                 readers.subtract(name for member in members for name in member.sources)
                 readers.update(group.sources)
@@ -100,7 +100,7 @@ def _results(group: Group) -> int:
     return (product(a.shape[:-1]) * b.shape[-2]).typical
 
 
-def _merged(groups: list[Group], members: list[Group]) -> tuple[Group, list[Group]] | None:
+def merged(groups: list[Group], members: list[Group]) -> tuple[Group, list[Group]] | None:
     """These as one, and the groups with that in the last one's place or the first's. None if others lie between."""
     if len(members) < 2 or not all(member.lowered and member.epoch == members[0].epoch for member in members):
         return None

@@ -7,11 +7,12 @@ the scores, is such a factor times a `Relative`, which the loop can keep up to d
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import lru_cache
 
 import torch
 
 from burnish.compiler.ir.index import Axis
-from burnish.compiler.ir.nest import Matmul, Nest
+from burnish.compiler.ir.nest import Matmul, Nest, Spanned
 from burnish.compiler.ir.node import Node, find, rewrite, walk
 from burnish.compiler.ir.reducers import MAX, SUM, Chained, OnlineSoftmax, Plain
 from burnish.compiler.ir.values import BOOL, FLOAT, Const, Op, Part, Reduce, Relative, Value, const, op, where
@@ -53,6 +54,23 @@ def in_one_pass(nest: Nest) -> Nest:
     return rewrite(nest, online)
 
 
+@lru_cache(256)
+def divisible(nest: Nest) -> frozenset[Axis]:
+    """The reduced axes that programs can divide among them. A softmax's is one, if no sum has to wait for its end."""
+    if nest.splittable or not nest.prologue or nest.shared or (isinstance(nest, Spanned) and nest.marks):
+        return nest.splittable
+    axes, single = nest.matmuls[0].reduce.axes, in_one_pass(nest)
+    sums = [reduce for reduce in single.reduces if reduce.axes & axes and not isinstance(reduce, Relative)]
+    is_free = all(reduce.axes == axes and not any(_waits(x, axes) for x in reduce.state) for reduce in sums)
+    return axes if len(axes) == 1 and is_free and set(sums) <= set(single.outermost) else frozenset()
+
+
+def peak_of(reduce: Reduce) -> Value | None:
+    """What a sum's terms are relative to."""
+    relative = next((each for each in find(reduce.state, Relative) if each.axes == reduce.axes), None)
+    return _peak(relative.state[0], relative.axes) if relative else None
+
+
 def _factored(term: Value, axes: frozenset[Axis]) -> _Term | None:
     """With nothing inside that waits for the end of the loop, and with at most one `Relative` in each product."""
     if not _waits(term, axes):
@@ -62,12 +80,14 @@ def _factored(term: Value, axes: frozenset[Axis]) -> _Term | None:
     match term:
         case Op("exp" | "fast_exp", (exponent,)):
             return _exponential(exponent, axes)
-        case Op("mul" | "add" as name, (left, right)) if (a := _factored(left, axes)) and (b := _factored(right, axes)):
+        case Op("mul" | "add" | "sub" as name, (left, right)) if (a := _factored(left, axes)) and (
+            b := _factored(right, axes)
+        ):
             relatives = _relatives(a.inside), _relatives(b.inside)
             if name == "mul" and not all(relatives):
                 return _Term(a.inside * b.inside, a.after + b.after)
-            if name == "add" and a.after == b.after and relatives[0] == relatives[1]:
-                return _Term(a.inside + b.inside, a.after)
+            if name != "mul" and a.after == b.after and relatives[0] == relatives[1]:
+                return _Term(op(name, a.inside, b.inside), a.after)
         case Op("div" | "quotient" as name, (x, by)) if not by.free & axes and (a := _factored(x, axes)):
             return _Term(a.inside, (*a.after, (name, by)))
         case Op("where", (keep, x, Const(0))) if not keep.free & axes and (a := _factored(x, axes)):
@@ -93,6 +113,8 @@ def _is_at_most_one(value: Value) -> bool:
             return abs(number) <= 1
         case Op("cast", (x,)):
             return x.dtype == BOOL
+        case Op("sub", (x, Op("narrow", (same,)))) if x is same:
+            return _is_at_most_one(x)
         case Op("mul" | "narrow", parts):
             return all(map(_is_at_most_one, parts))
     return False

@@ -7,9 +7,10 @@ from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 
 from burnish.compiler.chains import chain_recipes, is_chain
+from burnish.compiler.groups import vector_of
 from burnish.compiler.keyed import Keyed, keyed
 from burnish.compiler.lower.recipe import Recipe
-from burnish.compiler.recipes import LIBRARY, recipes_for
+from burnish.compiler.recipes import LIBRARY, SUMMED, recipes_for
 from burnish.compiler.regions import in_place_of, partition
 from burnish.compiler.rewrite import rewritten
 from burnish.compiler.rewrite.graph import kind_of
@@ -24,7 +25,8 @@ from burnish.core.roofline import work
 class Pieces:
     plan: Plan
     parts: tuple[Call | Problem, ...]  # in order, and in the plan's names
-    chain: tuple[Call | Plan, ...] = ()  # the same work, if its two matmuls can also be one kernel
+    together: tuple[Call | Plan, ...] = ()  # the same work, if its products can also share kernels
+    joint_recipes: tuple[str, ...] = ()  # for that
 
     @cached_property
     def _products(self) -> dict[int, list[str]]:
@@ -35,14 +37,10 @@ class Pieces:
         return {place: options[place] for place in places if len(options[place]) > 1}
 
     @property
-    def _chain_recipes(self) -> list[str]:
-        return [str(recipe) for part in self.chain if isinstance(part, Plan) for recipe in chain_recipes(part)]
-
-    @property
     def options(self) -> list[list[str]]:
         """What `Settings.recipe` may be, and then each of `Settings.other_recipes`."""
         largest, *rest = list(self._products.values()) or [["direct"]]
-        return [self._chain_recipes + largest, *rest]
+        return [list(dict.fromkeys([*self.joint_recipes, *largest])), *rest]
 
     def recipes(self, first: str, others: Sequence[str]) -> tuple[str, ...]:
         """One for each product. One that is left out follows the first if it is like it, or else takes its own best."""
@@ -52,8 +50,8 @@ class Pieces:
 
     def to_lower(self, recipes: Sequence[str]) -> Iterator[tuple[Call | Plan, Recipe]]:
         """Each call that stays with PyTorch, and each plan that does not, with its recipe."""
-        if recipes[0] in self._chain_recipes:
-            yield from ((part, Recipe.parse(recipes[0])) for part in self.chain)
+        if recipes[0] in self.joint_recipes:
+            yield from ((part, Recipe.parse(recipes[0])) for part in self.together)
             return
         chosen = dict(zip(self._products, recipes, strict=False))
         for place, part in enumerate(self.parts):
@@ -85,8 +83,17 @@ def _pieces(question: Keyed[Problem], rules: tuple[str, ...]) -> Pieces:
     rest = _cut(whole, problem)
     parts = (*early, *(part if isinstance(part, Call) else replace(problem, reference=part) for part in rest))
     specs = {name: spec for part in (*rest, plan) if isinstance(part, Plan) for name, spec in part.specs.items()}
-    is_one_kernel = _products(problem.reference) == _products(whole) == 2 and is_chain(whole, problem.device)
-    return Pieces(replace(plan, specs=specs), parts, (*early, whole) if is_one_kernel else ())
+    joint = tuple(map(str, _joint_recipes(problem, whole)))
+    return Pieces(replace(plan, specs=specs), parts, (*early, whole) if joint else (), joint)
+
+
+def _joint_recipes(problem: Problem, whole: Plan) -> list[Recipe]:
+    count, vectors = _products(whole), sum(bool(vector_of(call, whole)) for call in whole.steps)  # type: ignore[arg-type]
+    if count != _products(problem.reference):
+        return []
+    if count == 2 and is_chain(whole, problem.device):
+        return chain_recipes(whole)
+    return [SUMMED] if 1 < count == vectors else []
 
 
 def _products(plan: Plan) -> int:

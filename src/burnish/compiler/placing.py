@@ -119,7 +119,7 @@ class _Builder:
         if not isinstance(nest, Spanned):
             return body
         tiling = self._tilings[nest.matmuls[0].depth]
-        if not tiling.is_looped or tiling.block or nest.first.free.intersection(self._looped):
+        if not tiling.is_looped or (tiling.block and nest.marks) or nest.first.free.intersection(self._looped):
             return body
         rows = frozenset(axis for axis in nest.first.free if self._tilings[axis].tile > 1)
 

@@ -35,7 +35,10 @@ class _Projection:
 
 
 def with_merged_projections(plan: Plan) -> Plan:
-    """For frozen weights, which are joined once. A pair stays apart if that would cost either its epilogue."""
+    """For frozen weights, which are joined once. A pair stays apart if that would cost either its epilogue.
+
+    So do products of one row, which share a kernel without a copy of their weights.
+    """
     calls = [step for step in plan.steps if isinstance(step, Call)]
     graph = _Graph(plan, calls)
     found = (graph.projection(call) for call in calls if kind_of(call) in PRODUCTS or "attention" in call.op)
@@ -75,7 +78,7 @@ class _Graph:
         width = self.specs[result].shape[1]
         if maker is None or kind_of(maker) != "t" or maker.reads[0] not in weights:
             return None
-        if not isinstance(width, int) or width % ALIGNMENT or not width:
+        if not isinstance(width, int) or width % ALIGNMENT or not width or self.specs[result].shape[0] == 1:
             return None
         if bias and (bias.name not in weights or self.specs[bias.name].shape != (width,)):
             return None

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import count, islice
 
+from burnish.compiler.abreast import Abreast
 from burnish.compiler.compile import Compiled, Scheduled, Settings, compile_problem
 from burnish.compiler.ir.nest import Nest, volume
 from burnish.compiler.lower import Unsupported
@@ -118,6 +119,8 @@ def _moves(problem: Problem, settings: Settings, compiled: Compiled) -> Iterator
 
 
 def _weight(nest: Nest) -> float:
+    if isinstance(nest, Abreast):
+        return sum(map(_weight, nest.members))
     if isinstance(nest, Recurrence):  # its steps wait for each other, so no matrix unit makes them short
         return volume(nest.axes).typical
     if not nest.matmuls:

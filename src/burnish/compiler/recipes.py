@@ -5,21 +5,23 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 
-from burnish.compiler.chains import CHAINED, is_narrow
+from burnish.compiler.chains import CHAINED, EXACT, is_narrow
 from burnish.compiler.ir.index import product
 from burnish.compiler.ir.node import find
 from burnish.compiler.ir.values import FLOAT, Load
 from burnish.compiler.lower import Lowering, lower
 from burnish.compiler.lower.by_channels import is_for_winograd
 from burnish.compiler.lower.convolution import is_matrix
-from burnish.compiler.lower.operands import SHORTEST_DEPTH, is_vectored
+from burnish.compiler.lower.operands import SHORTEST_DEPTH, is_a_matrix, is_transposed, is_vectored
 from burnish.compiler.lower.recipe import Recipe
-from burnish.compiler.lower.site import Tensor
+from burnish.compiler.lower.site import ONE, Tensor
 from burnish.compiler.lower.sweeps import Convolution, Sweep
+from burnish.compiler.lower.unpacking import packing_of
 from burnish.compiler.schedule.tiling import FULL_WIDTH
 from burnish.core.problem import Problem
 
 LIBRARY = "library"  # the recipe that leaves a matmul or a convolution to PyTorch, and compiles what lies around it
+SUMMED = Recipe("summed")  # plain multiply-adds, on operands as they lie
 
 # Multiply-adds below which splitting float32 into halves costs more launches than it saves.
 WORTH_SPLITTING = 1 << 27
@@ -30,6 +32,7 @@ MOST_SUMMED = 32  # terms, for plain multiply-adds to have a chance against one
 NARROW = 32  # filters, so few that loading the pixels takes longer than multiplying them
 FEW_USES = 128  # multiply-adds for each element, up to which copying a matmul's operands first does not pay
 FEW_LINES = 32  # the same, for an operand that would otherwise be fetched element by element
+FEW_ROWS_OF_CODES = 8
 SHORTEST_SHARE = 512  # of a matmul's depth
 
 
@@ -40,6 +43,8 @@ def recipes_for(problem: Problem) -> list[str]:
         own = _for_convolution(problem, *lowering.convolutions)
     elif len(lowering.matmuls) > 1:
         own = _for_attention(problem, lowering.matmuls)
+    elif lowering.matmuls and packing_of(lowering, lowering.matmuls[0][1]):
+        own = _for_codes(problem, lowering.matmuls[0][0])
     elif lowering.matmuls:
         own = _for_matmul(problem, *lowering.matmuls[0])
     else:
@@ -52,13 +57,13 @@ def _for_convolution(problem: Problem, whole: Convolution) -> list[Recipe]:
         return _for_cpu_convolution(problem, whole)
     filters = whole.shape[2].typical
     if not is_matrix(whole) or filters * whole.phases < FEWEST_FILTERS:
-        return [Recipe("summed")]
+        return [SUMMED]
     ways = ["direct"]
     if whole.x.dtype != FLOAT or problem.precision.tf32_convolution or problem.precision.bf16:
         is_reread = whole.terms > whole.channels or whole.phases > 1
         is_ready = whole.x.dtype != FLOAT and whole.has_channels_last and whole.channels % SHORTEST_DEPTH == 0
         ways.insert(0 if is_reread and whole.work > WORTH_SPLITTING and not is_ready else 1, "channels_last")
-    few = [Recipe("summed")] * (whole.terms <= MOST_SUMMED)
+    few = [SUMMED] * (whole.terms <= MOST_SUMMED)
     if whole.phases == 1:
         plain = [Recipe(way) for way in ways]
         blocks = [Recipe(ways[0], block=block) for block in _blocks(whole)] if ways[0] == "channels_last" else []
@@ -75,7 +80,7 @@ def _for_cpu_convolution(problem: Problem, whole: Convolution) -> list[Recipe]:
     if not whole.writes_channels_last or any(type(sweep) is not Sweep for sweep in whole.sweeps):
         return [Recipe("sliding")]
     if not is_matrix(whole) or whole.shape[2].typical < problem.device.lanes:
-        return [Recipe("summed"), Recipe("sliding")]
+        return [SUMMED, Recipe("sliding")]
     ways = ["packed", "sliding"]
     if is_for_winograd(whole) and whole.channels >= NARROW and whole.x.dtype == FLOAT:
         pixels = product([whole.shape[0], *whole.shape[3:]]).typical
@@ -92,10 +97,23 @@ def _blocks(whole: Convolution) -> list[int]:
     return sorted(blocks, key=lambda block: abs(block * filters - FULL_WIDTH // 2))
 
 
+def _for_codes(problem: Problem, a: Tensor) -> list[Recipe]:
+    """Few rows unpack each code as they multiply by it. For many, it is unpacked once at each call, and stored."""
+    rows = product(a.shape[:-1]).typical
+    if product(a.shape[:-1]) is ONE:
+        return [SUMMED]
+    if problem.device.kind == "cpu":
+        return [SUMMED, Recipe("packed")] if rows <= FEW_ROWS_OF_CODES else [Recipe("packed")]
+    if a.dtype == FLOAT or not is_a_matrix(a):
+        return [SUMMED, Recipe("direct")] if rows <= FEW_ROWS_OF_CODES else [Recipe("direct")]
+    return [Recipe("unpacked"), Recipe("direct")][:: 1 if rows <= FULL_WIDTH else -1]
+
+
 def _for_attention(problem: Problem, matmuls: list[tuple[Tensor, Tensor]]) -> list[Recipe]:
     """For fused attention: one kernel, or else the best way for the larger matmul alone, and that for both."""
     apart = replace(_for_matmul(problem, *max(matmuls, key=lambda pair: _work(*pair)))[0], count=None)
-    return [CHAINED, apart] if is_narrow(matmuls) else [apart]
+    is_rounded = problem.device.kind == "cuda" and matmuls[0][0].dtype != FLOAT
+    return [CHAINED, *[EXACT] * is_rounded, apart] if is_narrow(matmuls) else [apart]
 
 
 def _work(a: Tensor, b: Tensor) -> int:
@@ -107,6 +125,9 @@ def _for_matmul(problem: Problem, a: Tensor, b: Tensor) -> list[Recipe]:
         sources = {load.buffer.name for load in find([x[x.anywhere]], Load)}
         return 0 if problem.frozen and sources <= set(problem.reference.weights) else product(x.shape).typical
 
+    if problem.device.kind == "cpu" and ONE in (a.shape[-2], b.shape[-2]):
+        # A copy pays only if it is made once, and puts each result's terms together.
+        return [Recipe("packed"), SUMMED] if is_a_matrix(b) and is_transposed(b) and not packing_cost(b) else [SUMMED]
     if problem.device.kind == "cpu":
         # Packing the first side transposes the result, so it must be clearly the cheaper.
         recipes = [Recipe("packed"), Recipe("packed_first")]

@@ -12,8 +12,10 @@ from dataclasses import replace
 from functools import partial
 
 from burnish.compiler.groups import grown_forwards, region_of, source_of, views_behind
+from burnish.compiler.matvec_regions import joined_around_vectors
 from burnish.compiler.merging import joined_for_rewrites, joined_in_chains, joined_to_consumers
 from burnish.compiler.recurrent_loops import rolled
+from burnish.compiler.repeats import without_repeated_launches
 from burnish.compiler.scalars import with_scalars_on
 from burnish.core.device import Device
 from burnish.core.plan import Call, Plan, Step
@@ -38,6 +40,7 @@ def partition(
         groups = joined_for_rewrites(plan, groups, needed, views, partial(Problem, device=device, frozen=frozen))
     if chains and lower_matmuls:
         groups = joined_in_chains(plan, groups, needed, views, device)
+        groups = joined_around_vectors(plan, groups, needed, views)
     parts: list[Call | Region] = []
     for group in reversed(groups):
         parts.append(region_of(plan, group, needed, views) if group.lowered else group.calls[0])
@@ -56,7 +59,7 @@ def assemble(plan: Plan, parts: Sequence[Call | Region], chosen: Mapping[str, Pl
         inner = in_place_of(part, chosen.get(part.reference.key, part.reference), specs)
         steps += inner.steps
         specs.update(inner.specs)
-    return replace(plan, steps=tuple(steps), specs=specs).renamed({})
+    return without_repeated_launches(replace(plan, steps=tuple(steps), specs=specs).renamed({}))
 
 
 def in_place_of(region: Region, plan: Plan, taken: Collection[str] = ()) -> Plan:

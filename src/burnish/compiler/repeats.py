@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from burnish.core.plan import Call, Plan, Ref
+from burnish.compiler.lower import buffer_of
+from burnish.core.plan import Call, Launch, Plan, Ref
 
+SUMMARY = 16  # times fewer elements
 MOST_PARTS = 8  # each element of a `cat` tests them all, which with more takes longer than to move it
 
 
@@ -36,6 +38,37 @@ def without_repeats(plan: Plan) -> Plan:
             computed |= {name: computed[call.reads[0]] if call.is_view else name for name in call.writes}
         steps.append(call)
     return replace(plan, steps=tuple(steps)).pruned() if dropped else plan
+
+
+def without_repeated_launches(plan: Plan) -> Plan:
+    """Equal regions may each work out the same from a value that they share, as attention does from its mask."""
+    calls = [step for step in plan.steps if isinstance(step, Call)]
+    kept = _returned(plan, calls).union(*(call.reads for call in calls))  # PyTorch may write to what it is given
+    firsts: dict[object, Launch] = {}
+    dropped: dict[str, str] = {}
+    steps = []
+    for step in plan.steps:
+        step = step.renamed(lambda name: dropped.get(name, name)) if not dropped.keys().isdisjoint(step.reads) else step
+        if isinstance(step, Call) and step.operator._schema.is_mutable:
+            firsts.clear()
+        elif isinstance(step, Launch) and kept.isdisjoint(step.writes):
+            specs = tuple(plan.specs[name] for name in step.writes)
+            first = firsts.setdefault((step.kernel, step.reads, step.sizes, step.grid, specs), step)
+            if first is not step and _is_summary(step, plan):
+                dropped.update(zip(step.writes, first.writes, strict=True))
+                continue
+        steps.append(step)
+    return replace(plan, steps=tuple(steps)).renamed({}) if dropped else plan
+
+
+def _is_summary(launch: Launch, plan: Plan) -> bool:
+    """Whether its results take little room beside what it reads, since they must now be kept for longer."""
+
+    def room(names: Sequence[str]) -> int:
+        return sum(buffer_of(plan, name).elements.typical for name in names)
+
+    is_plain = not (launch.resumed or launch.zeroed)
+    return is_plain and SUMMARY * room(launch.writes) <= room(launch.reads)
 
 
 def with_short_joins(plan: Plan) -> Plan:

@@ -9,9 +9,11 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable
 
+import torch
+
 from burnish.compiler.ir.index import Axis, Division, Index, dense_strides, flatten
-from burnish.compiler.ir.nest import Nest, Spanned, Store
-from burnish.compiler.ir.node import find
+from burnish.compiler.ir.nest import Matmul, Nest, Spanned, Store
+from burnish.compiler.ir.node import find, walk
 from burnish.compiler.ir.reducers import MAX, MIN, SUM, Contraction, OnlineSoftmax, Plain
 from burnish.compiler.ir.values import (
     BOOL,
@@ -23,6 +25,7 @@ from burnish.compiler.ir.values import (
     Op,
     Reduce,
     Value,
+    const,
     op,
     position,
     where,
@@ -30,17 +33,22 @@ from burnish.compiler.ir.values import (
 from burnish.compiler.lower.narrowing import ROUNDINGS
 
 SHORTEST = 129  # terms; fewer are a tile or two
+LOWEST = torch.finfo(torch.bfloat16).min  # and float32's least number is lower still
+MOST_SCALED = 1 << 10  # and such a score is still far below any other
 
 Test = Value | bool
 
 
-def hidden_terms(chain: Nest) -> Value | None:
-    """The test of a term that adds nothing, if one is known and there are terms enough."""
+def hidden_terms(chain: Nest, lowest: float = LOWEST) -> Value | None:
+    """The test of a term that adds nothing, if one is known and there are terms enough.
+
+    A score of `lowest` or less counts as minus infinity. It weighs as little, unless its whole row is like it.
+    """
     matmul = chain.matmuls[0]
     depth = matmul.depth
     if len(matmul.reduce.axes) > 1 or not SHORTEST <= depth.extent.high < 2**31:
         return None
-    hidden = _all(_adds_nothing(reduce, matmul.columns) for reduce in chain.reduces if depth in reduce.axes)
+    hidden = _all(_adds_nothing(reduce, matmul, lowest) for reduce in chain.reduces if depth in reduce.axes)
     return None if isinstance(hidden, bool) or depth not in hidden.free else hidden
 
 
@@ -66,51 +74,75 @@ def looks_holed(chain: Nest, hidden: Value) -> bool:
 def with_spans(chain: Nest, hidden: Value, marks_holes: bool) -> tuple[Nest, Spanned]:
     """The kernel that finds the spans, and the chain that reads them."""
     depth = chain.matmuls[0].depth
-    rows = sorted(hidden.free - {depth})
+    found = _found(hidden, depth, marks_holes)
+    if (strictly := hidden_terms(chain, -math.inf)) is not hidden:
+        others = _found(strictly or const(False, BOOL), depth, marks_holes)
+        found = {label: where(found["stop"].eq(0), others[label], found[label]) for label in found}
+    rows = sorted(frozenset().union(*(value.free for value in found.values())))
     shape = tuple(axis.extent for axis in rows)
-    offset, place = flatten(list(map(Index.of, rows)), shape), position(Index.of(depth), INT)
-    found = {
-        "first": (MIN, where(hidden, position(depth.extent, INT), place)),
-        "stop": (MAX, where(hidden, 0, place + 1)),
-    }
-    if marks_holes:
-        bit = op("shift_left", 1, position(Index.of(depth) // Spanned.stretch(depth)))
-        found["marks"] = Plain("or"), where(hidden, 0, bit)
+    offset = flatten(list(map(Index.of, rows)), shape)
     stores = tuple(
         Store(
-            Buffer(f"{chain.name}_{label}", shape, dense_strides(shape), term.dtype),
-            offset,
-            Reduce(reducer, frozenset([depth]), (term,)).parts[0],
-            None,
-            EVERYWHERE,
+            Buffer(f"{chain.name}_{label}", shape, dense_strides(shape), value.dtype), offset, value, None, EVERYWHERE
         )
-        for label, (reducer, term) in found.items()
+        for label, value in found.items()
     )
     first, stop, *marks = (Load(store.buffer, offset, EVERYWHERE) for store in stores)
     return Nest(stores), Spanned(chain.stores, first, stop, marks[0] if marks else None)
 
 
-def _adds_nothing(reduce: Reduce, columns: frozenset[Axis]) -> Test:
+def _found(hidden: Value, depth: Axis, marks_holes: bool) -> dict[str, Value]:
+    place = position(Index.of(depth), INT)
+    terms = {
+        "first": (MIN, where(hidden, position(depth.extent, INT), place)),
+        "stop": (MAX, where(hidden, 0, place + 1)),
+    }
+    if marks_holes:
+        bit = op("shift_left", 1, position(Index.of(depth) // Spanned.stretch(depth)))
+        terms["marks"] = Plain("or"), where(hidden, 0, bit)
+    return {label: Reduce(reducer, frozenset([depth]), (term,)).parts[0] for label, (reducer, term) in terms.items()}
+
+
+def _adds_nothing(reduce: Reduce, matmul: Matmul, lowest: float) -> Test:
     if reduce.reducer == SUM or isinstance(reduce.reducer, Contraction):
-        return _equals(reduce.state[0], 0, columns)
-    is_peak = reduce.reducer == MAX or isinstance(reduce.reducer, OnlineSoftmax)
-    return is_peak and _equals(reduce.state[0], -math.inf, columns)
+        return _equals(reduce.state[0], 0, matmul, lowest)
+    return _is_peak(reduce) and _equals(reduce.state[0], -math.inf, matmul, lowest)
 
 
-def _equals(value: Value, nothing: float, columns: frozenset[Axis]) -> Test:
+def _is_peak(reduce: Reduce) -> bool:
+    return reduce.reducer == MAX or isinstance(reduce.reducer, OnlineSoftmax)
+
+
+def _may_offset(other: Value, depth: Axis, is_taken_off: bool) -> bool:
+    """Whether it could make up for the least number. Scores cannot, and nor can the peak of the row itself."""
+    for node in walk([other], lambda node: () if isinstance(node, Reduce) else node.children):
+        if isinstance(node, Load) and node.dtype.is_floating_point:
+            return True
+        if isinstance(node, Const) and -LOWEST / MOST_SCALED < node.value * (-1 if is_taken_off else 1) < math.inf:
+            return True
+        if isinstance(node, Reduce) and (node.axes != {depth} if _is_peak(node) else depth in node.axes):
+            return True
+    return False
+
+
+def _equals(value: Value, nothing: float, matmul: Matmul, lowest: float) -> Test:
     """A test, with no reduction in it, under which the value is `nothing`: zero or minus infinity.
 
     It takes all else to be finite. A NaN that would reach a result only through a hidden term may be left out.
     """
 
     def again(x: Value, other: float = nothing) -> Test:
-        return _equals(x, other, columns)
+        return _equals(x, other, matmul, lowest)
 
+    def beside(x: Value, y: Value, is_taken_off: bool = False) -> Test:
+        return _equals(x, nothing, matmul, -math.inf if _may_offset(y, matmul.depth, is_taken_off) else lowest)
+
+    columns = matmul.columns
     match value:
         case Const(number):
-            return number == nothing
+            return number <= lowest if nothing else number == 0
         case Load() if not value.free & columns and (nothing == 0 or value.dtype.is_floating_point):
-            return ~value if value.dtype == BOOL else value.eq(nothing)
+            return ~value if value.dtype == BOOL else value <= lowest if nothing else value.eq(0)
         case Op("where", (choice, a, b)):
             if find([choice], Reduce) or choice.free & columns:
                 return _all([again(a), again(b)])
@@ -119,12 +151,14 @@ def _equals(value: Value, nothing: float, columns: frozenset[Axis]) -> Test:
             return nothing == 0 and ~x
         case Op(name, (x,)) if name in ROUNDINGS or name == "narrow":
             return again(x)
-        case Op("add", both):
-            return (_any if nothing else _all)(map(again, both))
-        case Op("sub", (x, _)) if nothing:
-            return again(x)
+        case Op("add" | "sub", both) if not nothing:
+            return _all(map(again, both))
+        case Op("add", (x, y)):
+            return _any([beside(x, y), beside(y, x)])
+        case Op("sub", (x, y)):
+            return beside(x, y, is_taken_off=True)
         case Op("mul" | "div" | "quotient", (x, Const(by))) if 0 < by < math.inf:
-            return again(x)
+            return _equals(x, nothing, matmul, lowest if 1 / MOST_SCALED < by < MOST_SCALED else -math.inf)
         case Op("mul", both) if not nothing:
             return _any(map(again, both))
         case Op("div" | "quotient", (x, _)) if not nothing:

@@ -79,7 +79,7 @@ class Dot:
 
 @dataclass(frozen=True)
 class Span:
-    """The trips of a loop that add anything."""
+    """The trips of a loop that add anything. Programs that share the loop take them in turn."""
 
     first: Var
     stop: Var

@@ -13,6 +13,10 @@ class GuardError(BurnishError):
     """A call lies outside what the plan was made for, and the user asked for an error in place of the fallback."""
 
 
+class QualityError(BurnishError):
+    """Low-bit weights cost more in quality than the user allows."""
+
+
 class FallbackWarning(UserWarning):
     """The user gets PyTorch where they may have expected Burnish's kernels."""
 

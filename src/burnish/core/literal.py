@@ -1,4 +1,4 @@
-"""The one operator that Burnish adds to PyTorch, so that a plan can spell out a constant tensor."""
+"""An operator that Burnish adds to PyTorch, so that a plan can spell out a constant tensor."""
 
 from collections.abc import Sequence
 

@@ -14,7 +14,8 @@ from typing import Any, Literal
 
 import torch
 
-import burnish.core.literal  # noqa: F401  # whoever reads a plan must know this operator
+import burnish.core.codes  # whoever reads a plan must know these operators
+import burnish.core.literal  # noqa: F401
 
 # A number, or a Python expression over the plan's symbols made of + - * // and %, such as "128*batch".
 Size = int | str

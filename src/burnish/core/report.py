@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from burnish.core.plan import Kernel
 from burnish.core.roofline import Ceilings, Work
 from burnish.core.verdict import Speedup, Verdict
+from burnish.core.weights import Quantisation
 
 
 @dataclass(frozen=True)
@@ -160,6 +161,7 @@ class Report:
     bucket: str = ""  # where sizes vary, the one for which `kernel_share` and `left` were measured
     left: tuple[LeftReport, ...] = field(default=(), repr=False)
     searches: tuple[SearchReport, ...] = field(default=(), repr=False)
+    quantisation: Quantisation | None = field(default=None, metadata={"sparse": True})
 
     @property
     def brief(self) -> Report:
@@ -170,7 +172,7 @@ class Report:
 
 @dataclass(frozen=True)
 class Progress:
-    stage: str  # "capture", "search", "agent", "check", "race"
+    stage: str  # "quantise", "capture", "search", "agent", "check", "race"
     detail: str = ""
     fraction: float | None = None  # of this stage
     # What this stage has tried so far. It is worked out only for a listener that asks.

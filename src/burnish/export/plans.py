@@ -12,7 +12,7 @@ from burnish.core.plan import Call, Launch, Plan, Size, Spec, Step
 from burnish.core.sizes import is_size, pinned
 from burnish.exchange.listing import Listing
 from burnish.exchange.solution_file import quoted
-from burnish.runtime import gpu, limits, operators, triton_worker
+from burnish.runtime import early, gpu, limits, operators, triton_worker
 
 # A result whose strides were mispredicted then costs a copy, and not an error.
 _RESPELLED = dict.fromkeys(("aten.view.default", "aten._unsafe_view.default"), "aten.reshape.default")
@@ -64,10 +64,10 @@ class Operators:
         return f"{self._names[key]}({', '.join([*reads, *symbols])})"
 
     def _kernel(self, launch: Launch, plan: Plan) -> str:
-        kernel = launch.kernel
+        kernel = replace(launch.kernel, source=early.in_turn(launch.kernel.source))  # others' kernels may lie between
         arguments = [repr(kernel.name), quoted(kernel.source)]
         if kernel.language == "triton":
-            job = gpu.job_for(launch, plan, self.device)
+            job = gpu.job_for(replace(launch, kernel=kernel), plan, self.device)
             arguments += [repr(job.types), *(f"{key}={value!r}" for key, value in triton_worker.options(job).items())]
         expression = f"{kernel.language}_kernels.add({', '.join(arguments)})"
         return self.kernels.setdefault(expression, f"kernel_{len(self.kernels)}")

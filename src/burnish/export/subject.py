@@ -93,6 +93,8 @@ def _operators(recipe: Recipe) -> set[str]:
 
 
 def _obstacle(recipe: Recipe, report: Report) -> str | None:
+    if report.quantisation:
+        return "it holds quantised weights, which only `burnish.load` reads."
     if not recipe.kernels:
         if report.winner != "burnish":
             return f"{report.winner} won the race, so it holds no kernels. To have them anyway, optimise with --force."

@@ -29,18 +29,20 @@ def check_callables(
     redraw_weights: bool = False,
     seed: int = _SEED,
     precision: Precision | None = None,
+    own_floats: bool = False,
 ) -> dict[str, Verdict]:
     """On the given inputs and on fresh draws. The model, the inputs and the random state stay as they were.
 
     The results of those in `any_layout` may lie otherwise in memory than eager's.
     `redraw_weights` changes the model's weights in place for a while, which suits candidates that share them.
     `precision` is by default what PyTorch's flags permit.
+    With `own_floats`, the floats among the arguments are the model's state. They are drawn like the example's.
     What the reference raises on the given inputs is raised here.
     """
     try:
         redrawn = weights_of(reference) if redraw_weights else ()
         wrapped = Reference(reference, args, kwargs or {}, redrawn, precision=precision)
-        return _check(wrapped, candidates, own_inputs_only, any_layout, seed)
+        return _check(wrapped, candidates, own_inputs_only, any_layout, seed, own_floats)
     except Exception as error:
         if not is_out_of_memory(error):
             raise
@@ -67,8 +69,10 @@ def _check(
     own_inputs_only: Collection[str],
     any_layout: Collection[str],
     seed: int,
+    own_floats: bool,
 ) -> dict[str, Verdict]:
-    examination = Examination(replace(reference.subject, is_shared=len(candidates) > 1), seed)
+    subject = replace(reference.subject, is_shared=len(candidates) > 1, has_own_floats=own_floats)
+    examination = Examination(subject, seed)
     waiting = list(candidates)
     try:
         for _ in examination.draws():

@@ -61,6 +61,7 @@ class Draws:
         self._domains = domains.infer(self._views, trace)
         # A region on weights alone has nothing else to test, so there they take the hazards.
         self._weights, self._only_weights = weights, weights >= plain.keys()
+        self._has_own_floats = subject.has_own_floats
         self._contracted = dict(uses.contracted(plain, trace))
         self._roles = uses.roles(plain, trace)
         for index in plain if domains.takes_any_indices(trace) else ():
@@ -77,7 +78,7 @@ class Draws:
 
     def recipes(self, few: bool) -> list[Recipe]:
         """With `few`, hazards share a draw. NaN never does: it may send a kernel down its careful path."""
-        if not self._reals():
+        if not self._reals() or self._has_own_floats:
             return [SIGNED, _HIDDEN, _PADDED]
         columns = _COLUMNS if len({sign for _, sign in self._contracted.values()}) == 2 else ()
         specials = [_NANS, _LONE_NAN if self._has_products else _INFINITIES]  # after a product, infinity is as NaN
@@ -154,7 +155,7 @@ class Draws:
 
     def _fill_real(self, index: int, domain: Real, recipe: Recipe, generator: torch.Generator) -> None:
         view, is_weight = self._views[index], index in self._weights
-        view.normal_(0.0, domain.scale if is_weight else 1.0, generator=generator)
+        view.normal_(0.0, domain.scale if is_weight or self._has_own_floats else 1.0, generator=generator)
         if is_weight and self._is_deep and domain.bound == "positive":  # a few variances near 0 would hide the rest
             view.abs_().add_(domain.scale / 4)
         # A bias of ordinary size would drown tiny inputs.

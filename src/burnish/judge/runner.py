@@ -25,6 +25,7 @@ from burnish.judge.settings import Settings, unchanged
 from burnish.judge.shared import Shared
 from burnish.judge.warming import warm_up_eager
 from burnish.runtime import Executable, warm_up
+from burnish.runtime.reuse import written_back
 
 Work = Callable[[], tuple[Tensor, ...]]
 # How a plan is run for a check:
@@ -106,7 +107,7 @@ class Runner:
             if self._make_room(4 * size, keep=trial) or len(bench.ready) >= _KEPT_PLANS:
                 bench.ready = OrderedDict((key, item) for key, item in bench.ready.items() if key in batch)
             with unchanged(self._device):
-                executable, work = bound(bench.problem, plan, bench.inputs)
+                executable, work = bound(bench.problem, written_back(plan, bench.problem.reference), bench.inputs)
                 work()
             if self._device.kind == "cuda" and bench.reference_seconds < _GRAPH_SECONDS and not _waits_for_device(work):
                 work = self._captured(work)
@@ -246,7 +247,10 @@ def _rerun(bench: _Bench, check: _Check) -> tuple[Tensor, ...]:
     for name, old, new in zip(plan.inputs, bench.inputs, check.inputs, strict=True):
         if name not in plan.weights:
             memory.fill(old, new)
-    return bench.ready[check.plan.key][1]()
+    executable, work = bench.ready[check.plan.key]
+    results = work()
+    pairs = zip(results, executable.plan.outputs, check.plan.outputs, strict=False)
+    return tuple(result if timed == own else result.clone() for result, timed, own in pairs)
 
 
 def bound(problem: Problem, plan: Plan, inputs: Sequence[Tensor]) -> tuple[Executable, Work]:

@@ -27,6 +27,7 @@ class Subject:
     names: Sequence[str] = ()  # of the inputs, for messages
     state: Mapping[str, Tensor] = field(default_factory=dict)  # other tensors that it may write to, for messages
     keeps_triangles: bool = False  # an argument's triangle of zeros, or its symmetry, is part of the problem
+    has_own_floats: bool = False  # the function made them in earlier calls, as with a cache, so none is hostile
     is_shared: bool = False  # several candidates meet each draw, so slices of the truth are worth keeping
 
     def name(self, index: int) -> str:

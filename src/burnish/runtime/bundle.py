@@ -6,6 +6,7 @@ import hashlib
 import json
 import os
 import re
+import shutil
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cache
@@ -20,13 +21,17 @@ from burnish.core.errors import BurnishError
 from burnish.core.plan import Kernel, Launch
 from burnish.core.report import Report
 from burnish.core.source import show
+from burnish.quant import storage
+from burnish.quant.layers import Packed
 from burnish.runtime.hoist import hoist
 from burnish.runtime.recipe import Recipe
 
-FORMAT, VERSION = "burnish bundle", 5
-# 2 added CUDA kernels, 3 precisions, 4 ranges, and 5 binaries and further entries. Each new field has a default.
+FORMAT, VERSION = "burnish bundle", 6
+# 2 added CUDA kernels, 3 precisions, 4 ranges, 5 binaries and further entries, and 6 arguments that are state
+# and low-bit weights. Each new field has a default.
 _READABLE = range(1, VERSION + 1)
-_MANIFEST, _REPORT = "manifest.json", "report.json"
+_MANIFEST, _REPORT, _WEIGHTS = "manifest.json", "report.json", "weights.safetensors"
+DECODER, PARTS = "decoder.json", ("step", "prefill")  # a folder with that file holds a bundle under each name
 _SUFFIXES = {"cpp": "cpp", "cuda": "cu", "triton": "py"}
 _BINARIES = "binaries/"
 _TENSOR = re.compile(r"^\w+(\[.*\]) on \w+$")  # in an outline
@@ -44,12 +49,29 @@ class Binaries:
 
 
 @dataclass(frozen=True)
+class StoredWeights:
+    """They may be gigabytes, so only those who use them verify them."""
+
+    file: Path
+    checksum: str
+
+    def verified(self) -> Path:
+        try:
+            if _file_checksum(self.file) != self.checksum:
+                raise ValueError(f"{self.file.name} has changed")
+        except (OSError, ValueError) as error:
+            raise _damaged(self.file.parent, error) from None
+        return self.file
+
+
+@dataclass(frozen=True)
 class Entry:
     """What was tuned on one device."""
 
     recipe: Recipe
     report: Report
     binaries: tuple[Binaries, ...] = ()
+    weights: StoredWeights | Mapping[str, Packed] | None = None  # quantised ones, read from a bundle or to be written
 
     @property
     def label(self) -> str:
@@ -124,7 +146,9 @@ def update(path: Place, contents: Callable[[], Iterable[Entry]]) -> None:
     try:
         with folders.replacing(Path(path).resolve()) as new:
             check_destination(path)
-            for name, data in _files(tuple(contents())).items():
+            found = tuple(contents())
+            weights = [_write_weights(entry, new / _prefix(number)) for number, entry in enumerate(found)]
+            for name, data in _files(found, weights).items():
                 check_size(f"The bundle's {name}", len(data), MANIFEST_MIB)
                 (new / name).parent.mkdir(parents=True, exist_ok=True)
                 (new / name).write_bytes(data)
@@ -136,13 +160,19 @@ def exists(path: Place) -> bool:
     return os.path.isfile(folders.standing(Path(path)) / _MANIFEST)  # noqa: PTH113  # Path's raises for a long name
 
 
+def is_decoder(path: Place) -> bool:
+    return os.path.isfile(folders.standing(Path(path)) / DECODER)  # noqa: PTH113
+
+
 def check_destination(path: Place) -> None:
     """Raises unless a bundle may be written there, so that a caller can ask before a long search."""
     folder = Path(path)
     if not folder.exists() or (folder.is_dir() and not any(folder.iterdir())):
         return
     try:
-        listed = {_MANIFEST, *_manifest(folder)["files"]}
+        manifest = _manifest(folder)
+        weights = (_prefix(number) + _WEIGHTS for number, each in enumerate(_records(manifest)) if "weights" in each)
+        listed = {_MANIFEST, *manifest["files"], *weights}
     except (BurnishError, KeyError, TypeError):
         raise BurnishError(
             f"{path} exists, and is not a bundle that Burnish can replace. Choose another name."
@@ -160,12 +190,15 @@ def _entries(folder: Path) -> tuple[Entry, ...]:
         if manifest.pop("checksum") != _checksum(_json(manifest)):
             raise ValueError(f"{_MANIFEST} has changed")
         files = {name: _verified(folder, name, checksum) for name, checksum in manifest["files"].items()}
-        records = [manifest, *manifest.get("others", ())]
-        return tuple(_entry(record, _prefix(number), files, folder) for number, record in enumerate(records))
+        return tuple(_entry(each, _prefix(number), files, folder) for number, each in enumerate(_records(manifest)))
     except TooLarge:
         raise
     except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError, BurnishError) as error:
         raise _damaged(folder, error) from None
+
+
+def _records(manifest: Mapping[str, Any]) -> list[Mapping[str, Any]]:
+    return [manifest, *manifest.get("others", ())]
 
 
 def _entry(record: Mapping[str, Any], prefix: str, files: Mapping[str, bytes], folder: Path) -> Entry:
@@ -182,16 +215,29 @@ def _entry(record: Mapping[str, Any], prefix: str, files: Mapping[str, bytes], f
         _with_kernels(decode(record["recipe"], Recipe), cache(with_source)),
         decode(json.loads(files[prefix + _REPORT]), Report),
         tuple(binaries(number, *terms) for number, terms in enumerate(built)),
+        StoredWeights(folder.absolute() / prefix / _WEIGHTS, record["weights"]) if "weights" in record else None,
     )
 
 
-def _files(contents: tuple[Entry, ...]) -> dict[str, bytes]:
+def _write_weights(entry: Entry, folder: Path) -> dict[str, str]:
+    """Returns what its record says of them."""
+    if not entry.weights:
+        return {}
+    folder.mkdir(parents=True, exist_ok=True)
+    if isinstance(entry.weights, StoredWeights):
+        shutil.copyfile(entry.weights.verified(), folder / _WEIGHTS)
+    else:
+        storage.write(folder / _WEIGHTS, entry.weights)
+    return {"weights": _file_checksum(folder / _WEIGHTS)}
+
+
+def _files(contents: tuple[Entry, ...], weights: list[dict[str, str]]) -> dict[str, bytes]:
     """The first entry stands where the only one of an older format did."""
     files: dict[str, bytes] = {}
     records = []
     for number, entry in enumerate(contents):
         record, own = _stored(entry)
-        records.append(record)
+        records.append(record | weights[number])
         files |= {_prefix(number) + name: data for name, data in own.items()}
     checksums = {name: _checksum(data) for name, data in files.items()}
     manifest = {"format": FORMAT, "version": VERSION, "files": checksums, **records[0], "others": records[1:]}
@@ -237,6 +283,9 @@ def _manifest(folder: Path) -> dict[str, Any]:
     foreign = BurnishError(f"{folder} is not a Burnish bundle. Give the folder that `save` or `--out` wrote.")
     if not folder.exists():
         raise BurnishError(f"There is no bundle at {folder}. Give the folder that `save` or `--out` wrote.")
+    if is_decoder(folder):
+        names = " or ".join(str(folder / name) for name in PARTS)
+        raise BurnishError(f"{folder} holds a decoder, which has two plans. Give {names}.")
     if not (folder / _MANIFEST).is_file():
         raise foreign
     try:
@@ -285,3 +334,8 @@ def _json(data: Mapping[str, Any]) -> bytes:
 
 def _checksum(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()
+
+
+def _file_checksum(file: Path) -> str:
+    with file.open("rb") as stream:
+        return hashlib.file_digest(stream, "sha256").hexdigest()

@@ -17,7 +17,7 @@ import torch
 from burnish.core.device import Device
 from burnish.core.errors import BuildError
 from burnish.core.plan import Launch, Plan, digest
-from burnish.runtime import limits, triton_worker
+from burnish.runtime import early, limits, triton_worker
 from burnish.runtime.cache import check_room, entry, read, replacing
 from burnish.runtime.environment import without_secrets
 from burnish.runtime.triton_pool import pool
@@ -54,10 +54,11 @@ class Resources:
 def job_for(launch: Launch, plan: Plan, device: Device) -> Job:
     """Also puts the source in a file, which is where Triton reads a kernel from."""
     kernel = launch.kernel
-    path = entry(f"{digest(kernel.source)}.py")
-    if read(path) != kernel.source.encode():
+    source = kernel.source if device.capability >= early.FIRST_CAPABILITY else early.in_turn(kernel.source)
+    path = entry(f"{digest(source)}.py")
+    if read(path) != source.encode():
         with replacing(path) as scratch:
-            scratch.write_bytes(kernel.source.encode())
+            scratch.write_bytes(source.encode())
     dtypes = [plan.specs[name].dtype for name in launch.tensors]
     if unknown := [dtype for dtype in dtypes if dtype not in _TYPES]:
         raise BuildError(f"Kernel {kernel.name} takes {unknown[0]}, which Triton has no type for.")

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache, partial
-from typing import Any
+from typing import Any, TypeVar
 from weakref import WeakSet
 
 import torch
@@ -21,6 +21,7 @@ from burnish.core.sizes import Sizes
 from burnish.runtime import internals, operators
 from burnish.runtime.arena import Arena
 
+T = TypeVar("T")
 Function = Callable[..., tuple[Any, ...]]
 Tail = Callable[[Sequence[Any], Sequence[Any]], tuple[Any, ...]]
 
@@ -34,18 +35,23 @@ RECORDING = threading.RLock()
 
 def graphable(plan: Plan) -> bool:
     """Whether a replay, with its arguments copied in and its results copied out, does all that the plan does."""
-    used = {name for step in plan.steps for name in step.reads}.union(plan.outputs)
-    if plan.symbols or not plan.steps or not used.union(plan.inputs).issubset(plan.specs):
-        return False
-    devices = {plan.specs[name].device for name in used.union(plan.inputs)}
     copied = [name for name in plan.inputs if name not in plan.weights] + list(plan.outputs)
     return (
-        len(devices) == 1
-        and devices.pop().startswith("cuda")
-        and all(_is_recordable(step, plan) for step in plan.steps if isinstance(step, Call))
+        stays_on_the_card(plan)
+        and not any(operators.mutated(step) for step in plan.steps if isinstance(step, Call))
         and all(_is_dense(plan.specs[name]) and 0 not in plan.specs[name].shape for name in copied)
         and _has_separate_outputs(plan)
     )
+
+
+def stays_on_the_card(plan: Plan) -> bool:
+    """Whether a graph can replay it, if its caller keeps the arguments where they are. It may update them."""
+    used = {name for step in plan.steps for name in step.reads}.union(plan.inputs, plan.outputs)
+    if plan.symbols or not plan.steps or not used.issubset(plan.specs):
+        return False
+    devices = {plan.specs[name].device for name in used}
+    calls = [step for step in plan.steps if isinstance(step, Call) and step.op != "aten.copy_.default"]
+    return len(devices) == 1 and devices.pop().startswith("cuda") and all(_is_recordable(c, plan) for c in calls)
 
 
 def _is_recordable(call: Call, plan: Plan) -> bool:
@@ -181,16 +187,7 @@ class Replay:
             fixed = [slots.get(position, tensor) for position, tensor in enumerate(inputs)]
             block = self._block(inputs)
             run = partial(self._run, *fixed) if block is None else partial(self._run, *fixed, block=block)
-            self._stream.synchronize()
-            with torch.cuda.stream(side := _side_stream(self._index)):
-                try:
-                    graph, results = _capture(run, pool, self._is_proven)
-                except torch.OutOfMemoryError:
-                    raise
-                except RuntimeError as error:
-                    raise BuildError(f"The plan cannot be recorded as a CUDA graph: {error}") from error
-                finally:
-                    side.synchronize()
+            graph, results = rehearsed(run, self._index, pool, self._is_proven)
         self._is_proven = True
         self._users.clear()
         return _Recording(graph, list(slots.items()), results, block)
@@ -241,6 +238,26 @@ class Replays(Replay):
         self._unserved, self._unserved_calls, self._room = Counter(), 0, MOST_BYTES
 
 
+class Recorder:
+    """Records work that has state, and so may not be rehearsed. It must have run before. One graph is kept."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._index = device.index
+        self._graph: Any = None  # which keeps the pool for the next
+
+    def __call__(self, run: Callable[[], T]) -> Callable[[], T]:
+        """What replays it, and returns the same tensors each time."""
+        with RECORDING, torch.cuda.stream(_side_stream(self._index)):
+            graph, results = _recorded(run, self._graph and self._graph.pool())
+            self._graph = graph
+
+        def replay() -> T:
+            graph.replay()
+            return results
+
+        return replay
+
+
 def held_bytes() -> int:
     """All that the process's CUDA graphs keep between calls: their pools, and what Burnish's keep beside those."""
     with RECORDING:
@@ -263,16 +280,36 @@ def _side_stream(index: int) -> torch.cuda.Stream:
     return torch.cuda.Stream(index, priority=-2)
 
 
-def _capture(run: Callable[[], tuple[Any, ...]], pool: Any, is_proven: bool) -> tuple[Any, tuple[Any, ...]]:
+def rehearsed(run: Callable[[], T], index: int, pool: Any = None, is_proven: bool = False) -> tuple[Any, T]:
+    """The graph of work that may be run several times first, and its results. Raises BuildError."""
+    with RECORDING:
+        torch.cuda.current_stream(index).synchronize()
+        with torch.cuda.stream(side := _side_stream(index)):
+            try:
+                return _capture(run, pool, is_proven)
+            except torch.OutOfMemoryError:
+                raise
+            except RuntimeError as error:
+                raise BuildError(f"The plan cannot be recorded as a CUDA graph: {error}") from error
+            finally:
+                side.synchronize()
+
+
+def _capture(run: Callable[[], T], pool: Any, is_proven: bool) -> tuple[Any, T]:
     run()  # libraries choose their algorithms and load their code
     if not is_proven:
         with _refusing_to_wait():  # a recording that fails half-way leaves the allocator and the generator unusable
             run()
     torch.cuda.current_stream().synchronize()
+    if not pool:
+        internals.drop_cublas_workspaces()
+        torch.cuda.empty_cache()  # a recording cannot reclaim cached memory
+    return _recorded(run, pool)
+
+
+def _recorded(run: Callable[[], T], pool: Any) -> tuple[Any, T]:
     # cuBLAS must take its workspace from the graph's own pool. `torch.compile` frees the shared one when it records.
     internals.drop_cublas_workspaces()
-    if not pool:
-        torch.cuda.empty_cache()  # a recording cannot reclaim cached memory
     graph = torch.cuda.CUDAGraph()
     with not_collecting():  # destroying another graph in the middle of a recording would spoil it
         graph.capture_begin(pool, capture_error_mode="thread_local")

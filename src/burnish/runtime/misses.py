@@ -18,16 +18,17 @@ _NOT_THE_USERS = (str(Path(torch.__file__).parent), str(Path(__file__).parents[1
 class Misses:
     """`policy` is "fallback", "raise", or "count" for neither a warning nor an error."""
 
-    def __init__(self, policy: str) -> None:
+    def __init__(self, policy: str, instead: str = "the original model", remedy: str = "") -> None:
         self.counts: Counter[str] = Counter()
-        self._policy = policy
+        self._policy, self._instead, self._remedy = policy, instead, remedy
 
     def record(self, reason: str) -> None:
         self.counts[reason] += 1
+        remedy = self._remedy or _remedy(reason)
         if self._policy == "raise":
-            raise GuardError(f"This call lies outside Burnish's plan: {reason}. {_remedy(reason)}")
+            raise GuardError(f"This call lies outside Burnish's plan: {reason}. {remedy}")
         if self._policy == "fallback" and self.counts[reason] == 1:
-            message = f"Burnish runs the original model for this call: {reason}. {_remedy(reason)}"
+            message = f"Burnish runs {self._instead} for this call: {reason}. {remedy}"
             warnings.warn(f"{message} Such calls are counted in `fallbacks`.", FallbackWarning, _users_level())
 
 

@@ -10,6 +10,7 @@ import weakref
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence, Sized
 from contextlib import nullcontext, suppress
+from dataclasses import replace
 from itertools import starmap
 from pathlib import Path
 from typing import Any, NoReturn, Protocol
@@ -20,6 +21,7 @@ from torch import Tensor, nn
 from burnish.core.errors import BurnishError
 from burnish.core.report import Report
 from burnish.core.tree import PLAIN_TENSORS, is_plain_tensor
+from burnish.quant.twin import packed_in
 from burnish.runtime import bundle, threads
 from burnish.runtime.binaries import with_binaries, with_remaining_binaries
 from burnish.runtime.bundle import Entry
@@ -151,7 +153,7 @@ class Optimized(StandIn):
         self._within(self._warm_up)(*args, **kwargs)
 
     def save(self, path: str | os.PathLike[str], *, binaries: bool = False, add: bool = False) -> None:
-        """Writes a bundle for `burnish.load`. It holds no weights.
+        """Writes a bundle for `burnish.load`. It holds no weights but quantised ones.
 
         Args:
             binaries: Put the built kernels in too, so that loading needs no compiler. Those that it came with are kept.
@@ -163,6 +165,7 @@ class Optimized(StandIn):
 
         # What was loaded is saved as it came, so that it is checked again wherever it would have been.
         entry = with_remaining_binaries(self._source) if self._source else Entry(self._recipe, self.report)
+        entry = replace(entry, weights=packed_in(self._original)) if self.report.quantisation else entry
         with tempfile.TemporaryDirectory() if binaries else nullcontext("") as scratch:
             entry = with_binaries(entry, Path(scratch)) if binaries else entry
             bundle.update(path, lambda: bundle.merged([*kept(), entry]))

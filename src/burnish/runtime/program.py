@@ -74,6 +74,8 @@ class Program:
         plan, arena = self._plan, self.arena
         parameters = [name for name in plan.inputs if name not in self._constants]
         self._bind_symbols(parameters)
+        for name in (name for name in parameters if name in self._updated):  # a kernel may have to work on a copy
+            self._emit(f"{self._name(name)}_given = {self._name(name)}")
         if any(isinstance(step, Launch) and self._is_on_card(step) for step in plan.steps):
             self._emit(f"stream = {self._share(internals.stream_getter(), 'stream')}({self._device.index:d})")
         block = "block" if self._is_recorded else "None"
@@ -126,6 +128,10 @@ class Program:
                 self._emit(f"del {', '.join(variable for name in dead for variable in sorted(self._held.pop(name)))}")
 
     def _call(self, call: Call) -> None:
+        if call.op == "aten.copy_.default" and len(call.reads) == 1 and call.reads[0] in self._updated & self._inputs:
+            value = self._name(call.reads[0])  # onto itself, a copy only counts as a write
+            self._addressed.difference_update(call.reads)
+            return self._emit(f"{value} = {self._name(call.writes[0])} = {value}_given.copy_({value})")
         if self._allocator and operators.is_empty(call) and call.writes[0] in self._plan.specs:
             return self._allocate(call.writes[0], zeroed=False)
         is_placed = any(name in self.arena.offsets for name in call.writes)

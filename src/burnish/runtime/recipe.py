@@ -82,6 +82,7 @@ class Recipe:
     granted: Precision = field(default_factory=Precision)  # what the user asked for by name
     skipping: Skipping | None = field(default=None, metadata={"sparse": True})
     values: tuple[Likeness, ...] = field(default=(), metadata={"sparse": True})  # of the example's tensors
+    own_floats: bool = field(default=False, metadata={"sparse": True})  # those among them are the model's state
 
     @property
     def kernels(self) -> tuple[Kernel, ...]:

@@ -17,6 +17,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
 
+STARTS_EARLY = "# It is launched before the last kernel has ended."  # the last line of such a kernel
 _SWITCHING = threading.RLock()
 _BUILT = "built"
 _BINARIES = (".cubin", ".hsaco")
@@ -90,13 +91,14 @@ def _source(job: Job) -> Any:
 
 
 def options(job: Job) -> dict[str, Any]:
+    source = Path(job.path).read_bytes()
     return {
         "num_warps": job.warps,
         "num_stages": job.stages,
         "maxnreg": job.registers or None,
-        "debug": b"device_assert" in Path(job.path).read_bytes(),
+        "debug": b"device_assert" in source,
         "sanitize_overflow": False,
-    }
+    } | ({"launch_pdl": True} if source.endswith(f"\n{STARTS_EARLY}\n".encode()) else {})
 
 
 def _index(job: Job) -> Any:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from burnish.compiler.emit import cpp, cpp_recurrence, triton, triton_meeting, triton_recurrence
+from burnish.compiler.abreast import Row
+from burnish.compiler.emit import cpp, cpp_recurrence, triton, triton_abreast, triton_meeting, triton_recurrence
 from burnish.compiler.emit.writer import variables
 from burnish.compiler.ir.reducers import Extreme, OnlineSoftmax, Plain, Welford
 from burnish.compiler.ir.values import Buffer, Scan
@@ -28,11 +29,12 @@ def launch_of(program: Program, device: Device) -> Launch:
         kernel = Kernel(name, "cpp", _cpp(program, name, device))
     return Launch(
         kernel,
-        reads=tuple(buffer.name for buffer in nest.reads),
+        reads=(*(buffer.name for buffer in nest.reads), *nest.bases),
         writes=tuple(buffer.name for buffer in nest.writes),
         sizes=tuple(variable.symbol.name for variable in variables(program)),
         grid=schedule.resident or program.number.extent.size,
         zeroed=tuple(buffer.name for buffer in _zeroed(program)),
+        resumed=tuple((buffer.name, buffer.base) for buffer in nest.writes if buffer.base),
     )
 
 
@@ -46,6 +48,8 @@ def _name(program: Program) -> str:
 def _triton(program: Program, name: str) -> str:
     if isinstance(program, InRegisters):
         return triton_recurrence.emit(program, name)
+    if isinstance(program, Row):
+        return triton_abreast.emit(program, name)
     return triton_meeting.emit(program, name) if isinstance(program, Meeting) else triton.emit(program, name)
 
 

@@ -93,11 +93,12 @@ class Cpp(Scans, Dots):
         trips = limits[0] if len(limits) == 1 else f"least({', '.join(limits)})"
         steps = f"{trips} - 1; {trip} >= 0; {trip}--" if loop.backwards else f"0; {trip} < {trips}; {trip}++"
         if span := loop.span:
-            steps = f"{span.first}[0]; {trip} < {span.stop}[0]; {trip}++"
+            share, step = (f" + {tiling.block}", self.index(tiling.block.extent)) if tiling.block else ("", 1)
+            steps = f"{span.first}[0]{share}; {trip} < {span.stop}[0]; {trip} += {step}"
         with self.block(f"for (int64_t {trip} = {steps}) {{", "}"):
             if span and span.marks:
                 self.line(f"if (!is_marked({span.marks}[0], {span.stretch}, {trip}, {tiling.tile})) continue;")
-            first = f"{self.index(first_position(tiling))} + " if tiling.block else ""
+            first = f"{self.index(first_position(tiling))} + " if tiling.block and not span else ""
             self._enter(loop.axis, f"{first}{trip} * {tiling.tile}")
             self._body(loop.body)
 

@@ -5,13 +5,17 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
+import torch
+
+from burnish.compiler.axes import step
 from burnish.compiler.emit.cpp_tiles import Tiles
 from burnish.compiler.emit.cpp_values import Place
-from burnish.compiler.ir.index import Axis, Index, flatten, total
+from burnish.compiler.ir.index import Axis, Coordinate, Index, flatten, total
 from burnish.compiler.ir.nest import Matmul
-from burnish.compiler.ir.node import rewrite
-from burnish.compiler.ir.values import FLOAT, Load, Value
+from burnish.compiler.ir.node import find, rewrite
+from burnish.compiler.ir.values import FLOAT, Load, Lookup, Value
 from burnish.compiler.lower.matmul import panel_width
+from burnish.compiler.schedule.cpu import TOO_FEW_TO_PACK
 from burnish.compiler.schedule.cpu_convolution import Strips, loads_of, slides
 from burnish.compiler.schedule.tiling import elements
 from burnish.compiler.tiles import Dot, Program, Var, statements
@@ -74,12 +78,33 @@ class Dots(Tiles):
         rows, columns = self.program.tiled(matmul.rows), self.program.tiled(matmul.columns)
         for number, (left, right) in enumerate(matmul.products):
             a, a_row = self._rows(left, rows, matmul.depth)
-            b, b_panel = self._panels(right, columns, matmul)
-            bounds = f"{elements(self.tilings, rows)}, {elements(self.tilings, columns)}"
+            if unpacked := self._unpacked(right, rows, columns, matmul.depth):
+                function, (b, b_step) = "dot_of_lines", unpacked
+            else:
+                function = f"dot<{elements(self.tilings, rows)}, {elements(self.tilings, columns)}>"
+                b, b_step = self._panels(right, columns, matmul)
             counts = ", ".join(self._lines(axes) for axes in (rows, columns, self.program.tiled([matmul.depth])))
             accumulate = str(dot.accumulate or number > 0).lower()
-            operands = f"{sums.pointer}, {self._pitch(matmul)}, {a}, {self.index(a_row)}, {b}, {self.index(b_panel)}"
-            self.line(f"dot<{bounds}>({operands}, {counts}, {accumulate});")
+            operands = f"{sums.pointer}, {self._pitch(matmul)}, {a}, {self.index(a_row)}, {b}, {self.index(b_step)}"
+            self.line(f"{function}({operands}, {counts}, {accumulate});")
+
+    def _unpacked(
+        self, value: Value, rows: Sequence[Axis], columns: Sequence[Axis], depth: Axis
+    ) -> tuple[str, Index] | None:
+        """The address of a second operand that runs along the depth, and its columns' stride, if rows are too few."""
+        if elements(self.tilings, rows) > TOO_FEW_TO_PACK:
+            return None
+        if self._has_codes_along(value, depth):
+            pitch = Index.of(self.tilings[depth].tile)
+            offset, size = self._in_tile(columns) * pitch + depth, elements(self.tilings, [*columns, depth])
+            return self._decoded(value, columns, depth, offset, size), pitch
+        if not isinstance(value, Load) or value.mask.margins:
+            return None
+        stride = value.offset.stride(columns[0]) if len(columns) == 1 else None
+        if not stride or value.offset.stride(depth) is not Index.of(1) or find([value], Lookup):
+            return None
+        corner = rewrite(value.offset, {axis: self.tilings[axis].start for axis in (*columns, depth)}.get)
+        return self.address(Place(self.buffers[value.buffer], corner)), stride
 
     def _rows(self, value: Value, rows: Sequence[Axis], depth: Axis) -> tuple[str, Index]:
         """The first operand's address and the stride of its rows."""
@@ -107,7 +132,12 @@ class Dots(Tiles):
                 return address, stride
         stride = Index.of(self.tilings[depth].tile * self._panel)
         offset = packed(self._in_tile(columns), self._in_tile([depth]), stride)
-        return self._copied(value, [*columns, depth], offset, self.tilings[depth].tile * self._pitch(matmul)), stride
+        size = self.tilings[depth].tile * self._pitch(matmul)
+        if len(columns) == 1 and isinstance(value, Load) and value.offset.stride(columns[0]) is Index.of(1):
+            return self._copied_along(value, columns[0], depth, offset, size), stride
+        if len(columns) == 1 and self._has_codes_along(value, columns[0]):
+            return self._decoded(value, [depth], columns[0], offset, size), stride
+        return self._copied(value, [*columns, depth], offset, size), stride
 
     def _in_place(self, load: Load, layout: Index, lines: Sequence[Axis]) -> str | None:
         """The address of an operand's tile, if it already lies in memory as the microkernel reads it."""
@@ -124,6 +154,32 @@ class Dots(Tiles):
         self.line(f"alignas(64) float {name}[{size}];")
         with self._over(axes):
             self.write(Place(name, offset), self._result(value))
+        return name
+
+    def _copied_along(self, load: Load, column: Axis, depth: Axis, offset: Index, size: int) -> str:
+        """An operand that runs along its columns moves in whole vectors, none of which crosses a panel's edge."""
+        name = self.fresh("operand")
+        self.line(f"alignas(64) float {name}[{size}];")
+        with self._over([depth], in_vectors=False), self._over([column]):
+            self._streams.add(load)
+            self.line(f"store({self.address(Place(name, offset))}, {self._result(load)});")
+        return name
+
+    def _has_codes_along(self, value: Value, axis: Axis) -> bool:
+        is_even = self.tilings[axis].is_whole and axis.extent.exactly_over(self._lanes_in_vector) is not None
+        codes = (load for load in find([value], Load) if load.buffer.dtype == torch.uint8)
+        return is_even and not find([value], Var) and any(step(load.offset, axis) == 1 for load in codes)
+
+    def _decoded(self, value: Value, outer: Sequence[Axis], axis: Axis, offset: Index, size: int) -> str:
+        """Each vector lies within one group, which shows once the axis is written as vectors and their lanes."""
+        name, lanes = self.fresh("operand"), Index.of(self._lanes_in_vector)
+        vector, lane = Coordinate(f"{axis}_vector", axis.extent // lanes), Axis((*axis.path, 0), lanes)
+        split = {axis: lanes * vector + lane}.get
+        loop = f"for (int64_t {vector} = 0, {lane} = 0; {vector} < {self.index(vector.extent)}; {vector}++) {{"
+        self.line(f"alignas(64) float {name}[{size}];")
+        with self._over(outer, in_vectors=False), self.block(loop, "}"):
+            self.along, self.has_tail = lane, False  # until the outer loops end
+            self.write(Place(name, rewrite(offset, split)), self._result(rewrite(value, split)))
         return name
 
     def _line(self, axes: Sequence[Axis]) -> Index:

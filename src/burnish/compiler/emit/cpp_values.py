@@ -18,6 +18,7 @@ from burnish.compiler.ir.values import (
     FLOAT,
     INT,
     LONG,
+    Code,
     Const,
     Load,
     Lookup,
@@ -26,6 +27,7 @@ from burnish.compiler.ir.values import (
     Position,
     Value,
 )
+from burnish.compiler.matvec import matrices_of
 from burnish.compiler.schedule.cpu import widest_step
 from burnish.compiler.tiles import Program, Var
 from burnish.core.device import Device
@@ -42,6 +44,7 @@ CALLS = {
     **{name: f"{name}_" for name in ["exp", "fade", "expm1", "log", "log1p", "tanh", "erf", "sin", "cos"]},
     **{"max": "maximum", "min": "minimum", "not": "logical_not", "where": "select", "fast_exp": "exp_"},
 }
+MOST_PICKED = 64  # entries of a table that is held in registers
 
 
 @dataclass(frozen=True)
@@ -63,6 +66,14 @@ def literal(constant: Const) -> str:
     return f"{TYPES[constant.dtype]}({f'{value + 1} - 1' if value == -(2**63) else value})"
 
 
+def _unmasked(code: Code) -> Value:
+    """`pick` looks only at the low bits anyway."""
+    match code.value:
+        case Op("and", (field, Const(mask))) if mask == code.extent.high - 1:
+            return field
+    return code.value
+
+
 class Values(Writer):
     """Inside a vector loop, a value that varies along the loop's axis is a vector, and any other is a scalar."""
 
@@ -70,6 +81,7 @@ class Values(Writer):
         super().__init__(program)
         self._lanes_in_vector = device.lanes
         self.arrays: dict[Var, Place] = {}
+        self._streams = {matrix for reduce in program.nest.reduces for matrix in matrices_of(reduce)}  # read once
         self.along: Axis | None = None
         self.has_tail = False  # whether only the first `count` lanes are real
 
@@ -143,8 +155,16 @@ class Values(Writer):
 
     def _expression(self, node: Op | Load | Position | Var | Lookup) -> str:
         match node:
+            case Load() if (code := self._picked(node)) is not None:
+                table = self.address(Place(self.buffers[node.buffer], node.offset - code))
+                return f"pick<{code.extent}>({table}, {self.value(_unmasked(code))})"
+            case Code():
+                return self.value(node.value)
             case Load():
-                return self.read(Place(self.buffers[node.buffer], node.offset), node.mask)
+                place = Place(self.buffers[node.buffer], node.offset)
+                if node in self._streams and self.stride(place) == 1:
+                    self.line(f"fetch_ahead({self.address(place)});")
+                return self.read(place, node.mask)
             case Var():
                 return self.read(self.arrays[node])
             case Position():
@@ -155,6 +175,12 @@ class Values(Writer):
                     f"checked({self.value(node.value, self._varies(node))}, {self.index(node.extent)}, {used}, failed)"
                 )
         return self._operation(node)
+
+    def _picked(self, load: Load) -> Code | None:
+        """The code by which each lane takes an entry of one small table."""
+        codes = (atom for atom in load.offset.children if isinstance(atom, Code) and atom.extent.high <= MOST_PICKED)
+        is_plain = self._varies(load) and not load.mask.margins
+        return next((code for code in codes if is_plain and not self._varies(load.offset - code)), None)
 
     def _operation(self, node: Op) -> str:
         if (apart := unfused(node, self.shared)) is not node:
@@ -192,7 +218,7 @@ class Values(Writer):
         return name
 
     def _type(self, node: Value | Lookup) -> str:
-        dtype = LONG if isinstance(node, Lookup) else node.dtype
+        dtype = INT if isinstance(node, Code) else LONG if isinstance(node, Lookup) else node.dtype
         return TYPES[dtype] if not self._varies(node) else "mask" if dtype == BOOL else f"vec<{TYPES[dtype]}>"
 
     def _varies(self, node: Node) -> bool:

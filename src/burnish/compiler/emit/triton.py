@@ -14,6 +14,7 @@ from burnish.compiler.ir.nest import Store
 from burnish.compiler.ir.node import Node, find, walk
 from burnish.compiler.ir.reducers import identity
 from burnish.compiler.ir.values import Const, Load, Lookup
+from burnish.compiler.matvec import is_matrix_vector, matrices_of
 from burnish.compiler.tiles import (
     Assign,
     Dot,
@@ -60,6 +61,14 @@ class Triton(Scans, Dots):
         for variable, size in self.sizes.items():
             if not is_wide(Index.of(variable)):
                 self.line(f"{size} = tl.cast({size}, tl.int32)")
+        self._programs()
+        helpers = [f"\n@triton.jit\ndef {op}_of(a, b):\n    return {COMBINERS[op]}\n" for op in self._combiners]
+        parameters = ", ".join([*self.buffers.values(), *self.sizes.values()])
+        return "\n".join(
+            [HEADER, *helpers, *self._functions, f"\n@triton.jit\ndef {name}({parameters}):", *self.lines, ""]
+        )
+
+    def _programs(self) -> None:
         self._describe_boxes()
         if resident := self.program.schedule.resident:
             count = self._index(self.program.number.extent)
@@ -70,11 +79,6 @@ class Triton(Scans, Dots):
             if self.program.blocks:
                 self.line("program = tl.program_id(0)")
             self._program()
-        helpers = [f"\n@triton.jit\ndef {op}_of(a, b):\n    return {COMBINERS[op]}\n" for op in self._combiners]
-        parameters = ", ".join([*self.buffers.values(), *self.sizes.values()])
-        return "\n".join(
-            [HEADER, *helpers, *self._functions, f"\n@triton.jit\ndef {name}({parameters}):", *self.lines, ""]
-        )
 
     def _program(self) -> None:
         for block, place in self.program.blocks.items():
@@ -85,7 +89,19 @@ class Triton(Scans, Dots):
         if self.program.nest.matmuls:
             self._prepare_epilogue()
             self._prepare_chain()
+        elif is_matrix_vector(self.program.nest):
+            self._fetch_first()
         self._body(self.program.body)
+
+    def _fetch_first(self) -> None:
+        """A program that multiplies by a vector is brief, and would otherwise wait for each of its loads in turn.
+
+        The matrices lead: they take longest, and do not depend on the kernel that makes the vector.
+        """
+        nest, looped = self.program.nest, {axis for axis, tiling in self.tilings.items() if tiling.is_looped}
+        for load in dict.fromkeys([*(matrix for each in nest.reduces for matrix in matrices_of(each)), *nest.loads]):
+            if looped.isdisjoint(load.free) and not find([load], Lookup):
+                self._fetched[load] = self._named(self._load(load))
 
     def _prepare_epilogue(self) -> None:
         """Tiles as large as the sums keep their frame, or Triton may move them between threads to suit a rare branch.
@@ -154,13 +170,17 @@ class Triton(Scans, Dots):
         loops = loops if all(isinstance(statement, Dot) for statement in loops[-1].body) else [loop]
         counts = [self._trips(each) for each in loops]
         trip, stages = f"{loop.axis}_trip", ", num_stages=1" * self._is_rare
-        bounds = f"tl.max({loop.span.first}), tl.max({loop.span.stop})" if loop.span else " * ".join(counts)
+        bounds = self._spanned(loop, loop.span) if loop.span else " * ".join(counts)
         with self.block(f"for {trip} in tl.range({bounds}{stages}):"):
             for each, count in reversed(list(zip(loops, counts, strict=True))):
                 divisor = f"tl.maximum({count}, 1)" if each.limit else count  # a loop of no trips still works ahead
                 self._enter(each, trip if each is loop else f"{trip} % {divisor}", count)
                 trip = f"{trip} // {divisor}"
             self._body(loops[-1].body)
+
+    def _spanned(self, loop: Loop, span: Span) -> str:
+        first, stop, share = f"tl.max({span.first})", f"tl.max({span.stop})", self.tilings[loop.axis].block
+        return f"{first} + {share}, {stop}, {self._index(share.extent)}" if share else f"{first}, {stop}"
 
     def _loop_over_marks(self, loop: Loop, span: Span) -> None:
         """It jumps from one marked tile to the next. With a branch in its body, Triton would fetch nothing ahead."""
@@ -182,7 +202,7 @@ class Triton(Scans, Dots):
         tiling = self.tilings[loop.axis]
         number = f"({trips} - 1 - {trip})" if loop.backwards else trip
         number = f"tl.cast({number}, tl.int64)" if is_wide(loop.axis.extent + tiling.tile) else number
-        first = f"{self._index(first_position(tiling))} + " if tiling.block else ""
+        first = f"{self._index(first_position(tiling))} + " if tiling.block and not loop.span else ""
         self.line(f"{tiling.start} = {first}{number} * {tiling.tile}")
 
     def _assign(self, assign: Assign) -> None:

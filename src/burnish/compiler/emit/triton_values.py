@@ -15,7 +15,7 @@ from burnish.compiler.emit.writer import Writer, grouped, shortest
 from burnish.compiler.ir.index import Atom, Axis, Division, Index, Variable
 from burnish.compiler.ir.nest import Store
 from burnish.compiler.ir.node import Node, find, walk
-from burnish.compiler.ir.values import Const, Load, Lookup, Mask, Op, Position, Value
+from burnish.compiler.ir.values import Code, Const, Load, Lookup, Mask, Op, Position, Value
 from burnish.compiler.lower.narrowing import ROUNDINGS
 from burnish.compiler.schedule.tiling import elements
 from burnish.compiler.tiles import Loop, Program, Var, operands, statements
@@ -67,6 +67,7 @@ class Values(Writer):
         self._frame = self._main
         self._combiners: dict[str, None] = {}
         self._own_frames: dict[Var, Frame] = {}  # of the tiles that are not held in the main one
+        self._fetched: dict[Load, str] = {}  # at the start, and still in the type that they are stored as
         self._passes_left = [load for loop in program.body if isinstance(loop, Loop) for load in _loads(loop)]
         self._reread = {load for load in self._passes_left if self._passes_left.count(load) > 1}
 
@@ -88,7 +89,8 @@ class Values(Writer):
     def _expression(self, node: Op | Load | Position | Var | Lookup) -> str:
         match node:
             case Load():
-                return self._load(node) + ("" if node.buffer.dtype == node.dtype else f".to({type_of(node.dtype)})")
+                text = self._fetched.get(node) or self._load(node)
+                return text + ("" if node.buffer.dtype == node.dtype else f".to({type_of(node.dtype)})")
             case Position():
                 return f"tl.cast({self._index(node.index)}, {type_of(node.dtype)})"
             case Var():
@@ -182,6 +184,8 @@ class Values(Writer):
 
     def _lookup(self, lookup: Lookup) -> str:
         value, extent = self._value(lookup.value), self._index(lookup.extent)
+        if isinstance(lookup, Code):
+            return value
         valid = self._named(f"({value} >= 0) & ({value} < {extent})")
         used = self._all([self._mask(lookup.mask), *self._inside(lookup.free)])
         self.line(f'tl.device_assert({valid}{f" | ~({used})" if used else ""}, "index out of range")')

@@ -48,7 +48,7 @@ class Writer:
 def variables(program: Program) -> list[Variable]:
     roots = [root for statement in statements(program.body) for root in operands(statement)]
     extents = [axis.extent for axis in program.tilings] + [lookup.extent for lookup in find(roots, Lookup)]
-    return sorted(find([*roots, *extents], Variable), key=str)
+    return sorted(find([*roots, *extents, program.number.extent], Variable), key=str)
 
 
 def trip_limits(tiling: Tiling, limit: Index | None = None) -> list[Index]:

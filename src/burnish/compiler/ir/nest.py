@@ -13,7 +13,7 @@ import torch
 from burnish.compiler.ir.index import Axis, Index, product
 from burnish.compiler.ir.node import Node, find, rewrite, walk
 from burnish.compiler.ir.reducers import Chained, Contraction
-from burnish.compiler.ir.values import Buffer, Fallback, Load, Mask, Op, Reduce, Scan, Value
+from burnish.compiler.ir.values import Buffer, Fallback, Load, Mask, Op, Reduce, Repeated, Scan, Value
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,6 +51,10 @@ class Nest(Node):
 
     def rebuilt(self, new: Callable[[Any], Any]) -> Node:
         return Nest(tuple(map(new, self.stores)))
+
+    def storing(self, stores: Iterable[Store]) -> Nest:
+        """These in place of its own."""
+        return Nest(tuple(stores))
 
     @property
     def name(self) -> str:
@@ -107,6 +111,11 @@ class Nest(Node):
     def writes(self) -> tuple[Buffer, ...]:
         return tuple(dict.fromkeys(store.buffer for store in self.stores))
 
+    @property
+    def bases(self) -> tuple[str, ...]:
+        """What it updates. It may do so in place, so it must not read them."""
+        return tuple(buffer.base for buffer in self.writes if buffer.base)
+
     @cached_property
     def contexts(self) -> dict[Node, frozenset[Axis]]:
         """For each node, the axes at whose every point something above asks for it."""
@@ -128,7 +137,8 @@ class Nest(Node):
     @cached_property
     def shared(self) -> frozenset[Axis]:
         """Axes along which a reduction's result is broadcast. One program must cover each, or repeat the work."""
-        axes = frozenset().union(*(self.contexts[r] - r.free for r in self.epilogue if isinstance(r, Reduce)))
+        reduces = [node for node in self.epilogue if isinstance(node, Reduce)]
+        axes = frozenset().union(*(r.axes if isinstance(r, Repeated) else self.contexts[r] - r.free for r in reduces))
         if self.prologue:  # a chain may walk what it sums over twice, but no more of its tile
             return axes.union(*(reduce.axes for reduce in self.prologue)) & self.matmuls[0].reduce.free
         return axes
@@ -197,6 +207,9 @@ class Spanned(Nest):
 
     def rebuilt(self, new: Callable[[Any], Any]) -> Node:
         return Spanned(tuple(map(new, self.stores)), new(self.first), new(self.stop), self.marks and new(self.marks))
+
+    def storing(self, stores: Iterable[Store]) -> Nest:
+        return Spanned(tuple(stores), self.first, self.stop, self.marks)
 
     @staticmethod
     def stretch(depth: Axis) -> int:

@@ -35,6 +35,7 @@ class Buffer:
     shape: tuple[Index, ...]
     strides: tuple[Index, ...]
     dtype: torch.dtype
+    base: str | None = None  # another of the same layout, whose values it holds wherever nothing is stored
 
     @property
     def elements(self) -> Index:
@@ -182,7 +183,7 @@ class Lookup(Atom):
         return self.value, self.mask
 
     def rebuilt(self, new: Callable[[Any], Any]) -> Node:
-        return Lookup(new(self.value), self.extent, new(self.mask))
+        return type(self)(new(self.value), self.extent, new(self.mask))
 
     @property
     def most(self) -> Index:
@@ -194,6 +195,10 @@ class Lookup(Atom):
 
     def __str__(self) -> str:
         return f"lookup_{self.label}"
+
+
+class Code(Lookup):
+    """One that has too few bits to lie outside its extent."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -251,6 +256,10 @@ class Scan(Reduce):
     @cached_property
     def free(self) -> frozenset[Axis]:
         return self.axes.union(*(value.free for value in self.state))
+
+
+class Repeated(Reduce):
+    """One that is so short that each program does it for itself, rather than wait for another kernel."""
 
 
 class Relative(Reduce):
@@ -363,7 +372,7 @@ def masked(value: Value, mask: Mask, spares: Callable[[Load], bool] = lambda _: 
     def guard(node: Node) -> Node | None:
         if isinstance(node, Load) and not spares(node):
             return Load(node.buffer, node.offset, node.mask.meet(mask))
-        return Lookup(node.value, node.extent, node.mask.meet(mask)) if isinstance(node, Lookup) else None
+        return Lookup(node.value, node.extent, node.mask.meet(mask)) if type(node) is Lookup else None
 
     return rewrite(value, guard) if mask.margins else value
 

@@ -39,7 +39,9 @@ def lower(plan: Plan, lowering: Lowering) -> list[Nest]:
             values[name], nesting[name] = tensor, 1 + max((nesting[read] for read in call.reads), default=0)
             nodes = 0 if call.is_view else _nodes(tensor) * max(copies[name], 1)
             is_large = nodes > MOST_NODES or (nesting[name] > MOST_NESTED_CALLS and not call.is_view)
-            if name in plan.outputs:
+            if tensor.buffer and tensor.buffer.name == name:  # its rule has stored it
+                nesting[name] = 0
+            elif name in plan.outputs:
                 buffer = buffer_of(plan, name)
                 stored = lowering.store(tensor, buffer)
                 if not any(gap.terms for gap in _gaps(buffer)):  # fusion finds an element by dividing its offset
@@ -111,7 +113,8 @@ def _lower_call(call: Call, plan: Plan, values: dict[str, Any], lowering: Loweri
     ]  # the rest are no tensors
     require(results)
     shapes, dtypes = zip(*((result.shape, result.dtype) for result in results), strict=True)
-    site = Site(lowering, shapes, dtypes, len(shapes[0]) > 3 and Tensor.over(results[0]).has_channels_last)
+    has_channels_last = len(shapes[0]) > 3 and Tensor.over(results[0]).has_channels_last
+    site = Site(lowering, shapes, dtypes, has_channels_last, results[0])
     require(site.dtype in COMPUTED_AS)
     args, kwargs = map_refs((call.args, call.kwargs), lambda ref: values[ref.name])
     return dict(zip(call.writes, lower_operator(site, call.operator, args, kwargs), strict=False))

@@ -3,27 +3,42 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Callable, Collection
 from functools import partial
 from typing import Any
 
 import torch
 
-from burnish.compiler.ir.index import Index
+from burnish.compiler.ir.index import Index, product
 from burnish.compiler.ir.node import find
 from burnish.compiler.ir.reducers import SUM, Chained, Contraction, Reducer
 from burnish.compiler.ir.values import FLOAT, Fallback, Load, Lookup, Value, narrow, op, where
+from burnish.compiler.lower import unpacking
 from burnish.compiler.lower.halves import product_of_halves
 from burnish.compiler.lower.movement import read_padded
-from burnish.compiler.lower.narrowing import nearest_tf32, to_tf32
-from burnish.compiler.lower.operands import aligned, in_shares, innermost, is_transposed, is_vectored
-from burnish.compiler.lower.site import ONE, ZERO, Lowering, Point, Rules, Shape, Site, Tensor, reduced, require
+from burnish.compiler.lower.narrowing import in_two_halves, nearest_tf32, to_tf32
+from burnish.compiler.lower.operands import aligned, in_shares, innermost, is_a_matrix, is_transposed, is_vectored
+from burnish.compiler.lower.site import (
+    ONE,
+    ZERO,
+    Lowering,
+    Packing,
+    Point,
+    Rules,
+    Shape,
+    Site,
+    Tensor,
+    reduced,
+    require,
+)
 from burnish.core.device import Device
 
 RULES = Rules()
 
 SMALLEST_IN_PARTS = 2.0**-100  # the low part of anything much smaller would be subnormal
 FEW_ROWS = 128  # that do not fill a tile
+FEW_QUERIES = 4  # times fewer than the keys
 SLENDER = 16  # of the 256 elements on one face of the smallest tile
 
 # Both operands are indexed [*batch, line, depth]: `b` is held transposed, so that the two sides are alike.
@@ -72,11 +87,27 @@ def _product(lowering: Lowering, a: Tensor, b: Tensor) -> Product:
         whole = _product(lowering, a.reshaped([batch * rows, depth]), weights)
         return lambda at: whole((at[0] * rows + at[1], at[2]))
     lowering.matmuls.append((a, b))
-    if way == "packed" and a.shape[-2] is ONE and _is_matrix(b):
-        return _packed(lowering, a, b)  # the microkernel streams packed weights faster than a reduction reads them
-    if not (_is_matrix(a) and _is_matrix(b)) or (lowering.device.kind == "cuda" and _is_slender(a, b)):
+    if way in ("summed", "unpacked") and (packing := unpacking.packing_of(lowering, b)):
+        return _with_codes(lowering, a, b, packing)
+    if way in ("summed", "unpacked"):
+        return _contracted(lowering, a, b, SUM)
+    if way == "packed" and a.shape[-2] is ONE and is_a_matrix(b):
+        return _packed(lowering, a, b)
+    # One line for each head is enough for a chain. Heads that share their keys become its rows.
+    has_rows = is_a_matrix(a) or (way.startswith("chained") and a.shape[-2] is ONE and _has_heads(b))
+    if not (has_rows and is_a_matrix(b)) or (lowering.device.kind == "cuda" and _is_slender(a, b)):
         return _contracted(lowering, a, b, SUM)
     return _in_shares(lowering, a, b, WAYS[way], shares) if shares else WAYS[way](lowering, a, b)
+
+
+def _with_codes(lowering: Lowering, a: Tensor, b: Tensor, packing: Packing) -> Product:
+    if lowering.recipe.way == "unpacked":
+        return unpacking.multiplied(lowering, _operand(lowering, a), b, packing)
+    if lowering.device.kind == "cuda":
+        return unpacking.summed(lowering, a, b, packing)
+    # A CPU's vectors run across the matrix's rows, which no prologue or epilogue may disturb.
+    product = unpacking.summed(lowering, lowering.copy("operand", a, FLOAT), b, packing)
+    return lowering.copy("sums", Tensor((*a.shape[:-1], b.shape[-2]), FLOAT, product)).__getitem__
 
 
 def _shares_its_weights(a: Tensor, b: Tensor) -> bool:
@@ -93,15 +124,17 @@ def _is_slender(a: Tensor, b: Tensor) -> bool:
     return shortest * second <= SLENDER
 
 
-def _is_matrix(x: Tensor) -> bool:
-    """Whether it varies along both lines and depth. A vector, or an expanded one, has no use for a matrix unit."""
-    return all(position.free & x[x.anywhere].free for position in x.anywhere[-2:])
+def _has_heads(x: Tensor) -> bool:
+    """Whether it stands for several matrices, as keys do and weights do not. They may all be one, repeated."""
+    return product(x.shape[:-2]) is not ONE
 
 
-def _contracted(lowering: Lowering, a: Tensor, b: Tensor, reducer: Reducer) -> Product:
+def _contracted(
+    lowering: Lowering, a: Tensor, b: Tensor, reducer: Reducer, times: Callable[..., Value] = operator.mul
+) -> Product:
     def product(at: Point) -> Value:
         (depth,) = lowering.axes.over(a.shape[-1:])
-        return reduced(reducer, [depth], a[(*at[:-1], depth)] * b[(*at[:-2], at[-1], depth)])
+        return reduced(reducer, [depth], times(a[(*at[:-1], depth)], b[(*at[:-2], at[-1], depth)]))
 
     return product
 
@@ -165,23 +198,33 @@ def _parts(lowering: Lowering, a: Tensor, b: Tensor) -> Product:
     return product
 
 
-def _chained(lowering: Lowering, a: Tensor, b: Tensor, waits: bool = False) -> Product:
-    """For two matmuls that are to share a kernel. `a` is made ready as it is computed, and `b` beforehand."""
+def _chained(lowering: Lowering, a: Tensor, b: Tensor, waits: bool = False, is_exact: bool = False) -> Product:
+    """For two matmuls that are to share a kernel. `a` is made ready as it is computed, and `b` beforehand.
+
+    But a long `b` that few rows read, such as a cache, is made ready tile by tile: most of it may be hidden.
+    """
     if lowering.follows_a_product(b) and not lowering.follows_a_product(a):
-        transposed = _chained(lowering, b, a, waits)
+        transposed = _chained(lowering, b, a, waits, is_exact)
         return lambda at: transposed((*at[:-2], at[-1], at[-2]))
+    is_exact &= lowering.follows_a_product(a)
     a, chained = prologue(lowering, a), partial(Chained, "add", waits=waits)
+    is_streamed = _has_heads(b) and FEW_QUERIES * a.shape[-2].typical <= max(n.typical for n in b.shape[-2:])
     if lowering.device.kind == "cpu":
-        return _contracted(lowering, a, panels(lowering, b), chained(FLOAT))
+        return _contracted(lowering, a, _operand(lowering, b) if is_streamed else panels(lowering, b), chained(FLOAT))
     if a.dtype != FLOAT:
-        return _contracted(lowering, a, _operand(lowering, b), chained(a.dtype))
+        times = partial(in_two_halves, dtype=a.dtype) if is_exact else operator.mul
+        return _contracted(lowering, a, _operand(lowering, b), chained(a.dtype), times)
     if lowering.precision.bf16:
-        b = lowering.copy("bfloat16", b, torch.bfloat16, innermost(b))
+        b = _operand(lowering, b) if is_streamed else lowering.copy("bfloat16", b, torch.bfloat16, innermost(b))
         return _contracted(lowering, a, b, chained(torch.bfloat16))
     names = ["tf32"] if lowering.precision.tf32_matmul else ["high_part", "low_part"]
-    at = lowering.axes.over((padded := aligned(b)).shape)
-    copies = lowering.add(*((lowering.temporary(n, padded.shape, FLOAT), at, op(n, padded[at])) for n in names))
-    lowering.keep_last_apart()
+    if is_streamed:
+        b = _operand(lowering, b)
+        copies = [Tensor(b.shape, FLOAT, lambda at, name=name: op(name, b[at])) for name in names]  # type: ignore[misc]
+    else:
+        at = lowering.axes.over((padded := aligned(b)).shape)
+        copies = lowering.add(*((lowering.temporary(n, padded.shape, FLOAT), at, op(n, padded[at])) for n in names))
+        lowering.keep_last_apart()
 
     def product(at: Point) -> Value:
         (depth,) = lowering.axes.over(a.shape[-1:])
@@ -213,6 +256,7 @@ WAYS: dict[str, Way] = {
     "bfloat16": _bfloat16,
     "chained": _chained,
     "chained_twice": partial(_chained, waits=True),
+    "chained_exact": partial(_chained, is_exact=True),
 }
 
 

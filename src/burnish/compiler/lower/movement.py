@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import accumulate
 from typing import Any
 
 from burnish.compiler.ir.index import Index, flatten, product
+from burnish.compiler.ir.node import find
 from burnish.compiler.ir.values import (
     EVERYWHERE,
     FLOAT,
     INT,
     LONG,
+    Load,
     Lookup,
     Mask,
     Value,
@@ -286,8 +289,7 @@ def gather(site: Site, x: Tensor, dim: int, indices: Tensor, sparse_grad: bool =
 @RULES.lowers("index", "_unsafe_index")
 def index(site: Site, x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
     chosen = {dim: tensor for dim, tensor in enumerate(indices) if tensor is not None}
-    for dim, tensor in chosen.items():
-        _gatherable(x, dim, tensor)
+    require(x.rank and all(tensor.dtype in (INT, LONG) for tensor in chosen.values()))
     # The indices' own dimensions stand where the indexed ones stood, or first if those were not adjacent.
     first = min(chosen) if max(chosen) - min(chosen) < len(chosen) else 0
     last = first + max(tensor.rank for tensor in chosen.values())
@@ -296,11 +298,15 @@ def index(site: Site, x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
         value = cast(chosen[dim][at], LONG)
         return _lookup(where(value < 0, value + as_value(x.shape[dim]), value), x.shape[dim])
 
-    def source(at: Point) -> list[Index]:
+    def element(at: Point) -> Value:
         rest = iter((*at[:first], *at[last:]))
-        return [wrapped(dim, at[first:last]) if dim in chosen else next(rest) for dim in range(x.rank)]
+        source = [wrapped(dim, at[first:last]) if dim in chosen else next(rest) for dim in range(x.rank)]
+        value = x[source]
+        for dim in (dim for dim in chosen if x.shape[dim] is ONE):  # no address holds its index, or checks its range
+            value = where(as_value(source[dim]).eq(0), value, 0)
+        return value
 
-    return x.reindexed(site.shape, source)
+    return site.result(element)
 
 
 @RULES.lowers("scatter")
@@ -318,6 +324,30 @@ def scatter(site: Site, x: Tensor, dim: int, indices: Tensor, source: Tensor | f
         return result
 
     return site.result(value)
+
+
+@RULES.lowers("index_copy")
+def index_copy(site: Site, x: Tensor, dim: int, indices: Tensor, source: Tensor) -> Tensor:
+    """Only the new slices are stored, so that a cache can be updated in place. Of repeated indices, any may count."""
+    _gatherable(x, dim := x.dim(dim), indices)
+    lowering, result = site.lowering, site.buffer
+    require(result and source.rank == x.rank and source.dtype == x.dtype)
+    assert result
+    base = x.buffer
+    if base is None or base.strides != result.strides:
+        lowering.store(x, base := replace(result, name=f"{result.name}_before"))
+    lowering.apart.update(nest.name for nest in lowering.nests if base in nest.writes)
+
+    def apart(label: str, operand: Tensor) -> Tensor:
+        reads_base = any(load.buffer == base for load in find([operand[operand.anywhere]], Load))
+        return lowering.copy(label, operand) if reads_base else operand
+
+    source, indices = apart("patch", source), apart("places", indices)
+    at = lowering.axes.over(source.shape)
+    place = replaced(at, dim, _lookup(indices[[at[dim]]], x.shape[dim]))
+    (updated,) = lowering.add((replace(result, base=base.name), place, source[at]))
+    lowering.keep_last_apart()
+    return updated
 
 
 @RULES.lowers("embedding_dense_backward")

@@ -72,3 +72,9 @@ def sampled_unscale(lowering: Lowering, x: Tensor) -> Value:
     (stored,) = lowering.add((lowering.temporary("unscale", (), FLOAT), (), unscale_for(peak * HEADROOM)))
     lowering.keep_last_apart()
     return stored[()]
+
+
+def in_two_halves(x: Value, other: Value, dtype: torch.dtype) -> Value:
+    """A product for a matrix unit of 16 bits, in which `x` keeps twice its bits."""
+    high = narrow(x, dtype)
+    return (x - high) * other + high * other

@@ -16,6 +16,11 @@ LINE_ALIGNMENT = 16
 VECTOR_BYTES = 16
 
 
+def is_a_matrix(x: Tensor) -> bool:
+    """Whether it varies along both lines and depth. A vector, or an expanded one, has no use for a matrix unit."""
+    return all(position.free & x[x.anywhere].free for position in x.anywhere[-2:])
+
+
 def is_transposed(x: Tensor) -> bool:
     """Whether its lines lie side by side in memory, rather than end to end."""
     (line,), (depth,) = (position.free for position in x.anywhere[-2:])

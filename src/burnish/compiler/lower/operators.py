@@ -20,6 +20,7 @@ from burnish.compiler.lower import (
     reductions,
     resampling,
     scans,
+    unpacking,
 )
 from burnish.compiler.lower.site import Site, Tensor, Unsupported, require
 
@@ -33,6 +34,7 @@ RULES = (
     | resampling.RULES
     | scans.RULES
     | attention.RULES
+    | unpacking.RULES
 )
 
 # A decomposition longer than this is an algorithm, and the library's own kernel for it will be better.

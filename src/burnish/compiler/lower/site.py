@@ -42,10 +42,13 @@ class Tensor:
 
     def __init__(self, shape: Iterable[Index], dtype: torch.dtype, element: Callable[[Point], Value]) -> None:
         self.shape, self.dtype, self._element = tuple(shape), dtype, cache(element)
+        self.buffer: Buffer | None = None  # if it is the whole of one
 
     @staticmethod
     def over(buffer: Buffer) -> Tensor:
-        return Tensor(buffer.shape, buffer.dtype, lambda at: Load(buffer, address(buffer, at), EVERYWHERE))
+        tensor = Tensor(buffer.shape, buffer.dtype, lambda at: Load(buffer, address(buffer, at), EVERYWHERE))
+        tensor.buffer = buffer
+        return tensor
 
     def __getitem__(self, at: Sequence[Index]) -> Value:
         """Broadcasts, as PyTorch does."""
@@ -90,6 +93,18 @@ class Tensor:
         return self.reindexed(shape, source)
 
 
+@dataclass(frozen=True)
+class Packing:
+    """Of low-bit codes along a row; see `core/codes.py`."""
+
+    group: int
+    codes: int  # in a unit
+
+    @property
+    def units(self) -> int:
+        return self.group // self.codes
+
+
 @dataclass
 class Lowering:
     """The nests made so far, in an order in which they can run."""
@@ -102,6 +117,7 @@ class Lowering:
     apart: set[str] = field(default_factory=set)  # the nests whose purpose is to store, and that must not be fused
     matmuls: list[tuple[Tensor, Tensor]] = field(default_factory=list)
     convolutions: list[Convolution] = field(default_factory=list)
+    packings: dict[Buffer, Packing] = field(default_factory=dict)  # by the words that hold them
     _temporaries: int = 0
 
     @property
@@ -168,6 +184,7 @@ class Site:
     shapes: tuple[Shape, ...]
     dtypes: tuple[torch.dtype, ...]
     has_channels_last: bool = False  # the first result
+    buffer: Buffer | None = None  # where the plan has that; None inside a decomposition
 
     @property
     def shape(self) -> Shape:

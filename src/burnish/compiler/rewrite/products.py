@@ -14,12 +14,12 @@ def folded(value: Value) -> Iterator[Value]:
     """A scale and a shift for each channel of a product's result, or a scale for each channel of its input."""
     for affine in affine_readings(value):
         product = product_of(affine.x.unshaped)
-        if product and product.weight.is_constant and _keeps_channels(affine.x, product):
+        if product and _has_spare_weights(product) and _keeps_channels(affine.x, product):
             scale, shift = (_vector(term, value, product.channel) for term in (affine.scale, affine.shift))
             if scale is not None and shift is not None:
                 weight = product.by_output(scale) if isinstance(scale, Value) else product.weight * scale
                 yield replace(product, weight=weight, bias=(product.bias and product.bias * scale) + shift).made()
-    if (product := product_of(value)) and product.weight.is_constant and _keeps_channels(product.x, product):
+    if (product := product_of(value)) and _has_spare_weights(product) and _keeps_channels(product.x, product):
         for affine in affine_readings(product.x.unshaped):
             if affine.shift == 0 and (scale := _vector(affine.scale, affine.x, product.channel)) is not None:
                 weight = product.by_input(scale) if isinstance(scale, Value) else product.weight * scale
@@ -66,10 +66,16 @@ def merged_siblings(value: Value) -> Iterator[dict[Value, Value]]:
 
 def _sibling(value: Value) -> Matmul | Convolution | None:
     product = product_of(value)
-    if not product or value.kind == "mv" or not (product.weight.is_constant and is_constant(product.bias)):
+    if not product or value.kind == "mv" or not (_has_spare_weights(product) and is_constant(product.bias)):
         return None
     has_vector = not isinstance(product.bias, Value) or product.bias.shape == (value.shape[product.channel],)
     return product if has_vector and getattr(product, "groups", 1) == 1 and not product.x.is_constant else None
+
+
+def _has_spare_weights(product: Matmul | Convolution) -> bool:
+    """Whether a copy of them can be made beforehand, and be worth its memory. One row reads each just once anyway."""
+    is_one_row = isinstance(product, Matmul) and product.x.elements == product.x.shape[-1]
+    return product.weight.is_constant and not is_one_row
 
 
 def _is_alike(one: Matmul | Convolution, other: Matmul | Convolution) -> bool:

@@ -8,11 +8,14 @@ from dataclasses import replace
 
 from burnish.compiler.axes import normalized
 from burnish.compiler.ir.index import Axis, Index
-from burnish.compiler.ir.nest import Nest, volume
+from burnish.compiler.ir.nest import Nest, Spanned, volume
+from burnish.compiler.matvec import is_matrix_vector, streams_codes
 from burnish.compiler.schedule.model import SMALL_KERNEL, Model, scaled
 from burnish.compiler.schedule.tiling import Bands, Schedule, elements, programs
 
 TILE = 8192  # elements; a few such arrays fill the nearest cache
+TOO_FEW_TO_PACK = 12  # rows, for which a tile of the second operand is not worth transposing
+LINES = 32  # of a matrix, for which a program makes their vector ready once
 LONGEST_SUM = 512  # terms added one after another; beyond it, rounding errors outgrow PyTorch's blocked sums
 LINE_OVERHEAD = 4  # fetching a line of a matmul's tile takes as long as this many of its sums
 MOST_TILE_BYTES = 1 << 19  # tiles live on the threads' stacks
@@ -47,7 +50,9 @@ class Cpu(Model):
     def _for_chain(self, nest: Nest) -> Schedule:
         """A tile of the inner product stays near the core, and all of the other operands pass by it."""
         outer = nest.matmuls[0]
-        schedule = Schedule(96, volume(outer.columns).high, 256, split=int(bool(nest.splittable - {outer.depth})))
+        # Few rows only read their keys, so what counts is to read few that are hidden.
+        depth = 64 if isinstance(nest, Spanned) and volume(outer.rows).typical <= TOO_FEW_TO_PACK else 256
+        schedule = Schedule(96, volume(outer.columns).high, depth, split=int(bool(nest.splittable - {outer.depth})))
         while schedule.rows > 24 and programs(self.tilings(nest, schedule)) < 4 * self.device.cores:
             schedule = scaled(schedule, rows=0.5)
         return self._split_to_fill(nest, schedule, self.device.cores)
@@ -65,13 +70,15 @@ class Cpu(Model):
         length = volume(bands.depth).typical
         if bands.rows:
             schedule = Schedule(rows=32, columns=64)
+        elif streams_codes(nest):
+            schedule = Schedule(columns=2 * LINES, depth=min(length, LONGEST_SUM))
         elif nest.axes and nest.axes[-1] in bands.columns:
             depth = min(length, 256 if nest.shared else 32)
             schedule = Schedule(columns=max(TILE // depth, 64), depth=depth)
         else:
             held = volume(nest.shared).typical
             depth = max(held if held <= 4 * TILE else 1, min(length, LONGEST_SUM * self.device.lanes // 2))
-            schedule = Schedule(columns=max(TILE // depth, 1), depth=depth)
+            schedule = Schedule(columns=max(TILE // depth, LINES if is_matrix_vector(nest) else 1), depth=depth)
         if work <= SMALL_KERNEL:
             return schedule
         # A long reduction is split even when there are programs enough, since two short sums are more exact.

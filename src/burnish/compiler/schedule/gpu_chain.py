@@ -14,6 +14,7 @@ from burnish.compiler.schedule.tiling import LANES_IN_A_WARP, Schedule, elements
 
 MOST_SUMS = 192  # of both matmuls, in one thread's registers
 WARPGROUP_ROWS = 64
+SHORTEST_SHARED = 512  # terms; fewer take less time than a second kernel
 
 
 class GpuChains(GpuMatmuls):
@@ -22,8 +23,14 @@ class GpuChains(GpuMatmuls):
         options = [option for option in self._chain_options(nest) if self._chain_fits(nest, option)]
         for option in options:
             if option.rows <= WARPGROUP_ROWS or programs(self.tilings(nest, option)) >= self.device.cores:
-                return option
+                return self._over_all_cores(nest, option)
         return Schedule(16, 16, 16)
+
+    def _over_all_cores(self, nest: Nest, schedule: Schedule) -> Schedule:
+        """Few queries leave most of a card idle, unless programs share their keys."""
+        is_long = nest.matmuls[0].depth.extent.typical >= SHORTEST_SHARED
+        is_idle = 2 * programs(self.tilings(nest, schedule)) <= self.device.cores
+        return self._split_to_fill(nest, schedule, self.device.cores) if is_long and is_idle else schedule
 
     def _chain_options(self, nest: Nest) -> Iterator[Schedule]:
         outer = nest.matmuls[0]

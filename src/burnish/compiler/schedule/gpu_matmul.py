@@ -10,7 +10,7 @@ from burnish.compiler.axes import step
 from burnish.compiler.ir.index import Axis
 from burnish.compiler.ir.nest import Matmul, Nest, volume
 from burnish.compiler.ir.node import find
-from burnish.compiler.ir.values import Load, Value
+from burnish.compiler.ir.values import INT, Load, Value
 from burnish.compiler.schedule.boxes import box_of
 from burnish.compiler.schedule.model import Model, scaled
 from burnish.compiler.schedule.tiling import (
@@ -28,6 +28,8 @@ LINE_OVERHEAD = 64  # loading a line of a tile takes as long as this many of its
 DEEP = 4096  # from this depth on, a program's start and its epilogue take little of its time
 FEW_TERMS = 512  # up to here the epilogue counts, and the widest tile leaves no room for a program to overlap it
 SHORT = 1024  # and up to here it is best hidden behind another program's products
+MOST_TERMS = 256  # of all products in one trip. Packed codes have one for each code of a unit.
+UNPACKERS = 2  # programs for each multiprocessor
 SHORTEST_SHARE = 1024  # of a depth that is split
 MANY_TURNS = 16  # of a resident program, for its one start to be worth a fixed order of tiles
 ENOUGH_STAGED = 1 << 17  # bytes on their way to one multiprocessor, to cover the wait for memory
@@ -73,7 +75,7 @@ class GpuMatmuls(Model):
             # Only the matrix unit's first operand may come from registers, where transposing it costs nothing.
             first, second = (_runs_along(operand, matmul.depth) for operand in matmul.products[0])
             return replace(schedule, swap=first and not second)
-        overlap = len(matmul.products) > 1 and tilings[matmul.depth].is_looped
+        overlap = len(matmul.products) > 1 and tilings[matmul.depth].is_looped and not _unpacks(matmul)
         # The copy engine is slow to start, and gains only where several products keep the threads busy.
         tma = overlap and is_deep and self._has_boxes(nest, schedule)
         is_resident = tma and schedule.warps == 8 and programs(tilings) >= MANY_TURNS * self.device.cores
@@ -99,6 +101,8 @@ class GpuMatmuls(Model):
     def _split_in_depth(self, nest: Nest, whole: Schedule) -> Schedule:
         """A long depth lets several multiprocessors share a tile, so tiles are chosen as for that many times fewer."""
         summed, cores = nest.matmuls[0].reduce.axes, self.device.cores
+        if summed <= nest.splittable and _unpacks(nest.matmuls[0]):  # which takes several programs to keep one busy
+            return self._split_to_fill(nest, replace(whole, columns=max(whole.columns, 64)), UNPACKERS * cores)
         if not summed <= nest.splittable or (terms := volume(summed).typical) < DEEP:
             return whole
         fewer = replace(self.device, cores=math.ceil(cores * SHORTEST_SHARE / terms))
@@ -157,6 +161,7 @@ class GpuMatmuls(Model):
         sides = (256, 128, 64, 32, 16) if on_tensor_cores else (64, 32, 16)
         split = int(bool(nest.splittable - matmul.reduce.axes))
         depth = 64 if on_tensor_cores and operand_bytes(matmul) <= 4 else 32
+        depth = max(min(depth, MOST_TERMS // len(matmul.products)), SMALLEST_DOT)
         is_shallow = len(matmul.products) == 1 and volume(matmul.reduce.axes).typical <= FEW_TERMS
         for rows in sides[-4:]:
             for columns in sides[-4:] if is_shallow else sides:
@@ -190,6 +195,10 @@ class GpuMatmuls(Model):
 
 def is_on_tensor_cores(matmul: Matmul) -> bool:
     return matmul.operands.itemsize == 2 or matmul.is_tf32
+
+
+def _unpacks(matmul: Matmul) -> bool:
+    return any(load.dtype == INT and matmul.depth in load.free for load in find([matmul.products[0][1]], Load))
 
 
 def _scatters(nest: Nest) -> bool:

@@ -7,11 +7,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
+import torch
+
 from burnish.compiler.axes import normalized, step
 from burnish.compiler.ir.index import Division
 from burnish.compiler.ir.nest import Matmul, Nest, volume
 from burnish.compiler.ir.node import find
 from burnish.compiler.ir.values import Load, Value
+from burnish.compiler.online import divisible
 from burnish.compiler.schedule.tiling import Bands, Schedule, Tilings, elements, programs, tilings_of
 from burnish.core.device import Device
 
@@ -142,7 +145,7 @@ class Model:
     def _split_to_fill(self, nest: Nest, schedule: Schedule, wanted: int) -> Schedule:
         """Splits the reduction so that there are about `wanted` programs, if there would be far fewer."""
         tilings = self.tilings(nest, replace(schedule, split=0))
-        tiles = math.prod(tilings[axis].tiles.typical for axis in nest.splittable)
+        tiles = math.prod(tilings[axis].tiles.typical for axis in divisible(nest))
         shares = min(tiles, math.ceil(wanted / programs(tilings)))
         return replace(schedule, split=math.ceil(tiles / shares)) if shares > 1 else schedule
 
@@ -182,7 +185,9 @@ def _is_cheap_to_repeat(producer: Nest, kernel: Nest, matmul: Matmul) -> bool:
     if kernel.inner and all(kernel.matmuls[0].depth not in operand.free for operand in computed):
         return True  # the operand that a chain's rows own is made ready once
     products = volume(matmul.reduce.free | matmul.reduce.axes).typical
-    return products // volume(producer.free).typical <= MOST_REPEATED_LINES and not find([producer], Division)
+    widens = kernel.is_link and any(buffer.dtype == torch.uint8 for buffer in producer.reads)  # as a coded cache
+    is_simple = widens or not find([producer], Division)
+    return products // volume(producer.free).typical <= MOST_REPEATED_LINES and is_simple
 
 
 def _transposes(nest: Nest) -> bool:

@@ -9,8 +9,9 @@ from functools import cached_property
 
 from burnish.compiler.axes import step
 from burnish.compiler.ir.index import Axis, Coordinate, Index
-from burnish.compiler.ir.nest import Nest
+from burnish.compiler.ir.nest import Nest, Spanned
 from burnish.compiler.lower.matmul import panel_width
+from burnish.compiler.online import divisible
 from burnish.core.device import Device
 
 LANES_IN_A_WARP = 32
@@ -144,7 +145,9 @@ def _is_inner_side(nest: Nest, axis: Axis) -> bool:
 def divided(nest: Nest, tiles: dict[Axis, int], trips: int) -> Tilings:
     """Programs take one tile of each parallel axis, and `trips` tiles of a reduction unless that is 0."""
     result = {axis: Tiling(axis, tile, 1 if axis in nest.parallel else None) for axis, tile in tiles.items()}
-    for axis in sorted(nest.splittable, reverse=True) if trips else ():
+    if trips and isinstance(nest, Spanned) and nest.matmuls[0].depth in divisible(nest):
+        trips = max(trips, 2)  # only a loop can leave a tile out
+    for axis in sorted(divisible(nest), reverse=True) if trips else ():
         needed = result[axis].tiles.typical
         if trips < needed:
             result[axis] = Tiling(axis, tiles[axis], trips)

@@ -1,7 +1,7 @@
 // The float32 matrix product of one tile, blocked for registers.
 #pragma once
 
-#include "memory.h"
+#include "tile.h"
 
 namespace burnish {
 
@@ -120,6 +120,22 @@ BURNISH_INLINE void dot(float* c, int64_t c_row, const float* a, int64_t a_row, 
         blocks_of<TALLEST>(height, at, count - lower, layout);
         if (lower > 0) blocks_of<TALLEST>(height - 1, at, lower, layout);
     }
+}
+
+// The same for a b that is not packed, and whose element (k, n) is b[n * b_column + k]. It suits very few rows.
+template <class S>
+BURNISH_INLINE void dot_of_lines(float* c, int64_t c_row, const float* a, int64_t a_row, const S* b, int64_t b_column,
+                                 int rows, int columns, int depth, bool accumulate) {
+    for (int n = 0; n < columns; n++, b += b_column)
+        for (int i = 0; i < rows; i++) {
+            floats sums = {};
+            each_vector(0, depth, [&](int64_t k, int count) BURNISH_BODY {
+                fetch_ahead(b + k);
+                sums += load(a + i * a_row + k, count) * load(b + k, count);
+            });
+            const float sum = across(sums, [](auto x, auto y) { return x + y; });
+            c[i * c_row + n] = accumulate ? c[i * c_row + n] + sum : sum;
+        }
 }
 
 }  // namespace burnish

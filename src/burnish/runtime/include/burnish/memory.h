@@ -87,6 +87,18 @@ template <class S> BURNISH_INLINE Loaded<S> gather(const S* p, vec<int64_t> offs
     else return generate([&](int i) { return get(at(i)); });
 }
 
+// Each lane's entry of a table of SIZE, a power of two, by the low bits of its code.
+template <int SIZE, class S> BURNISH_INLINE floats pick(const S* table, vec<int32_t> codes) {
+#if defined(__clang__)
+    return generate([&](int i) { return get(table + (codes[i] & (SIZE - 1))); });
+#else
+    if constexpr (SIZE < LANES) return __builtin_shuffle(load(table, SIZE), codes & (SIZE - 1));
+    else if constexpr (SIZE == LANES) return __builtin_shuffle(load(table), codes);
+    else if constexpr (SIZE == 2 * LANES) return __builtin_shuffle(load(table), load(table + LANES), codes);
+    else return (codes & SIZE / 2) == 0 ? pick<SIZE / 2>(table, codes) : pick<SIZE / 2>(table + SIZE / 2, codes);
+#endif
+}
+
 template <class S> BURNISH_INLINE void scatter(S* p, vec<int64_t> offsets, Loaded<S> v, mask on) {
     S whole[LANES];
     store(whole, v);

@@ -21,6 +21,11 @@ BURNISH_INLINE bool is_marked(uint64_t marks, int64_t stretch, int64_t trip, int
 
 template <class V> BURNISH_INLINE V rsqrt_(V x) { return 1.0f / sqrt_(x); }
 
+// For memory that is read once and in order. The processor's own prefetching stops at the end of each page.
+BURNISH_INLINE void fetch_ahead(const void* p) {
+    __builtin_prefetch(reinterpret_cast<const void*>(uintptr_t(p) + 4096));
+}
+
 // Calls body(position, count) for each vector. Whole ones get a constant count, so that their masks fold away.
 template <class F> BURNISH_INLINE void each_vector(int64_t start, int64_t stop, F body) {
     const int rest = (stop - start) % LANES;

@@ -1,0 +1,142 @@
+"""Low-bit codes, and products with them. One lowering serves every width, rule and table, on both kinds of device."""
+
+from __future__ import annotations
+
+import math
+import operator
+import struct
+from collections.abc import Callable, Sequence
+from functools import reduce
+from typing import Any
+
+from burnish.compiler.ir.index import Index
+from burnish.compiler.ir.node import find
+from burnish.compiler.ir.reducers import SUM, Contraction
+from burnish.compiler.ir.values import EVERYWHERE, FLOAT, INT, Code, Load, Op, Value, cast, op, position, where
+from burnish.compiler.lower.site import ONE, Lowering, Packing, Point, Rules, Site, Tensor, reduced, require
+from burnish.core.codes import INTEGER, SmallFloat, Unit
+
+RULES = Rules()
+MANTISSA, BIAS, WORD = 23, 127, 32
+
+
+@RULES.lowers("burnish.levels")
+def levels(site: Site, words: Tensor, table: Tensor | None, after: Tensor, bits: int, rule: str, *_: Any) -> Tensor:
+    unit, group = Unit.of(bits, 8 * words.dtype.itemsize), site.shape[-1].constant
+    small, is_cpu = SmallFloat.parse(rule), site.lowering.device.kind == "cpu"
+    require(group and site.dtype.is_floating_point and (rule == INTEGER or small or table))
+    units = site.shape[-1] // unit.codes
+    if words.dtype == INT:
+        packing = Packing(site.shape[-1].typical, unit.codes)
+        site.lowering.packings |= {load.buffer: packing for load in find([words[words.anywhere]], Load)}
+
+    def element(at: Point) -> Value:
+        place, lane = divmod(at[-1], units)
+        field, bit = _field(lambda word: cast(words[(*at[:-1], word * units + lane)], INT), place * bits, bits, unit)
+        if rule == INTEGER:
+            return _integer(field, bit, bits)
+        field = _right(field, bit)
+        if small and (table is None or not is_cpu):
+            return _small_float(field, bits, small, avoids_denormals=is_cpu)
+        assert table
+        if is_cpu and table.rank > 1:  # each lane has a table of its own
+            return _chosen([table[(*at[:-1], Index.of(code))] for code in range(1 << bits)], field)
+        code = Index.of(Code(field & (1 << bits) - 1, Index.of(1 << bits), EVERYWHERE))
+        return table[(*at[:-1], code)]
+
+    return site.result(element)
+
+
+def packing_of(lowering: Lowering, b: Tensor) -> Packing | None:
+    """How a matmul's second operand is packed along its depth, if it is."""
+    found = (lowering.packings.get(load.buffer) for load in find([b[b.anywhere]], Load))
+    return next((each for each in found if each and b.shape[-1].exactly_over(each.group)), None)
+
+
+def summed(lowering: Lowering, a: Tensor, b: Tensor, packing: Packing) -> Callable[[Point], Value]:
+    """A term for each unit, in which its codes are written out. What they all share, as a scale, is applied once."""
+
+    def product(at: Point) -> Value:
+        group, lane = lowering.axes.over([b.shape[-1] // packing.group, Index.of(packing.units)])
+        lefts, rights = _factors(a, b, packing, at, group, lane)
+        shared = {right.args[1] if isinstance(right, Op) and right.name == "mul" else None for right in rights}
+        scale = shared.pop() if len(shared) == 1 else None
+        terms = map(operator.mul, lefts, (right.children[0] if scale else right for right in rights))
+        total = reduce(operator.add, terms)
+        return reduced(SUM, [group, lane], total * scale if scale else total)
+
+    return product
+
+
+def multiplied(lowering: Lowering, a: Tensor, b: Tensor, packing: Packing) -> Callable[[Point], Value]:
+    """For a matrix unit: a product for each code of a unit, all from one tile of words."""
+
+    def product(at: Point) -> Value:
+        (unit,) = lowering.axes.over([b.shape[-1] // packing.codes])
+        terms = map(operator.mul, *_factors(a, b, packing, at, *divmod(unit, packing.units)))
+        return reduced(Contraction("add", a.dtype), [unit], reduce(operator.add, terms))
+
+    return product
+
+
+def _factors(
+    a: Tensor, b: Tensor, packing: Packing, at: Point, group: Index, lane: Index
+) -> tuple[list[Value], list[Value]]:
+    depths = [group * packing.group + lane + place * packing.units for place in range(packing.codes)]
+    return [a[(*at[:-1], depth)] for depth in depths], [b[(*at[:-2], at[-1], depth)] for depth in depths]
+
+
+def _field(word: Callable[[Index], Value], start: Index, bits: int, unit: Unit) -> tuple[Value, int]:
+    """A word that has the code at this bit. Its other bits hold anything."""
+    number, bit = divmod(start, WORD) if unit.words > 1 else (Index.of(0), start)
+    if bit.constant is not None and bit.constant + bits <= WORD:
+        return word(number), bit.constant
+    shift = position(bit, INT)
+    low = op("shift_right", word(number), shift)
+    if unit.words == 1:
+        return low, 0
+    # The shift has filled the top with the sign. One by all 32 bits is not defined, so those go in two steps.
+    top = op("shift_left", op("shift_left", -1, 31 - shift), 1)
+    high = op("shift_left", op("shift_left", word((number + ONE) % unit.words), 31 - shift), 1)
+    return low & ~top | high, 0
+
+
+def _integer(field: Value, bit: int, bits: int) -> Value:
+    """The code is left where it is, in the mantissa of a float whose unit there is one. That needs no conversion."""
+    if bit + bits > MANTISSA:
+        shift = WORD // 2 if bit >= WORD // 2 else bit
+        field, bit = _right(field, shift), bit - shift
+    base = 2.0 ** (MANTISSA - bit)
+    filled = field | _bits_of(math.inf)  # once for a word's codes, so that one mask then makes each
+    return op("bitcast", filled & (((1 << bits) - 1) << bit | _bits_of(base))) - (base + (1 << bits - 1))
+
+
+def _small_float(field: Value, bits: int, kind: SmallFloat, avoids_denormals: bool) -> Value:
+    """Some CPUs take a hundred times as long to multiply a denormal. A GPU does not mind."""
+    width = kind.exponent + kind.mantissa
+    if not avoids_denormals:
+        placed = op("shift_left", field & (1 << width) - 1, MANTISSA - kind.mantissa)
+        sign = op("shift_left", field, WORD - bits) & -(1 << WORD - 1)
+        return op("bitcast", placed | sign if bits > width else placed) * 2.0 ** (BIAS - kind.bias)
+    magnitude = field & (1 << width) - 1
+    normal = op("bitcast", op("shift_left", magnitude, MANTISSA - kind.mantissa) + (BIAS - kind.bias << MANTISSA))
+    value = where(magnitude < 1 << kind.mantissa, cast(magnitude, FLOAT) * kind.value(1), normal)
+    if bits == width:
+        return value
+    return op("bitcast", op("bitcast", value) | op("shift_left", _right(field, width), WORD - 1))
+
+
+def _chosen(entries: Sequence[Value], field: Value, bit: int = 0) -> Value:
+    if len(entries) == 1:
+        return entries[0]
+    return _chosen(
+        [*map(lambda a, b: where((field & 1 << bit).eq(0), a, b), entries[::2], entries[1::2])], field, bit + 1
+    )
+
+
+def _right(field: Value, bit: int) -> Value:
+    return op("shift_right", field, bit) if bit else field
+
+
+def _bits_of(number: float) -> int:
+    return int(struct.unpack("i", struct.pack("f", number))[0])

@@ -1,0 +1,62 @@
+"""Schedules for a GPU's products of a matrix and a vector, which only have to keep memory busy."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+
+from burnish.compiler.axes import step
+from burnish.compiler.ir.nest import Nest, volume
+from burnish.compiler.matvec import is_matrix_vector, matrices_of, streams_codes
+from burnish.compiler.schedule.gpu_loops import GpuLoops
+from burnish.compiler.schedule.model import SMALL_KERNEL, scaled
+from burnish.compiler.schedule.tiling import LANES_IN_A_WARP, Schedule, power_of_two_above
+
+THREAD_BYTES = 256  # of the matrices, that one thread asks for at once
+TILE_BYTES = 1 << 15  # so that several programs share a multiprocessor, and some load while others add
+LONGEST_WHOLE = 1 << 16  # bytes of a line. A tile of whole ones can be fetched before the vector is known.
+LOOPED = 2048  # terms
+MOST_PADDED = 1.25
+FEWEST_LINES = 2  # of the matrices, that share each element of the vector
+
+
+class GpuMatvecs(GpuLoops):
+    def _pays(self, producer: Nest, kernel: Nest) -> bool:
+        """An epilogue that reduces many lines would leave few programs to read the matrix."""
+        is_large = is_matrix_vector(producer) and volume(producer.axes).typical > SMALL_KERNEL
+        is_reduced = volume(kernel.reduced).typical > volume(producer.reduced).typical
+        if is_large and is_reduced and volume(kernel.parallel).typical < self.device.cores:
+            return False
+        return super()._pays(producer, kernel)
+
+    def _loops_fit(self, nest: Nest, schedule: Schedule) -> bool:
+        """Whole lines are used as they arrive, so only their stored bytes wait in registers."""
+        matrices = [matrix for reduce in nest.reduces for matrix in matrices_of(reduce)]
+        if not is_matrix_vector(nest) or any(each.is_looped for each in self.tilings(nest, schedule).values()):
+            return super()._loops_fit(nest, schedule)
+        held = self._size(nest, schedule) * sum(matrix.buffer.dtype.itemsize for matrix in matrices)
+        is_held = held <= THREAD_BYTES * schedule.warps * LANES_IN_A_WARP and schedule.warps <= self.device.most_warps
+        return is_held or super()._loops_fit(nest, schedule)
+
+    def _for_tiles(self, nest: Nest) -> Schedule:
+        matrices = [matrix for reduce in nest.reduces for matrix in matrices_of(reduce)]
+        is_in_rows = all(step(matrix.offset, nest.axes[-1]) == 1 for matrix in matrices)
+        if not (is_matrix_vector(nest) and is_in_rows and nest.axes[-1] in nest.reduced):
+            return super()._for_tiles(nest)
+        if volume(nest.parallel).typical < self.device.cores:
+            return super()._for_tiles(nest)
+        summed = next(reduce.axes for reduce in nest.reduces if matrices_of(reduce))
+        length = math.prod(power_of_two_above(axis.extent.high) for axis in summed)
+        term_bytes = sum(matrix.buffer.dtype.itemsize for matrix in matrices)
+        depth = length if length * term_bytes <= LONGEST_WHOLE else min(length, LOOPED)
+        if streams_codes(nest) and length > MOST_PADDED * volume(summed).high:  # idle lanes unpack all the same
+            depth = min(length, LOOPED // 4)
+        line_bytes = depth * term_bytes
+        unpacking = 2 if streams_codes(nest) else 1  # takes as many registers again
+        columns = max(TILE_BYTES // unpacking // line_bytes, FEWEST_LINES // len(matrices), 1)
+        schedule = Schedule(columns=power_of_two_above(columns), depth=depth, lanewise=True)
+        while schedule.columns > 1 and self._programs(nest, schedule) < 2 * self.device.cores:
+            schedule = scaled(schedule, columns=0.5)
+        thread_bytes = THREAD_BYTES // (unpacking if depth == length else 4)
+        threads = schedule.columns * line_bytes // thread_bytes
+        return replace(schedule, warps=min(power_of_two_above(max(threads // LANES_IN_A_WARP, 1)), 16))
