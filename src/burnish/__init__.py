@@ -10,20 +10,27 @@ import os
 import sys
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
-from burnish.core.errors import BurnishError, FallbackWarning, GuardError
+from burnish.core.errors import BurnishError, FallbackWarning, GuardError, QualityError
 from burnish.core.llm import LLM
+from burnish.core.weights import Weights
 
 if TYPE_CHECKING:
     from burnish.checker import Checker
     from burnish.core.assessment import Assessment, Limits
+    from burnish.core.formats import Format
+    from burnish.core.report import Listener
     from burnish.core.verdict import Verdict
+    from burnish.decode.decoder import Decoder
     from burnish.learning import Reward, reward
     from burnish.native import cpp_kernel, cuda_kernel
     from burnish.pipeline import Options
     from burnish.runtime.optimized import Optimized
+
+Fast = TypeVar("Fast", bound="Optimized")
 
 __all__ = [
     "LLM",
@@ -31,16 +38,20 @@ __all__ = [
     "BurnishError",
     "Checker",
     "FallbackWarning",
+    "Format",
     "GuardError",
     "Limits",
     "Optimized",
+    "QualityError",
     "Reward",
     "Verdict",
+    "Weights",
     "check",
     "cpp_kernel",
     "cuda_kernel",
     "load",
     "optimize",
+    "optimize_decode",
     "retune",
     "reward",
 ]
@@ -48,6 +59,7 @@ __all__ = [
 _LAZY = {
     "Assessment": "core.assessment",
     "Checker": "checker",
+    "Format": "core.formats",
     "Limits": "core.assessment",
     "Optimized": "runtime.optimized",
     "Reward": "learning",
@@ -76,6 +88,7 @@ def optimize(
     skip_padding: str | int | None = None,
     all_gpus: bool = False,
     ray: str | None = None,
+    weights: str | Format | Weights | None = None,
 ) -> Optimized:
     """The fastest right way that was found to compute `model(*args, **kwargs)`, for arguments like these.
 
@@ -99,6 +112,7 @@ def optimize(
             nonzero at padding. The padding at the end of each row is then skipped, and results hold zeros there.
         all_gpus: Search on every card of this machine that is like the model's.
         ray: The address of a Ray cluster to search on.
+        weights: A low-bit format for the linear layers, such as "int4"; or `Weights`, to say more. It implies `frozen`.
     """
     from burnish import pipeline
     from burnish.exchange.folder import read_solution
@@ -117,8 +131,40 @@ def optimize(
         skip_padding=skip_padding,
         all_gpus=all_gpus,
         ray=ray,
+        weights=Weights.of(weights),
     )
     return _optimized(model, args, kwargs, options)
+
+
+def optimize_decode(
+    lm: Any,
+    max_length: int | None = None,
+    *,
+    max_batch: int = 16,
+    budget: float | str = 60,
+    against: Literal["best", "eager"] = "best",
+    on_miss: Literal["fallback", "raise"] = "fallback",
+    force: bool = False,
+    weights: str | Format | Weights | None = None,
+    kv_cache: Literal["int8", "int4"] | None = None,
+) -> Decoder:
+    """A stand-in for a causal model of transformers, with a faster `generate`. The model is frozen.
+
+    Args:
+        max_length: The most tokens in a row, prompt and all. By default 4,096, or the model's own limit if it is less.
+        max_batch: The most rows in a call. With 1 there is less to optimise.
+        budget: Seconds of search, or a text such as "10m".
+        against: Race eager and the modes of `torch.compile`, or eager alone, which spares minutes of their compiling.
+        on_miss: Whether a call that Burnish cannot honour goes to transformers' own loop, or raises `GuardError`.
+        force: Use Burnish's own kernels wherever they pass, even if slower, and skip the race with PyTorch.
+        weights: A low-bit format for the linear layers, such as "int4"; or `Weights`, to say more.
+        kv_cache: Keep keys and values in this format.
+    """
+    from burnish import pipeline
+    from burnish.decode import tune
+
+    options = pipeline.Options(budget, True, on_miss, force, against=against, weights=Weights.of(weights))
+    return _watched(partial(tune, lm, max_length, max_batch, kv_cache, options))
 
 
 def check(
@@ -188,8 +234,11 @@ def load(
         device: Which of the bundle's plans to take, such as "cpu", "sm_90" or "H100". By default the nearest.
         check: Check it now, wherever it was tuned and whatever is remembered.
     """
-    from burnish import engines
+    from burnish import decode, engines
+    from burnish.runtime.bundle import is_decoder
 
+    if is_decoder(path):
+        return decode.load(path, model, device, check)
     return engines.load(path, model, args, kwargs, device, check)
 
 
@@ -212,12 +261,16 @@ def _optimized(
 ) -> Optimized:
     from burnish import pipeline
 
+    return _watched(partial(pipeline.run, model, args, kwargs, options), 4)
+
+
+def _watched(run: Callable[[Listener | None], Fast], stacklevel: int = 3) -> Fast:
     if not _is_watched():
-        fast = pipeline.run(model, args, kwargs, options)
+        fast = run(None)
         if not fast.report.kernels:
             reasons = fast.report.notes or dict.fromkeys(region.reason for region in fast.report.regions)
             message = " ".join(["Burnish returns a model with none of its own kernels.", *reasons])
-            warnings.warn(f"{message} See its `report`.", FallbackWarning, stacklevel=3)
+            warnings.warn(f"{message} See its `report`.", FallbackWarning, stacklevel=stacklevel)
         return fast
 
     from rich.console import Console
@@ -225,7 +278,7 @@ def _optimized(
     from burnish.report import progress_display, summary
 
     with progress_display() as listener:
-        fast = pipeline.run(model, args, kwargs, options, listener)
+        fast = run(listener)
     Console(stderr=True).print(summary(fast.report))
     return fast
 

@@ -13,6 +13,7 @@ from burnish.cli import (
     data_commands,
     export_commands,
     flags,
+    generate_commands,
     report_commands,
     store_commands,
 )
@@ -30,7 +31,10 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for group in (report_commands, export_commands, bundle_commands, store_commands, agent_commands, data_commands):
+for group in (
+    *(generate_commands, report_commands, export_commands, bundle_commands),
+    *(store_commands, agent_commands, data_commands),
+):
     app.add_typer(group.app)
 
 Merge = Annotated[list[Path] | None, typer.Option(metavar="FILE", help="Run nothing; join this file. Repeatable.")]
@@ -51,6 +55,14 @@ def optimize(
     image: flags.Image = None,
     dynamic: flags.Dynamic = None,
     skip_padding: flags.SkipPadding = None,
+    weights: flags.Weights = None,
+    gptq: flags.Gptq = False,
+    rotate: flags.Rotate = False,
+    activations: flags.Activations = None,
+    text: flags.Text = None,
+    calibration: flags.Calibration = None,
+    bits: flags.Bits = None,
+    max_kl: flags.MaxKl = None,
     llm: flags.Llm = None,
     llm_time: flags.LlmTime = str(LLM.time),
     llm_tokens: flags.LlmTokens = LLM.tokens,
@@ -75,6 +87,9 @@ def optimize(
             raise BurnishError(f"{idle[0]} is for an LLM's work. Leave it out, or name one with --llm.")
         caps = llm_time, llm_tokens, llm_cost, flags.prices(llm_prices), llm_reply_tokens, llm_parallel
         agent = None if llm is None else LLM(llm, *caps, policy)
+        wishes = flags.weights(weights, gptq, rotate, activations, text, calibration, bits, max_kl)
+        if wishes and live:
+            raise BurnishError("Low-bit weights are made once, so --weights rules out --live.")
 
         from burnish.cli import commands
         from burnish.report import approval
@@ -89,6 +104,7 @@ def optimize(
             rewrites=not no_rewrites,
             dynamic=flags.dynamic(dynamic),
             skip_padding=skip_padding,
+            weights=wishes,
             all_gpus=not flags.names_one(device),
             ray=ray,
         )

@@ -1,11 +1,13 @@
 """The flags that mean the same in every command."""
 
+from codecs import BOM_UTF16_BE, BOM_UTF16_LE
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from burnish.core.errors import BurnishError
+from burnish.core.weights import Weights as Wishes
 
 BUDGET = "60"
 
@@ -43,6 +45,17 @@ SkipPadding = Annotated[
 JsonOut = Annotated[Path | None, typer.Option(help="Save the result in this new JSON file.")]
 BundleOut = Annotated[Path | None, typer.Option(help="Save the result as a bundle in this new folder.")]
 
+Weights = Annotated[
+    str | None, typer.Option(metavar="FORMAT,...", help="Low-bit weights, such as int4; or formats to choose among.")
+]
+Rotate = Annotated[bool, typer.Option("--rotate", help="Turn weights by a Hadamard matrix before quantising them.")]
+Gptq = Annotated[bool, typer.Option("--gptq", help="Quantise by GPTQ, and not by rounding.")]
+Activations = Annotated[str | None, typer.Option(help="With --weights, multiply many rows in int8 or fp8.")]
+Text = Annotated[Path | None, typer.Option(metavar="FILE", help="Measure on this what low-bit weights cost.")]
+Calibration = Annotated[Path | None, typer.Option(metavar="FILE", help="Text for GPTQ and the choice of formats.")]
+Bits = Annotated[float | None, typer.Option(help="The most bits a weight, for the choice of formats.")]
+MaxKl = Annotated[float | None, typer.Option(help="Refuse a greater KL divergence on --text.")]
+
 Llm = Annotated[str | None, typer.Option(metavar="NAME", help="openai:MODEL or anthropic:MODEL.")]
 LlmTime = Annotated[str, typer.Option(metavar="TIME", help="The most time for the LLM's work.")]
 LlmTokens = Annotated[int, typer.Option(min=1, help="The most tokens, of prompts and replies together.")]
@@ -70,6 +83,42 @@ def dynamic(texts: list[str] | None) -> str | dict[str, str] | None:
     if len(named) < len(texts):
         raise BurnishError('Each of several --dynamic must name another argument, as in "mask: batch, length".')
     return named
+
+
+def weights(
+    formats: str | None,
+    gptq: bool,
+    rotate: bool,
+    activations: Any,
+    text: Path | None,
+    calibration: Path | None,
+    bits: float | None,
+    max_kl: float | None,
+) -> Wishes | None:
+    if formats is None and (gptq or rotate or (activations, calibration, bits) != (None,) * 3):
+        raise BurnishError("--gptq, --rotate, --activations, --calibration and --bits need --weights.")
+    if (formats, text, max_kl) == (None,) * 3:
+        return None
+    return Wishes(
+        None if formats is None else [name.strip() for name in formats.split(",")],
+        method="gptq" if gptq else "round",
+        rotate=rotate,
+        activations=activations,
+        text=_text_of(text) if text else None,
+        calibration=_text_of(calibration) if calibration else None,
+        bits=bits,
+        max_kl=max_kl,
+    )
+
+
+def _text_of(file: Path) -> str:
+    try:
+        data = file.read_bytes()
+        return data.decode("utf-16" if data.startswith((BOM_UTF16_LE, BOM_UTF16_BE)) else "utf-8-sig")
+    except OSError as error:
+        raise BurnishError(f"Cannot read {file}: {error.strerror}.") from None
+    except UnicodeDecodeError:
+        raise BurnishError(f"{file} is not text in UTF-8. Save it as that.") from None
 
 
 def prices(text: str | None) -> tuple[float, float] | None:

@@ -30,7 +30,7 @@ class ExportEngine:
     def __call__(self, tensors: Sequence[Tensor], args: tuple[Any, ...], kwargs: dict[str, Any], miss: Miss) -> Any:
         sizes = self._sizes_of and self._sizes_of(tensors)
         bound = self._choose(sizes) if sizes else self._bound[0]
-        if bound is None or (bound.overlaps and bound.overlaps([*tensors, *bound.held])):
+        if bound is None or (bound.overlaps and not bound.is_apart(tensors, sizes)):
             miss(OVERLAP if bound else UNTRACED)
             return self._model(*args, **kwargs)
         inputs = (*tensors, *bound.written, sizes) if sizes else (*tensors, *bound.written)
@@ -59,7 +59,7 @@ class ExportEngine:
         return _Bound(runner, held, others[count:], overlap_test(plan), builder(export.results, self._classes))
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Bound:
     """A graph, with the model's tensors."""
 
@@ -68,6 +68,15 @@ class _Bound:
     written: list[Tensor]  # those of them that a call passes
     overlaps: Callable[[Sequence[Tensor]], bool] | None
     results: Callable[[Sequence[Tensor]], Any]
+    _apart: object = None  # the last call that was
+
+    def is_apart(self, tensors: Sequence[Tensor], sizes: object) -> bool:
+        """A cache comes again and again, and the weights do not move."""
+        places = sizes, [tensor.data_ptr() for tensor in tensors]
+        if places != self._apart and self.overlaps and self.overlaps([*tensors, *self.held]):
+            return False
+        self._apart = places
+        return True
 
 
 def _find(tensors: Mapping[str, Tensor], paths: Sequence[str], spec: Spec) -> Tensor:

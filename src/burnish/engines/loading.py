@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from burnish.capture import State
 from burnish.core.device import Device
@@ -20,6 +20,7 @@ from burnish.engines import rechecking
 from burnish.engines.dynamo import EagerEngine
 from burnish.engines.samples import Sample
 from burnish.engines.start import Model, check_outline, engine_of, hand_over
+from burnish.quant import storage
 from burnish.runtime import binaries, bundle, cache, missing_toolchain, threads
 from burnish.runtime.bundle import Entry, Place
 from burnish.runtime.optimized import Miss, Optimized, original
@@ -69,7 +70,7 @@ def joined(
     )
     found = bundle.entries(path)
     entry = nearest(bundle.matching(found, device) if device else found, model, given)
-    return threads.limited(_joined)(entry, model, given, check)
+    return threads.limited(_joined)(entry, _with_its_weights(entry, model), given, check)
 
 
 def nearest(entries: Sequence[Entry], model: Model, given: Sample | None) -> Entry:
@@ -79,7 +80,8 @@ def nearest(entries: Sequence[Entry], model: Model, given: Sample | None) -> Ent
     for entry in reversed(entries):
         made_for = entry.recipe.device
         try:
-            check_outline(entry.recipe.outline, state.outline())
+            if not entry.weights:
+                check_outline(entry.recipe.outline, state.outline())
             here = Device.of(str(made_for))
         except BurnishError as obstacle:
             obstacles.append(obstacle)
@@ -91,6 +93,15 @@ def nearest(entries: Sequence[Entry], model: Model, given: Sample | None) -> Ent
         held = f" It holds plans for {'; '.join(entry.label for entry in entries)}." * (len(entries) > 1)
         raise BurnishError(f"{obstacles[-1]}{held}")
     return min(fitting, key=lambda each: each[0])[1]
+
+
+def _with_its_weights(entry: Entry, model: Model) -> Model:
+    if not isinstance(entry.weights, bundle.StoredWeights):
+        return model
+    if isinstance(model, nn.Module):
+        model = storage.twin_from(entry.weights.verified(), model, torch.device(str(entry.recipe.device)))
+    check_outline(entry.recipe.outline, State(model).outline())
+    return model
 
 
 def _joined(entry: Entry, model: Model, given: Sample | None, check: bool) -> Loaded:

@@ -118,7 +118,8 @@ def _on_sample(guarded: Guarded, sample: Sample, is_made_up: bool, draws: bool) 
             return Verdict("inconclusive", f"The check's call lies outside the plan: {reason}. {remedy}".strip())
         undrawn = [] if draws else [name]
         reference = MethodType(_in_eager, model)  # the judge finds a method's module
-        return check_callables(reference, {name: guarded}, *sample, own_inputs_only=undrawn, precision=precision)[name]
+        terms: dict[str, Any] = {"own_inputs_only": undrawn, "precision": precision, "own_floats": recipe.own_floats}
+        return check_callables(reference, {name: guarded}, *sample, **terms)[name]
 
 
 def _in_eager(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

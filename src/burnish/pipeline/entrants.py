@@ -38,6 +38,7 @@ class Entrant:
     engine: Engine | None
     misses: Misses = field(default_factory=lambda: Misses("count"))
     is_bare: bool = False
+    is_full_size: bool = False  # it runs the model from before quantising, so it is not checked, and cannot win
     verdict: Verdict | None = None
     timing: Timing | None = None
     heats: list[Timing] = field(default_factory=list)  # of which that is the mean, one for each batch
@@ -66,7 +67,7 @@ class Entrant:
 
 def baselines(example: Example, options: Options) -> list[Baseline]:
     modes: list[Any] = ["default"] + ["reduce-overhead"] * (example.device.kind == "cuda")
-    modes += ["max-autotune"] * options.max_autotune
+    modes = [] if options.against == "eager" else modes + ["max-autotune"] * options.max_autotune
     can_freeze = options.frozen and bool(State(example.model).tensors)
     found = [Baseline(mode, freezing) for freezing in (False, True)[: 1 + can_freeze] for mode in modes]
     dtypes = {node.spec.dtype for node in example.results.walk() if node.spec}
@@ -74,7 +75,7 @@ def baselines(example: Example, options: Options) -> list[Baseline]:
         found += [replace(baseline, autocast=True) for baseline in (Baseline("eager"), *found)]
     if options.skip_padding is not None:
         found = [replace(baseline, skips_padding=True) for baseline in (Baseline("eager"), *found)]
-    return found
+    return found if options.full_size is None else [Baseline("eager"), *found]
 
 
 @contextmanager

@@ -26,6 +26,7 @@ from burnish.pipeline.covering import capture_ranges
 from burnish.pipeline.example import Example
 from burnish.pipeline.journal import Journal
 from burnish.pipeline.options import Options
+from burnish.pipeline.quantising import quantised
 from burnish.pipeline.race import AIDED, BURNISH, UNAIDED, UNREWRITTEN, Race, baselines
 from burnish.pipeline.ranges import Ranges
 from burnish.pipeline.tuning import Tuning, left_to_pytorch, tune, without_rewrites
@@ -47,6 +48,8 @@ def run(
     judge: Judge | None = None,
 ) -> Optimized:
     """Optimises a model. Given a `judge` for its device, it uses those warm workers and leaves them running."""
+    if options.weights:
+        model, options = quantised(model, args, kwargs, options, listener)
     example = Example(model, args, kwargs)
     unpadding = None if options.skip_padding is None else Unpadding(options.skip_padding, options.dynamic, example)
     ranges = unpadding.ranges if unpadding else None if options.dynamic is None else Ranges.of(options.dynamic, example)
@@ -138,6 +141,7 @@ def run(
             bucket=next((cut.site.bucket for cut in shown.cuts), ""),
             left=left,
             searches=(*unaided.searches, *agents.searches),
+            quantisation=options.quantisation,
         )
         del race  # and with it the losers' memory, before the device goes back
         borrowing.close()
@@ -154,7 +158,8 @@ def eager_recipe(example: Example, options: Options, ranges: Ranges | None) -> R
         contract = replace(contract, precision=Precision())
     outline = State(example.model).outline()
     values = tuple(map(likeness, Flat((example.args, example.kwargs)).tensors))
-    return Recipe(example.device, options.frozen, options.on_miss, contract, outline, granted=granted, values=values)
+    recipe = Recipe(example.device, options.frozen, options.on_miss, contract, outline)
+    return replace(recipe, granted=granted, values=values, own_floats=options.own_floats)
 
 
 def assembled(

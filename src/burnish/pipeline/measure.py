@@ -19,19 +19,24 @@ from burnish.core.report import Floor, LeftReport
 from burnish.core.roofline import Ceilings, work
 from burnish.core.sizes import pinned, typical
 from burnish.engines.runner import Runner, divide
-from burnish.judge import interleave
+from burnish.judge import interleave, released
 from burnish.judge.timing import StreamClock, WallClock, rounds
 from burnish.pipeline.capturing import Site
 from burnish.pipeline.describing import anatomy, why_left
 from burnish.pipeline.parts import as_region, visit
 from burnish.pipeline.tuning import Cut, Tuning, problem_of
-from burnish.runtime import graphable, hoist, operators
+from burnish.runtime import build, early, graphable, hoist, operators
+from burnish.runtime.graphs import rehearsed, stays_on_the_card
 from burnish.runtime.recipe import Graph
+from burnish.runtime.shelf import Shelf
 from burnish.search.thrift import PRICE
 
 _SECONDS = 0.02  # for one measurement
 _LAUNCH_BOUND_SECONDS = 100e-6  # steps that take longer than this on average hide the cost of starting the next
 _ALWAYS_TRIED_SECONDS = 2e-3  # one call, such as a recurrent layer's, may launch many kernels
+_FEWEST_EARLY = 8  # launches
+_BRIEF_SECONDS = 50e-6  # for a launch on average, beside which the gap before it still shows
+_CLEARLY_QUICKER = 0.99
 
 
 def with_best_launch(plan: Plan, site: Site, device: Device, frozen: bool, frugal: bool = False) -> Graph:
@@ -39,6 +44,7 @@ def with_best_launch(plan: Plan, site: Site, device: Device, frozen: bool, fruga
 
     It also keeps its memory between calls, so a `frugal` plan has one only where that clearly pays.
     """
+    plan = _started_early_if_quicker(plan, site, device) if frozen and device.kind == "cuda" else plan
     plain, replayed = Graph(plan, False, site.variant, frugal=frugal), Graph(plan, True, site.variant)
     if device.kind != "cuda" or not graphable(steady := pinned(hoist(plan)[1] if frozen else plan)):
         return plain
@@ -54,6 +60,33 @@ def with_best_launch(plan: Plan, site: Site, device: Device, frozen: bool, fruga
     except (BuildError, torch.OutOfMemoryError):
         return plain
     return replayed if timings["replayed"].seconds * (1 + PRICE * frugal) < timings["plain"].seconds else plain
+
+
+def _started_early_if_quicker(plan: Plan, site: Site, device: Device) -> Plan:
+    """Where kernels are many and short, the gaps between them count. All ways are timed as CUDA graphs."""
+    steady = hoist(plan)[1]
+    launches = sum(isinstance(step, Launch) for step in steady.steps)
+    if device.capability < early.FIRST_CAPABILITY or launches < _FEWEST_EARLY or not stays_on_the_card(pinned(steady)):
+        return plan
+    clock, (weights, tensors) = StreamClock(device), divide(Graph(plan), site.inputs)
+    inputs, shelf = [*tensors, typical(plan.symbols)] if site.variant else tensors, Shelf()
+    runners = []  # which keep what the graphs read
+
+    def replay(way: Plan) -> Callable[[], object]:
+        runners.append(partial(Runner(Graph(way, False, site.variant), device, weights, shelf), inputs))
+        return rehearsed(runners[-1], device.index)[0].replay
+
+    try:
+        if clock(in_turn := replay(plan), 3) > _BRIEF_SECONDS * launches:
+            return plan
+        ways = {way.key: way for way in (early.started_early(plan, choice) for choice in (False, True))}
+        with released(device):
+            for way in ways.values():
+                build(way, device)
+        before, *after = (each.seconds for each in rounds([in_turn, *map(replay, ways.values())], clock, 4 * _SECONDS))
+    except (BuildError, torch.OutOfMemoryError):
+        return plan
+    return [*ways.values()][after.index(min(after))] if min(after) < _CLEARLY_QUICKER * before else plan
 
 
 class Stopwatch:

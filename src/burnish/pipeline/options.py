@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 from burnish.core.duration import seconds_of
 from burnish.core.errors import BurnishError
 from burnish.core.llm import LLM, Approver
 from burnish.core.precision import NAMES
 from burnish.core.solution import Solution
+from burnish.core.weights import Quantisation, Weights
 from burnish.pipeline.ranges import Dynamic
 from burnish.search.selection import POLICIES
 
@@ -35,11 +37,18 @@ class Options:
     skip_padding: str | int | None = None  # the argument that marks the real tokens; after "~", the padded ones
     all_gpus: bool = False  # search on every card of this machine that is like the model's
     ray: str | None = None  # search on the Ray cluster at this address instead
+    against: str = "best"  # or "eager": leave torch.compile out of the race
+    own_floats: bool = False  # those among the arguments are the model's state, and never come from a user
+    weights: Weights | None = None  # how to quantise the model first
+    full_size: Any = None  # if the model is a quantised twin: the one that it was made from, which the baselines run
+    quantisation: Quantisation | None = None  # for the report; the bundle then holds the twin's packed weights
 
     def __post_init__(self) -> None:
         seconds_of(self.budget, "The budget")
         if self.on_miss not in ("fallback", "raise"):
             raise BurnishError(f'on_miss is {self.on_miss!r}. Use "fallback" or "raise".')
+        if self.against not in ("best", "eager"):
+            raise BurnishError(f'against is {self.against!r}. Use "best" or "eager".')
         if self.precision not in NAMES:
             raise BurnishError(f"The precision is {self.precision!r}. Use one of {', '.join(NAMES)}.")
         if self.approve and not self.llm:
@@ -48,6 +57,8 @@ class Options:
             raise BurnishError(f"The policy is {self.llm.policy!r}. Use one of {', '.join(POLICIES)}.")
         if self.varies and (self.llm or self.start_from):
             raise BurnishError("A solution is written for one shape, so varying sizes rule out `llm` and `start_from`.")
+        if self.weights and (self.start_from or self.skip_padding is not None):
+            raise BurnishError("Low-bit weights rule out `start_from` and `skip_padding`. Leave one out.")
         if not self.uses_solutions and (self.llm or self.start_from):
             raise BurnishError("--no-solutions (solutions=False) rules out --llm and --start-from. Leave one out.")
 

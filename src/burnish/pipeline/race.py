@@ -67,7 +67,7 @@ class Race:
         # Fresh draws cost the float64 model a run each, so they are for the example and the smallest of the others.
         self._drawn = [self._own, *sorted(checked, key=lambda batch: volume(batch.sizes))[:_DRAWN_BATCHES]]
         if recipe.granted.tf32_matmul:  # if eager wins, the user must get it with the flags that it raced under
-            self.enter_baseline(Baseline("eager"))
+            self._enter_baseline(example.model, Baseline("eager"))
 
     def enter(self, name: str, recipe: Recipe, engine: Engine, batches: Sequence[Batch] = ()) -> None:
         """It takes the place of any other of that name."""
@@ -105,12 +105,17 @@ class Race:
         self.entrants |= {name: entrant} if entrant else {}
 
     def enter_baseline(self, baseline: Baseline) -> None:
-        model, recipe = self._example.model, replace(self._recipe, baseline=baseline)
+        """PyTorch would unpack low-bit weights at every call, so the rival of those is the model at full size."""
+        full_size = self._options.full_size
+        self._enter_baseline(self._example.model if full_size is None else full_size, baseline)
+
+    def _enter_baseline(self, model: Callable[..., Any], baseline: Baseline) -> None:
+        recipe, is_full_size = replace(self._recipe, baseline=baseline), model is not self._example.model
         # Most of Inductor's autotuning waits for the first run, but max-autotune measures while it compiles.
         compiling: Scope = nullcontext if baseline.mode == "max-autotune" else partial(released, self._example.device)
         engine = baseline_engine(model, recipe, compiling)
         guarded = Guarded(model, recipe, engine, "count")
-        entrant = Entrant(guarded, recipe, engine, guarded.misses)
+        entrant = Entrant(guarded, recipe, engine, guarded.misses, is_full_size=is_full_size)
         if self._options.bare_baselines and not self._unpadding:
             call = baseline_model(model, recipe)
             if baseline.mode != EAGER:
@@ -122,12 +127,13 @@ class Race:
         middle = sorted(self._timed, key=lambda batch: volume(batch.sizes))[len(self._timed) * 2 // 3]
         batches = list(dict.fromkeys([middle, *self._batches]))
         first: Scope = partial(autotuning, self._example.device) if shares_card else nullcontext
-        self._warm_up(baseline.name, entrant, batches, _WARM_UP_CALLS, first)
+        self._warm_up(baseline.name + " at full size" * is_full_size, entrant, batches, _WARM_UP_CALLS, first)
 
     def check(self, names: Collection[str] = (), batches: Sequence[Batch] = ()) -> None:
         """By default of all entrants, on all batches."""
         example = self._example
         standing = {name: each for name, each in self.entrants.items() if name != EAGER and name in (names or [name])}
+        standing = {name: each for name, each in standing.items() if not each.is_full_size}
         reference = self._unpadding.reference if self._unpadding else example.reference
         under_autocast = MethodType(partial(_autocast_call, example.device.kind), reference)
         for batch in batches or self._batches:
@@ -189,7 +195,7 @@ class Race:
     def best_pytorch(self) -> str:
         theirs = {name: each for name, each in self.entrants.items() if each.counts and not name.startswith(BURNISH)}
         timed = {name: each.seconds for name, each in theirs.items() if each.seconds}
-        return min(timed, key=timed.__getitem__)
+        return min(timed, key=lambda name: (not theirs[name].is_full_size, timed[name]))
 
     @property
     def speedup(self) -> Speedup | None:
@@ -202,13 +208,16 @@ class Race:
     @property
     def winner(self) -> str:
         ratio = self.speedup
+        if self._options.full_size is not None:  # the user has asked for the smaller model
+            return BURNISH if ratio else EAGER
         return BURNISH if ratio and (self._options.force or ratio.value > 1) else self.best_pytorch
 
     @property
     def explanation(self) -> str:
         """Empty when Burnish has won."""
         if self.winner == BURNISH:
-            return ""
+            is_slower = self.entrants[self.best_pytorch].is_full_size and self.speedup and self.speedup.value < 1
+            return "Here low-bit weights only save memory: PyTorch is faster at full size." if is_slower else ""
         cause = "PyTorch is faster than Burnish's plan here, so you" if self.speedup else "You"
         return f"{cause} get {'eager PyTorch' if self.winner == EAGER else self.winner}."
 
@@ -253,6 +262,7 @@ class Race:
                 own_inputs_only=undrawn,
                 any_layout=bare,
                 precision=precision,
+                own_floats=self._options.own_floats,
             )
         except Exception as error:  # the model is known to run, but not every one does under the judge's eye
             return dict.fromkeys(calls, Verdict("inconclusive", f"it stopped with {first_line(error)}."))

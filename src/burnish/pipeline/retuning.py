@@ -21,6 +21,8 @@ def options_of(path: bundle.Place, model: Any, args: Any, kwargs: Any, budget: f
     example = Example(model, args, kwargs)
     entry = max(reversed(bundle.entries(path)), key=lambda each: each.recipe.device.kind == example.device.kind)
     recipe, report = entry.recipe, entry.report
+    if entry.weights:
+        raise BurnishError(f"{path} holds quantised weights. Optimise the model with `weights` here, and add that.")
     bundle.check_same_model(recipe.outline, State(example.model).outline(), f"The bundle {path} and what was given")
     ranks = [tensor.ndim for tensor in Flat((example.args, example.kwargs)).tensors]
     if ranks != (wanted := [len(spec.shape) for spec in recipe.contract.specs]):

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator
 
 from rich.console import Group, RenderableType
 from rich.text import Text
 
 from burnish.core.report import AgentReport, Contender, RegionReport, Report
+from burnish.core.weights import Quantisation
 from burnish.report import text
 
 _REGIONS_SHOWN = 8
@@ -34,6 +36,27 @@ def rejections(report: Report) -> Iterator[str]:
     for region in report.regions:
         if region.rejections and not (region.kernels or region.author):
             yield f"A candidate for {text.operators(region.ops)} was rejected: {region.rejections[0]}"
+
+
+def quantisation_remarks(account: Quantisation) -> Iterator[str]:
+    counts = Counter(account.formats.values()).most_common()
+    formats = ", ".join(f"{text.counted(count, 'layer')} in {text.printable(name)}" for name, count in counts)
+    way = {"round": "rounding", "gptq": "GPTQ"}[account.method] + " after a rotation" * account.is_rotated
+    sizes = f"The model takes {_memory(account.bytes)} in place of {_memory(account.original_bytes)}."
+    if counts:
+        yield f"Weights: {formats}, by {way}; {account.bits:.2f} bits each. {sizes}"
+    if account.activations:
+        yield f"Many rows at once are multiplied in {text.printable(account.activations)}."
+    if loss := account.loss:
+        yield (
+            f"On {loss.tokens:,} tokens the perplexity goes from {loss.original_perplexity:.2f} to "
+            f"{loss.perplexity:.2f}, the KL divergence is {loss.kl:.3g}, and the likeliest token is the same at "
+            f"{loss.agreement:.1%}."
+        )
+    elif account.error is not None:
+        yield f"That changes the example's results by {account.error:.2%} (RMS). The errors above leave this out."
+    else:
+        yield "What that costs in quality was not measured, since no text was given."
 
 
 def _regions(regions: tuple[RegionReport, ...]) -> Iterator[RenderableType]:
@@ -119,6 +142,8 @@ def _remarks(report: Report) -> Iterator[str]:
     if report.ranges:
         mean = "the mean over your batches" if report.is_sampled else "the geometric mean over sizes new to the search"
         yield f"It serves {', '.join(report.ranges)}. A contender's time is {mean}."
+    if report.quantisation:
+        yield from quantisation_remarks(report.quantisation)
     if report.left_to_pytorch:
         left = ", ".join(f"{op} ({count})" for op, count in report.left_to_pytorch.items())
         yield f"Left to PyTorch: {left}."

@@ -1,0 +1,50 @@
+"""Low-bit weights come first. The rest of the line then takes the quantised twin for the model."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from torch import Tensor
+
+from burnish.capture import State
+from burnish.core.errors import BurnishError
+from burnish.core.report import Listener
+from burnish.core.weights import Quantisation
+from burnish.pipeline.example import Batch, Example
+from burnish.pipeline.options import Options
+from burnish.quant.quantiser import quantise
+
+
+def quantised(
+    model: Any, args: Sequence[Any], kwargs: Mapping[str, Any] | None, options: Options, listener: Listener | None
+) -> tuple[Any, Options]:
+    assert options.weights
+    example = Example(model, args, kwargs)
+
+    def use(each: Any) -> Any:
+        kwargs = {name: _ordinary(value) for name, value in example.kwargs.items()}
+        results = example.call(each, Batch(tuple(map(_ordinary, example.args)), kwargs))
+        example.restore()  # not before: that would take the calibration's hooks away
+        return results
+
+    with example.borrowed():
+        twin, account = quantise(example.model, options.weights, use, listener)
+    check_twin(twin, example.model, account)
+    return twin, replace(options, weights=None, frozen=True, full_size=example.model, quantisation=account)
+
+
+def check_twin(twin: Any, model: Any, account: Quantisation) -> None:
+    """A function is not copied, so one that holds the model would still call its layers."""
+    reached = set(State(twin).modules)
+    if name := next((name for name in account.formats if model.get_submodule(name) in reached), None):
+        raise BurnishError(
+            f"A function in the model holds {name} or a module around it, so that cannot be quantised. "
+            "Make that function a method."
+        )
+
+
+def _ordinary(value: Any) -> Any:
+    """A backward pass may not keep a tensor of inference mode."""
+    return value.clone() if isinstance(value, Tensor) and value.is_inference() else value

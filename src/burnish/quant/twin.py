@@ -1,0 +1,102 @@
+"""A model's twin, with packed layers in the place of linear ones. The model itself stays as it is."""
+
+from __future__ import annotations
+
+import copy
+import sys
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from burnish.core.errors import BurnishError, first_line
+from burnish.core.tree import is_plain_tensor
+from burnish.quant.layers import PANEL, Packed, PackedEmbedding, PackedLinear
+
+
+@dataclass(frozen=True, eq=False)
+class Layer:
+    """A weight, with all the modules that multiply by it."""
+
+    name: str
+    modules: tuple[Any, ...]
+
+    @property
+    def matrix(self) -> Tensor:
+        """A row for each output."""
+        first = self.modules[0]
+        return first.weight.detach().T if _is_transposed(first) else first.weight.detach()
+
+
+def layers_of(model: nn.Module) -> dict[str, Layer]:
+    """All but the tiny ones, such as routers, which would gain nothing."""
+    users: dict[tuple[int, bool], dict[str, nn.Module]] = {}
+    for name, module in model.named_modules():
+        is_linear = type(module) is nn.Linear or _is_transposed(module)
+        if is_linear and _is_bare(module) and min(module.weight.shape) >= PANEL:
+            users.setdefault((id(module.weight), _is_transposed(module)), {})[name] = module
+    return {next(iter(each)): Layer(next(iter(each)), tuple(each.values())) for each in users.values()}
+
+
+def twin_of(model: nn.Module, packed: Mapping[str, Packed], device: torch.device | None = None) -> nn.Module:
+    """Its other tensors are its own, so that either can be cast. The large ones share the model's memory."""
+    tensors = {id(each): each for each in _tensors(model)}
+    layers, copies = layers_of(model), dict[int, Any]()
+
+    def placed(tensor: Any) -> Any:
+        if not is_plain_tensor(tensor):
+            return tensor
+        if tensor.is_meta and device:
+            raise BurnishError("Only the weights that the bundle holds may be left on the meta device.")
+        moved = tensor.detach().to(device or tensor.device, copy=tensor.ndim < 2)
+        is_parameter = isinstance(tensor, nn.Parameter)
+        return copies.setdefault(id(tensor), nn.Parameter(moved, tensor.requires_grad) if is_parameter else moved)
+
+    firsts = {layers[name].modules[0]: each for name, each in packed.items()}
+    tied = {id(module.weight): each for module, each in firsts.items() if not _is_transposed(module)}
+    for name, matrix in packed.items():
+        for module in layers[name].modules:
+            copies[id(module)] = PackedLinear(matrix, placed(module.bias), _is_transposed(module))
+    for module in model.modules():
+        is_table = type(module) is nn.Embedding and module.max_norm is None and _is_bare(module)
+        if is_table and id(module.weight) in tied:
+            copies[id(module)] = PackedEmbedding(tied[id(module.weight)])
+        if id(module) in copies:
+            copies[id(module)].training = module.training
+    kept = (each for module in model.modules() if id(module) not in copies for each in _tensors(module, False))
+    tensors |= {id(each): placed(each) for each in kept}
+    try:
+        return copy.deepcopy(model, tensors | copies)
+    except Exception as error:
+        raise BurnishError(
+            f"`weights` needs a model that can be copied. That fails with {first_line(error)}."
+        ) from None
+
+
+def packed_in(twin: nn.Module) -> dict[str, Packed]:
+    """By the names that `layers_of` gave."""
+    linear = {name: module.packed for name, module in twin.named_modules() if isinstance(module, PackedLinear)}
+    firsts = {packed: name for name, packed in reversed(linear.items())}
+    return {name: packed for name, packed in linear.items() if firsts[packed] == name}
+
+
+def bytes_of(model: nn.Module) -> int:
+    return sum(each.nbytes for each in _tensors(model))
+
+
+def _tensors(module: nn.Module, recurse: bool = True) -> Iterator[Tensor]:
+    yield from module.parameters(recurse)
+    yield from module.buffers(recurse)
+
+
+def _is_transposed(module: nn.Module) -> bool:
+    """transformers has a linear layer of its own, with a column for each output."""
+    return type(module) is getattr(sys.modules.get("transformers.pytorch_utils"), "Conv1D", None)
+
+
+def _is_bare(module: nn.Module) -> bool:
+    """Whether another could take its place with nothing lost."""
+    is_patched = module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module)
+    return not is_patched and is_plain_tensor(module.weight) and module.weight.is_floating_point()  # type: ignore[operator]

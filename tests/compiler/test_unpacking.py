@@ -1,0 +1,65 @@
+import pytest
+import torch
+from compiling import TARGETS, check, compiled, left_to_pytorch
+from quantised import as_function
+
+from burnish import runtime
+from burnish.compiler.compile import Settings, compile_problem
+from burnish.core.device import H100
+from burnish.core.formats import FORMATS, format_of
+from burnish.core.plan import Launch
+from burnish.quant.layers import PackedEmbedding, PackedLinear
+from burnish.quant.quantiser import packed
+
+
+def layer(format, target, lines=70, width=256, dtype=torch.float32):
+    """Its words lie as they would on the target."""
+    module = PackedLinear(
+        packed(torch.randn(lines, width).to(dtype), format_of(format)), torch.nn.Parameter(torch.randn(lines).to(dtype))
+    )
+    function, tensors = as_function(module)
+    return function, [each if target == "cpp" else each.contiguous() for each in tensors]
+
+
+def checked(function, x, tensors, target, recipe=None):
+    choose = recipe and (lambda problem: compile_problem(problem, Settings(recipe)))
+    plan = check(function, [x, *tensors], target, choose=choose, frozen=True, weights=range(1, 1 + len(tensors)))
+    assert not left_to_pytorch(runtime.hoist(plan)[1])
+    return plan
+
+
+def largest_result(plan):
+    written = (name for step in plan.steps if isinstance(step, Launch) for name in step.writes)
+    return max(torch.Size(plan.specs[name].shape).numel() for name in written)
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("format", FORMATS)
+def test_one_row_never_stores_the_weights(format, target):
+    function, tensors = layer(format, target)
+    assert largest_result(checked(function, torch.randn(1, 256), tensors, target)) < 70 * 256 // 16
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("rows", [3, 150])
+@pytest.mark.parametrize("format", ["int3", "int4/32", "fp8", "learned4", "intfp4"])
+def test_several_rows_in_sixteen_bits_and_a_width_that_no_group_divides(format, rows, target):
+    function, tensors = layer(format, target, width=200, dtype=torch.bfloat16)
+    plan = checked(function, torch.randn(rows, 200).bfloat16(), tensors, target)
+    assert rows > 3 or largest_result(plan) < 70 * 200 // 2
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("format", ["int5", "nvfp4", "learned4"])
+def test_an_embedding_unpacks_only_its_rows(format, target):
+    function, tensors = as_function(PackedEmbedding(packed(torch.randn(70, 96), format_of(format))))
+    assert largest_result(checked(function, torch.tensor([[69, 0, 33]]), tensors, target)) <= 3 * 96
+
+
+@pytest.mark.parametrize("rows", [1, 16])
+@pytest.mark.parametrize("format", ["int4", "int3", "nf4", "nvfp4"])
+def test_it_builds_for_a_card_with_no_spills(format, rows):
+    function, tensors = layer(format, "interpreter", 1024, 3584, torch.bfloat16)
+    operands = [torch.randn(rows, 3584).bfloat16(), *tensors]
+    plan = compiled(function, operands, "interpreter", frozen=True, weights=range(1, len(operands)))
+    assert not any(each.spilled_bytes for each in runtime.resources(plan, H100).values())
