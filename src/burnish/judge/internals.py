@@ -1,6 +1,7 @@
 """All that the judge takes from PyTorch's private modules."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import cache
 from typing import Any
 
@@ -8,7 +9,7 @@ import torch
 from torch._C import _profiler
 from torch._decomp import decomposition_table
 from torch._ops import OpOverload as OpOverload
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 
 class Mode(TorchDispatchMode):
@@ -32,6 +33,11 @@ class Mode(TorchDispatchMode):
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # or the first operator imports Dynamo, which takes seconds
+
+
+def unwatched() -> AbstractContextManager[Any]:
+    """No mode sees what runs inside."""
+    return _disable_current_modes()
 
 
 def cpu_allocations(work: Callable[[], object]) -> list[int] | None:
