@@ -2,6 +2,7 @@
 
 from burnish.judge.callables import check_callables, depends_on_input
 from burnish.judge.footprint import peak_bytes
+from burnish.judge.gradients import Backward
 from burnish.judge.lock import hold, meter, released
 from burnish.judge.memory import TOO_LITTLE_MEMORY
 from burnish.judge.timing import interleave, speedup
@@ -11,6 +12,7 @@ from burnish.judge.warming import warm_up_checks
 
 __all__ = [
     "TOO_LITTLE_MEMORY",
+    "Backward",
     "Elsewhere",
     "Judge",
     "Trial",

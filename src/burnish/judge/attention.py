@@ -12,18 +12,62 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from burnish.judge import internals
+from burnish.judge.operators import Arguments
+
+
+def logsumexp(arguments: Arguments) -> Tensor:
+    """What a fused kernel saves for its backward pass. For a row that is all hidden, that is 0."""
+    found = _scores(arguments).logsumexp(-1)
+    return found.masked_fill(found == -math.inf, 0.0)
+
+
+def rows_of(saved: Tensor, query: Tensor) -> Tensor:
+    """A view of a saved logsumexp, less the padding or the last dimension of 1 that some kernels give it."""
+    return (saved.squeeze(-1) if saved.ndim == query.ndim else saved)[..., : query.size(-2)]
+
+
+def gradients(arguments: Arguments, stored: Callable[[Tensor], Tensor] = lambda exact: exact) -> tuple[Tensor, ...]:
+    """Of query, key, value and bias, from what was saved. Kernels keep the weights and their gradients as `stored`."""
+    query, key, value = (arguments[name] for name in ("query", "key", "value"))
+    incoming, bias = arguments.get("grad_out", arguments.get("grad_out_")), arguments.get("attn_bias")
+    weights = (_scores(arguments) - rows_of(arguments["logsumexp"], query).unsqueeze(-1)).exp()
+    of_weights = incoming @ _repeated(value, query).mT
+    of_scores = stored(weights * (of_weights - (incoming * arguments["out"]).sum(-1, keepdim=True)))
+    found = (
+        of_scores @ _repeated(key, query) * _scale(arguments),
+        _gathered(of_scores.mT @ query * _scale(arguments), key),
+        _gathered(stored(weights).mT @ incoming, value),
+    )
+    is_wanted = bias is not None and arguments.get("grad_input_mask", [False])[-1]
+    return (*found, of_scores.sum_to_size(bias.shape)) if bias is not None and is_wanted else found
 
 
 def _scaled_dot_product(given: SimpleNamespace) -> Tensor:
-    query, key, value, mask = given.query, given.key, given.value, given.attn_mask
-    if given.enable_gqa:
-        key, value = (tensor.repeat_interleave(query.size(-3) // tensor.size(-3), -3) for tensor in (key, value))
-    scores = query @ key.mT * (query.size(-1) ** -0.5 if given.scale is None else given.scale)
-    if given.is_causal:
+    return internals.softmax_or_zeros(_scores(vars(given))) @ _repeated(given.value, given.query)
+
+
+def _scores(arguments: Arguments) -> Tensor:
+    query, mask = arguments["query"], arguments.get("attn_mask", arguments.get("attn_bias"))
+    scores = query @ _repeated(arguments["key"], query).mT * _scale(arguments)
+    if arguments.get("is_causal"):
         scores = scores.masked_fill(scores.new_ones(scores.shape[-2:], dtype=torch.bool).triu(1), -math.inf)
     if mask is not None:
         scores = scores.masked_fill(~mask, -math.inf) if mask.dtype == torch.bool else scores + mask
-    return internals.softmax_or_zeros(scores) @ value
+    return scores
+
+
+def _scale(arguments: Arguments) -> float:
+    return float(arguments["query"].size(-1) ** -0.5 if arguments.get("scale") is None else arguments["scale"])
+
+
+def _repeated(shared: Tensor, query: Tensor) -> Tensor:
+    """Keys or values, for each of the heads that share them."""
+    is_shared = min(shared.ndim, query.ndim) > 2 and shared.size(-3) < query.size(-3)
+    return shared.repeat_interleave(query.size(-3) // shared.size(-3), -3) if is_shared else shared
+
+
+def _gathered(gradient: Tensor, shared: Tensor) -> Tensor:
+    return gradient if gradient.shape == shared.shape else gradient.unflatten(-3, (shared.size(-3), -1)).sum(-3)
 
 
 def _multi_head(given: SimpleNamespace) -> tuple[Tensor, Tensor | None]:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from burnish.judge import hazards, operators
+from burnish.judge import hazards, operators, outcome
 from burnish.judge.budget import thinned
 from burnish.judge.hazards import Hazard
 from burnish.judge.outcome import Form
@@ -24,6 +24,7 @@ _EPSILONS = (*_VARIANCES, "sqrt")
 _SUMS = (*_VARIANCES, *operators.PRODUCTS, "sum", "mean", "softmax", "avg_pool", "loss", "attention")
 
 CHANGED_INPUT = "an operation in place, or a result written over an operand"
+_NO_GRADIENT = "a backward that returns None for it, or a tensor that was detached or never went through autograd"
 _BY_FACT = {
     "type": "a result of another kind, such as a lazy tensor or a tuple for a tensor",
     "dtype": "a missing cast, or an output allocated with another dtype",
@@ -85,8 +86,8 @@ def likely(case: Case) -> str:
 def likely_for_form(expected: Form, actual: Form) -> str:
     if expected.keys() != actual.keys():
         return "results that are left out, or packed in another way"
-    fact = next(fact for name, facts in expected.items() for fact in facts if actual[name].get(fact) != facts[fact])
-    return _BY_FACT.get(fact, "")
+    name, fact = next(outcome.differing(expected, actual))
+    return _NO_GRADIENT if outcome.is_gradient(name) and fact == "type" else _BY_FACT.get(fact, "")
 
 
 def band(wrong: Tensor) -> Hazard | None:
@@ -242,6 +243,7 @@ _RULES: list[tuple[Callable[[Case], object], str]] = [
     (lambda c: c.mostly(lambda got, _: got == 0), "elements that are left at zero"),
     (_is_truncated, "operands of a product cut down to TF32 without rounding, as `tl.dot` does by default"),
     (lambda c: c.lies("one", "line", "head"), "an index or a mask that is off by one, or a race"),
+    (lambda c: abs((c.factor or 0) + 1) < 0.01, "a wrong sign"),
     (_miscounts, "n against n - 1 in a variance"),
     (
         lambda c: c.uses(_EPSILONS) and c.error < 0.02 and _is_scaled(c),
@@ -262,6 +264,10 @@ _RULES: list[tuple[Callable[[Case], object], str]] = [
     (lambda c: _is_float(c, 4) and 1e-5 < c.error < 1e-2, "half precision inside, or a coarse approximation"),
     (lambda c: c.error <= 1e-5, "a little too much rounding: a fast approximation, or a long chain of additions"),
     (lambda c: c.came_with(hazards.signed), "a formula that holds only for inputs and weights like the example's"),
+    (
+        lambda c: outcome.is_gradient(c.symptoms.mismatch.result),
+        "a wrong derivative: a term that is dropped, the incoming gradient left out, or a saved tensor overwritten",
+    ),
     (lambda c: c.lies("scattered", "some"), "a race, or a branch that few elements take"),
     (lambda c: c.uses(["convolution"]), "wrong indexing of the filter or the window, or a wrong formula"),
     (lambda c: True, "a wrong formula or wrong indexing"),

@@ -25,8 +25,10 @@ _ASSERTING = {"binary_cross_entropy", "multinomial", "masked_scatter", "_assert_
 _INDEXING = ("index", "embedding", "gather", "scatter", "take", "nll_loss", "bincount", "repeat_interleave")
 # These are defined for indices in any order, and with repeats. A plain scatter is not, and nor are offsets.
 _LOOKUPS = ("index", "index_select", "gather", "embedding", "take")
-_ACCUMULATIONS = ("index_add", "index_reduce", "scatter_add", "scatter_reduce")
-_INDIFFERENT = (*_LOOKUPS, *_ACCUMULATIONS, "_to_copy", "copy", "cat", "stack", "repeat", "nll_loss_forward")
+_ACCUMULATIONS = ("index_add", "index_reduce", "scatter_add", "scatter_reduce", "embedding_dense_backward")
+_LABELLED = ("nll_loss_forward", "nll_loss_backward", "nll_loss2d_backward")
+_INDIFFERENT = (*_LOOKUPS, *_ACCUMULATIONS, *_LABELLED, "_to_copy", "copy", "cat", "stack", "repeat")
+_SAVED_SCALES = ("rstd", "save_invstd", "save_var", "total_weight")
 
 
 @dataclass(frozen=True)
@@ -112,7 +114,17 @@ class Fixed:
         tensor.copy_(self.example)
 
 
-Domain = Real | TwoValued | Integers | Shuffled | Fixed
+@dataclass(frozen=True)
+class Near:
+    """Each element within a factor of two of the example's."""
+
+    example: Tensor
+
+    def fill(self, tensor: Tensor, generator: Generator, masks: Masks) -> None:
+        tensor.uniform_(0.5, 1.5, generator=generator).mul_(self.example)
+
+
+Domain = Real | TwoValued | Integers | Shuffled | Fixed | Near
 
 
 def drawable(tensor: Tensor) -> Tensor:
@@ -144,6 +156,15 @@ def loosened(domain: Domain, roles: Sequence[Role], is_weight: bool) -> Domain:
     if roles and is_index and isinstance(domain, Shuffled | Fixed) and domain.example.numel() > 1:
         return Shuffled(domain.example, may_repeat=domain.example.dtype in _SIGNED)  # the others are masks
     return domain
+
+
+def as_saved(domain: Domain, example: Tensor, roles: Sequence[Role]) -> Domain:
+    """What a forward pass has left for a backward operator is not free: a pool's indices lie in their windows."""
+    backward = [(name, key) for name, key in roles if "_backward" in name and "::" not in name]
+    is_index = example.dtype in (*_SIGNED, torch.uint8, torch.uint64)
+    if any(key == "logsumexp" or (is_index and name not in _INDIFFERENT) for name, key in backward):
+        return Fixed(example.clone())
+    return Near(example.clone()) if any(key in _SAVED_SCALES for _, key in backward) else domain
 
 
 def structure(example: Tensor) -> tuple[Callable[[Tensor], Tensor], ...]:

@@ -66,6 +66,8 @@ class Draws:
         self._roles = uses.roles(plain, trace)
         for index in plain if domains.takes_any_indices(trace) else ():
             self._domains[index] = domains.loosened(self._domains[index], self._roles[index], index in weights)
+        for index, view in self._views.items():
+            self._domains[index] = domains.as_saved(self._domains[index], view, self._roles[index])
         self._has_products = any(operators.has_products(step.op) for step in trace.steps)
         self._has_maxima = any(word in step.name for step in trace.steps for word in ("max", "logsumexp"))
         self._layers = [index for index in weights & self._reals().keys() if self._is_factor(index)]

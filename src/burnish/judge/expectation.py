@@ -89,6 +89,7 @@ class Expectation:
         The evidence and the errors are those of each result's first slice.
         """
         grade = Grade(outcome.difference(self.form, form))
+        has_gradients = any(map(outcome.is_gradient, self.results))  # then it is on those that the controls must fail
         for index, (name, eager) in enumerate(() if grade.fault else self.results.items()):
             if not eager.numel():
                 continue
@@ -106,7 +107,7 @@ class Expectation:
                     grade.symptoms = self._symptoms(name, result, span, budget, excess)
                     grade.fault = grade.symptoms.account(excess.account)
                     return grade
-                elif span in first:
+                elif span in first and outcome.is_gradient(name) == has_gradients:
                     grade.evidence[index] = budget.sample()
         return grade
 
@@ -128,7 +129,9 @@ class Expectation:
                 envelope.learn(gaps, cut(eager, span))
 
     def _budget(self, name: str, span: Span | None) -> Budget:
-        return Budget(self._runs.result(TRUTH, name, span), cut(self.results[name], span).detach(), self.has_products)
+        # Whether a gradient is infinite or NaN hangs on how the chain rule's terms are grouped.
+        one_special_class = self.has_products or outcome.is_gradient(name)
+        return Budget(self._runs.result(TRUTH, name, span), cut(self.results[name], span).detach(), one_special_class)
 
     def _excess(self, budget: Budget, result: Tensor, name: str, span: Span | None) -> Excess | None:
         excess = budget.excess(result)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 
 from burnish.judge import internals, outcome
+
+Gradients = dict[str, Tensor | None]
 
 _SEED = 2000
 
@@ -26,41 +28,64 @@ class Backward:
     from_loss: bool = False
     _tangents: dict[tuple[Any, ...], Tensor] = field(default_factory=dict)
 
-    def run(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> tuple[Any, dict[str, Tensor | None]]:
+    def run(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> tuple[Any, Gradients]:
         """What the function returns, and the gradients as autograd gives them."""
-        given = {id(leaf): leaf for _, leaf in outcome.leaves((args, kwargs)) if isinstance(leaf, Tensor)}
-        sources = {f"input {index}": tensor for index, tensor in enumerate(given.values())} | dict(self.weights)
+        sources = arguments(args, kwargs) | dict(self.weights)
         sources = {name: tensor for name, tensor in sources.items() if tensor.requires_grad}
-        with torch.enable_grad():
-            returned = function(*args, **kwargs)
-        results = [(path, leaf) for path, leaf in outcome.leaves(returned) if _needs_gradient(leaf)]
-        results = [(path, leaf) for path, leaf in results if self.from_loss and not leaf.ndim] or results
-        if not (results and sources):
-            return returned, dict.fromkeys(sources)
-        roots, tangents = [leaf for _, leaf in results], [self._tangent(*result) for result in results]
-        found = torch.autograd.grad(roots, list(sources.values()), tangents, allow_unused=True)
-        return returned, dict(zip(sources, found, strict=True))
+        returned = recorded(function, args, kwargs)
+        results = roots(returned)
+        results = {path: leaf for path, leaf in results.items() if self.from_loss and not leaf.ndim} or results
+        return returned, propagated([(leaf, self._tangent(path, leaf)) for path, leaf in results.items()], sources)
 
     def shown(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> dict[str, Any]:
-        """The same, for the judge. Autograd hides how a gradient lay in memory, so that is made alike."""
-        returned, gradients = self.run(function, *args, **kwargs)
-        with torch.no_grad():
-            dense = {name: each if each is None else _dense(each) for name, each in gradients.items()}
-        return {"forward": returned, "gradient": dense}
+        """The same, for the judge."""
+        self._tangents.clear()  # another function may have written to them
+        return named(*self.run(function, *args, **kwargs))
 
     def _tangent(self, path: str, result: Tensor) -> Tensor:
         key = path, result.shape, result.dtype, result.device
         if key not in self._tangents:
-            with internals.unwatched():
-                generator = torch.Generator(result.device).manual_seed(_SEED + sum(path.encode()))
-                drawn = torch.randn(result.shape, generator=generator, device=result.device)
-                self._tangents[key] = drawn.to(result.dtype)
+            self._tangents[key] = tangent(path, result)
         return self._tangents[key]
 
 
-def _needs_gradient(leaf: Any) -> bool:
-    return isinstance(leaf, Tensor) and leaf.requires_grad
+def arguments(args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Tensor]:
+    """Each tensor once, by what messages call it."""
+    given = {id(leaf): leaf for _, leaf in outcome.leaves((args, kwargs)) if isinstance(leaf, Tensor)}
+    return {f"input {index}": tensor for index, tensor in enumerate(given.values())}
 
 
-def _dense(gradient: Tensor) -> Tensor:
-    return gradient.to_dense().clone(memory_format=torch.contiguous_format)
+def recorded(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    torch.clear_autocast_cache()  # a cast that it kept would be of old values, and perhaps cut off from autograd
+    with torch.enable_grad():
+        return function(*args, **kwargs)
+
+
+def roots(returned: Any) -> dict[str, Tensor]:
+    """The results from which a backward pass can start."""
+    leaves = outcome.leaves(returned, "output")
+    return {path: leaf for path, leaf in leaves if isinstance(leaf, Tensor) and leaf.requires_grad}
+
+
+def tangent(path: str, result: Tensor) -> Tensor:
+    """An incoming gradient: always the same for the same result, and drawn by a private generator."""
+    with internals.unwatched():
+        generator = torch.Generator(result.device).manual_seed(_SEED + sum(path.encode()))
+        dtype = torch.complex64 if result.is_complex() else torch.float32
+        return torch.randn(result.shape, generator=generator, dtype=dtype, device=result.device).to(result.dtype)
+
+
+def propagated(starts: Sequence[tuple[Tensor, Tensor]], sources: Mapping[str, Tensor | None]) -> Gradients:
+    """From results with their incoming gradients. As in a training loop, autocast has ended with the forward pass."""
+    found: Gradients = dict.fromkeys(sources)
+    wanted = {name: source for name, source in sources.items() if source is not None and source.requires_grad}
+    if starts and wanted:
+        results, incoming = zip(*starts, strict=True)
+        with internals.without_autocast():
+            gradients = torch.autograd.grad(results, list(wanted.values()), incoming, allow_unused=True)
+        found |= zip(wanted, gradients, strict=True)
+    return found
+
+
+def named(returned: Any, gradients: Gradients) -> outcome.Named:
+    return outcome.Named({"output": returned} | {outcome.GRADIENT + name: each for name, each in gradients.items()})

@@ -40,6 +40,10 @@ def unwatched() -> AbstractContextManager[Any]:
     return _disable_current_modes()
 
 
+def without_autocast() -> AbstractContextManager[Any]:
+    return torch._C._DisableAutocast()
+
+
 def cpu_allocations(work: Callable[[], object]) -> list[int] | None:
     """The bytes that this thread takes and gives back, in order. The older profiler starts no tracer, and is silent."""
     if torch.autograd._profiler_enabled():

@@ -40,11 +40,14 @@ EXACT = {
     *("clone", "cat", "stack", "flip", "repeat", "embedding", "index", "index_select", "gather", "tril", "triu"),
     *("where", "relu", "abs", "neg", "maximum", "minimum", "amax", "amin", "max", "min", "argmax", "argmin"),
     *("sort", "topk", "max_pool2d_with_indices", "max_pool3d_with_indices"),
+    *("threshold_backward", "hardtanh_backward", "slice_backward", "select_backward"),
 }
 
 _UNTAGGED_POINTWISE = {
     *("_to_copy", "floor_divide", "rsub", "masked_fill", "gelu", "mish", "elu", "celu", "leaky_relu", "softplus"),
     *("hardswish", "hardsigmoid", "hardtanh", "threshold", "zeros_like", "ones_like", "full_like"),
+    *("elu_backward", "leaky_relu_backward", "softplus_backward", "mish_backward"),
+    *("hardswish_backward", "hardsigmoid_backward", "hardtanh_backward"),
 }
 
 
@@ -65,8 +68,18 @@ def is_pointwise(op: OpOverload) -> bool:
     return torch.Tag.pointwise in op.tags or name(op) in _UNTAGGED_POINTWISE
 
 
+@cache
+def is_backward(op: OpOverload) -> bool:
+    return op.namespace == "aten" and "_backward" in name(op)
+
+
 def has_products(op: OpOverload) -> bool:
-    return name(op) in PRODUCTS or name(op) in RECURRENT or "attention" in name(op) or "encoder_layer" in name(op)
+    forward = name(op).removesuffix("_backward")
+    return forward in PRODUCTS or forward in RECURRENT or "attention" in forward or "encoder_layer" in forward
+
+
+def is_fused_attention(op: OpOverload) -> bool:
+    return name(op).startswith("_scaled_dot_product")
 
 
 def leaves_ties_open(op: OpOverload, arguments: Arguments) -> bool:
@@ -85,7 +98,7 @@ def is_random(op: OpOverload, arguments: Arguments) -> bool:
     drops = arguments.get("dropout_p") or (arguments.get("dropout") and arguments.get("train", True))
     if draws_for_dropout_only and not drops:
         return False
-    return torch.Tag.nondeterministic_seeded in op.tags
+    return torch.Tag.nondeterministic_seeded in op.tags or (draws_for_dropout_only and is_backward(op))
 
 
 def written(op: OpOverload, arguments: Arguments) -> list[str]:

@@ -7,8 +7,8 @@ A view is the same view of the shadow, which makes aliasing and mutation come ou
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from burnish.core.errors import is_out_of_memory
-from burnish.judge import operators, widened
+from burnish.judge import attention, operators, widened
 from burnish.judge.internals import Mode, OpOverload
 from burnish.judge.operators import Arguments
 from burnish.judge.rounding import Rounding
@@ -29,6 +29,7 @@ class Oracle(Mode):
         super().__init__()
         self._rounding = rounding
         self._shadows: WeakKeyDictionary[UntypedStorage, tuple[torch.dtype, Tensor]] = WeakKeyDictionary()
+        self._promised: WeakKeyDictionary[UntypedStorage, Callable[[], None]] = WeakKeyDictionary()
 
     def truth(self, tensor: Tensor) -> Tensor:
         """In float64; for integers and masks, what follows from float64."""
@@ -48,18 +49,37 @@ class Oracle(Mode):
             return result
         if isinstance(result, float | int):  # `item`: the function goes on from the true number
             return wide
-        for narrow, shadow in zip(operators.tensors(result), operators.tensors(wide), strict=False):
+        for narrow, shadow in _paired(result, wide):
             is_new = operators.is_plain(narrow) and all(_storage(narrow) is not _storage(old) for old in operands)
             if is_new and narrow.shape == shadow.shape and _wide(narrow.dtype) == _wide(shadow.dtype):
+                if self._rounding and operators.is_backward(op):
+                    self._rounding.store(op, shadow, narrow.dtype)
                 self._keep(narrow, shadow)
+        if operators.is_fused_attention(op) and not operators.is_backward(op) and isinstance(result, tuple):
+            self._promise_logsumexp(result[1], arguments)
         return result
+
+    def _promise_logsumexp(self, saved: Tensor | None, arguments: Arguments) -> None:
+        """It costs half an attention, and only a backward pass reads it. So its shadow is made when first asked for."""
+        query = arguments["query"]
+        if saved is None or not saved.numel() or attention.rows_of(saved, query).shape != query.shape[:-1]:
+            return
+        self._start_shadow(saved)
+        rows, rounding = attention.rows_of(self.truth(saved), query), self._rounding
+        wide, dtype = operators.mapped(Tensor, self.truth, arguments), query.dtype
+
+        def fill() -> None:
+            with rounding.standing_for(dtype) if rounding else nullcontext():
+                found = attention.logsumexp(wide)
+            rows.copy_(found)
+
+        self._promised[_storage(saved)] = fill
 
     def _run_wide(self, op: OpOverload, arguments: Arguments, operands: list[Tensor]) -> Any:
         """The operator's result on the shadows, or None when the ordinary result is as good."""
         has_shadow = any(self._shadow(operand) is not None for operand in operands)
         inexact = [operand.dtype for operand in operands if operators.is_inexact(operand.dtype)]
-        # Draws depend on the dtype, and a custom kernel that is handed doubles may read them as floats.
-        can_widen = op.namespace in ("aten", "prims") and not operators.is_random(op, arguments)
+        can_widen = widened.has_form(op) and not operators.is_random(op, arguments)  # draws depend on the dtype
         may_round = inexact and can_widen and operators.name(op) not in operators.EXACT
         if not (has_shadow or may_round or (self._rounding and operators.leaves_ties_open(op, arguments))):
             return None
@@ -69,7 +89,8 @@ class Oracle(Mode):
                 self._start_shadow(target)
         try:
             if can_widen:
-                return self._run_promoted(op, arguments, max(inexact, key=_precision, default=torch.float32))
+                deciding = inexact[:1] if operators.is_backward(op) else inexact  # not the saved statistics
+                return self._run_promoted(op, arguments, max(deciding, key=_precision, default=torch.float32))
         except Exception as error:  # mostly for want of a float64 kernel; any other fault shows again below
             if is_out_of_memory(error):
                 raise
@@ -105,6 +126,8 @@ class Oracle(Mode):
         if not operators.is_plain(tensor) or _storage(tensor) not in self._shadows:
             return None
         dtype, flat = self._shadows[_storage(tensor)]
+        if fill := self._promised.pop(_storage(tensor), None):
+            fill()
         if dtype != tensor.dtype.to_real() or flat.numel() * dtype.itemsize != _storage(tensor).nbytes():
             return None  # its bits are being read as another type, or it was resized
         if tensor.is_complex():
@@ -123,6 +146,16 @@ class Oracle(Mode):
         else:
             self._start_shadow(narrow)
             operators.distinct(self.truth(narrow)).copy_(shadow[tuple(map(slice, operators.distinct(narrow).shape))])
+
+
+def _paired(result: Any, wide: Any) -> Iterator[tuple[Tensor, Tensor]]:
+    """By position, since one may have None for a gradient that nobody asked for where the other has a tensor."""
+    if isinstance(result, Tensor) and isinstance(wide, Tensor):
+        yield result, wide
+    elif isinstance(result, tuple | list) or isinstance(wide, tuple | list):
+        sides = [side if isinstance(side, tuple | list) else [side] for side in (result, wide)]
+        for pair in zip(*sides, strict=False):
+            yield from _paired(*pair)
 
 
 def _cast(op: OpOverload, arguments: Arguments, wide: Arguments) -> Tensor:

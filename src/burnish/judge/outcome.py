@@ -17,7 +17,14 @@ from burnish.judge import operators
 Form = dict[str, dict[str, str]]  # for each result by its name, all that must be exactly as in eager
 
 OWN_MEMORY = "of its own"
+GRADIENT = "the gradient of "  # how the name of one begins
+
+_LAYOUT = ("strides", "memory")
 _FINGERPRINT_ROW = 1 << 10
+
+
+class Named(dict[str, Any]):
+    """Results whose keys are what messages call them."""
 
 
 def leaves(item: Any, path: str = "", parents: tuple[int, ...] = ()) -> Iterator[tuple[str, Any]]:
@@ -25,7 +32,9 @@ def leaves(item: Any, path: str = "", parents: tuple[int, ...] = ()) -> Iterator
     if isinstance(item, Tensor | Enum | ModuleType) or callable(item) or id(item) in parents:
         yield path, item
         return
-    if isinstance(item, Mapping):
+    if isinstance(item, Named):
+        path, children = "", dict(item)
+    elif isinstance(item, Mapping):
         children = {f"[{key!r}]": child for key, child in item.items()}
     elif isinstance(item, tuple | list):
         children = {f"[{index}]": child for index, child in enumerate(item)}
@@ -63,10 +72,14 @@ def form(returned: Any, inputs: Sequence[Tensor]) -> Form:
     return described
 
 
+def is_gradient(name: str) -> bool:
+    return name.startswith(GRADIENT)
+
+
 def laid_out_as(expected: Form, actual: Form) -> Form:
     """`actual`, but for its strides and the memory that its results share."""
     return {
-        path: facts | {fact: value for fact, value in expected.get(path, {}).items() if fact in ("strides", "memory")}
+        path: facts | {fact: value for fact, value in expected.get(path, {}).items() if fact in _LAYOUT}
         for path, facts in actual.items()
     }
 
@@ -75,13 +88,21 @@ def difference(expected: Form, actual: Form) -> str | None:
     if expected.keys() != actual.keys():
         odd = min(expected.keys() ^ actual.keys())
         return f"{odd} is missing" if odd in expected else f"eager has no {odd}"
-    for path, facts in expected.items():
-        for fact, value in facts.items():
-            if fact == "memory" and (memory := actual[path].get(fact)) != value:
-                return f"{path} has memory {memory}, where eager's has memory {value}"
-            if actual[path].get(fact) != value:
-                return f"{path} has {fact} {actual[path].get(fact)} where eager has {value}"
+    for path, fact in differing(expected, actual):
+        found, value = actual[path].get(fact), expected[path][fact]
+        if (found, value) == ("NoneType", "Tensor"):
+            return f"{path} is missing: it is None where eager has a tensor"
+        if fact == "memory":
+            return f"{path} has memory {found}, where eager's has memory {value}"
+        return f"{path} has {fact} {found} where eager has {value}"
     return None
+
+
+def differing(expected: Form, actual: Form) -> Iterator[tuple[str, str]]:
+    """Results, each with a fact that is not eager's. Autograd hides how a gradient lay in memory."""
+    for path, facts in expected.items():
+        hidden = _LAYOUT if is_gradient(path) else ()
+        yield from ((path, fact) for fact in facts if fact not in hidden and actual[path].get(fact) != facts[fact])
 
 
 def fingerprint(tensor: Tensor) -> int:

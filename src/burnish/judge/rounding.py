@@ -10,6 +10,9 @@ from __future__ import annotations
 
 import math
 import random
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -45,9 +48,20 @@ _COMPOSITES = {
     *("native_batch_norm", "_native_batch_norm_legit", "_native_batch_norm_legit_no_training", "cudnn_batch_norm"),
     "_native_batch_norm_legit_functional",
     *("mse_loss", "huber_loss", "smooth_l1_loss", "nll_loss_forward", "nll_loss2d_forward", "binary_cross_entropy"),
+    *("_softmax_backward_data", "_log_softmax_backward_data", "native_layer_norm_backward", "_fused_rms_norm_backward"),
+    *("native_group_norm_backward", "native_batch_norm_backward", "cudnn_batch_norm_backward", "batch_norm_backward"),
+    *("gelu_backward", "silu_backward", "tanh_backward", "sigmoid_backward", "mish_backward", "glu_backward"),
+    *("elu_backward", "softplus_backward", "log_sigmoid_backward", "hardswish_backward", "_prelu_kernel_backward"),
+    *("mse_loss_backward", "huber_loss_backward", "smooth_l1_loss_backward", "binary_cross_entropy_backward"),
+    *("nll_loss_backward", "nll_loss2d_backward"),
 }
 
+# Each element of their result is a short sum of incoming gradients with positive factors.
+_SPREADING = ("pool", "upsample", "_pad", "unfold")
+
 _SCATTERED_TERMS = {"index_add": "source", "scatter_add": "src", "scatter_reduce": "src", "index_put": "values"}
+_SCATTERED_TERMS["embedding_dense_backward"] = "grad_output"
+_PLAIN_SUM = {"alpha": 1, "reduce": "sum", "scale_grad_by_freq": False}
 
 
 def roundoff(dtype: torch.dtype) -> float:
@@ -67,7 +81,7 @@ def permitted_bits(precision: Precision, op: OpOverload) -> int | None:
     """To which float32 operands may be rounded. cuDNN has one flag for its convolutions and its recurrent layers."""
     if not operators.has_products(op):
         return None
-    is_cudnn = operators.name(op) in ("convolution", "_cudnn_rnn")
+    is_cudnn = operators.name(op).removesuffix("_backward") in ("convolution", "_cudnn_rnn")
     is_tf32 = precision.tf32_convolution if is_cudnn else precision.tf32_matmul
     return _BFLOAT16_BITS if precision.bf16 else _TF32_BITS if is_tf32 else None
 
@@ -97,10 +111,26 @@ class Rounding(Mode):
         """An operator on float64 arguments that stand for ones of `dtype`."""
         self._dtype = dtype
         result = self.handle(op, arguments)
+        if not operators.is_backward(op):  # whose results each have a type of their own
+            self.store(op, result, dtype)
+        return result
+
+    def store(self, op: OpOverload, result: Any, dtype: torch.dtype) -> Any:
+        """In place, as when an operator writes it out in `dtype`."""
         if self._gain and dtype.itemsize < 4 and operators.name(op) not in operators.EXACT:
             for tensor in _floats(result):
                 self._round(tensor, dtype, _STORED)
         return result
+
+    @contextmanager
+    def standing_for(self, dtype: torch.dtype) -> Iterator[None]:
+        """Disturbs the operators inside, whose float64 arguments stand for ones of `dtype`."""
+        before, self._dtype = self._dtype, dtype
+        try:
+            with self:
+                yield
+        finally:
+            self._dtype = before
 
     def jostled(self, op: OpOverload, arguments: Arguments) -> Arguments:
         """For a whole layer: operands that are off by what its products may be, which moves it as their errors do."""
@@ -127,14 +157,21 @@ class Rounding(Mode):
         if name in attention.DEFINITIONS:
             with self:
                 return attention.DEFINITIONS[name](SimpleNamespace(**arguments))
+        if name == "convolution_backward":
+            return self._convolution_gradients(op, arguments)
+        if operators.is_fused_attention(op) and operators.is_backward(op):
+            with self:
+                return attention.gradients(arguments, partial(self._kept, op))
         if name in operators.RECURRENT:
             return self._recurrence(op, arguments)
+        if self._minds_nan and name == "threshold_backward" and not self._skips:
+            return specials.gated(arguments)
         if self._minds_nan:
             masked = specials.masking(name, arguments, self._skips)
             is_in_place = masked is not arguments and "self" in operators.written(op, arguments)
             arguments = masked | {"self": arguments["self"].copy_(masked["self"])} if is_in_place else masked
         if not self._gain or name in operators.EXACT:
-            return op(**arguments)
+            return widened.kernel(op)(**arguments)
         if "out" not in arguments:
             if name in ("sum", "mean"):
                 return self._sum(op, arguments)
@@ -146,6 +183,9 @@ class Rounding(Mode):
                 return self._scattered_sum(op, arguments)
             if name in _COMPOSITES and internals.can_decompose(op):
                 return self._composite(op, arguments)
+            if operators.is_backward(op) and "grad_output" in arguments and any(word in name for word in _SPREADING):
+                sizes = op(**arguments | {"grad_output": arguments["grad_output"].abs()})
+                return self._disturb(op(**arguments), sizes.abs_().mul_(_ARITHMETIC * self._unit))
         return self._function(op, arguments) if name in _FUNCTIONS else self._arithmetic(op, arguments)
 
     @property
@@ -189,11 +229,13 @@ class Rounding(Mode):
     def _scattered_sum(self, op: OpOverload, arguments: Arguments) -> Tensor:
         """Atomics take each element's terms in any order."""
         key = _SCATTERED_TERMS[operators.name(op)]
-        plain = arguments | {name: value for name, value in (("alpha", 1), ("reduce", "sum")) if name in arguments}
-        operands = {"self": arguments["self"], key: arguments[key] * arguments.get("alpha", 1)}
+        plain = arguments | {name: value for name, value in _PLAIN_SUM.items() if name in arguments}
+        operands = {name: arguments[name] for name in ("self", key) if name in arguments}
+        operands[key] = operands[key] * arguments.get("alpha", 1)
         count, squares = (op(**plain | operators.mapped(Tensor, f, operands)) for f in (torch.ones_like, torch.square))
         is_rounded = (count > 1) & ((squares.frac() != 0) | (squares > 1 / self._unit))  # a tally is exact
-        spread = squares.sqrt_() / count if arguments.get("reduce") == "mean" else squares.sqrt_()
+        is_mean = arguments.get("reduce") == "mean" or arguments.get("scale_grad_by_freq")
+        spread = squares.sqrt_() / count if is_mean else squares.sqrt_()
         result = op(**arguments)
         return self._disturb(result, torch.hypot(spread, result).mul_(_product_error(count) * self._unit * is_rounded))
 
@@ -243,14 +285,38 @@ class Rounding(Mode):
         return self._disturb(result, error.mul_(self._unit))
 
     def _product(self, op: OpOverload, arguments: Arguments) -> Tensor:
-        name, kernel, bits = operators.name(op), widened.kernel(op), self._bits(op)
-        left, right = operators.PRODUCTS[name]
+        factors = operators.PRODUCTS[operators.name(op)]
+        terms = convolution_terms(arguments) if operators.name(op) == "convolution" else arguments[factors[0]].size(-1)
+        return self._sum_of_products(op, widened.kernel(op), arguments, factors, terms)
+
+    def _convolution_gradients(self, op: OpOverload, arguments: Arguments) -> tuple[Tensor | None, ...]:
+        """Those of the input and the weight are convolutions, and the bias's is a sum."""
+
+        def one(position: int, factor: str, terms: int) -> Tensor:
+            def kernel(**given: Any) -> Any:
+                return op(**given | {"output_mask": [at == position for at in range(3)]})[position]
+
+            return self._sum_of_products(op, kernel, arguments, ("grad_output", factor), terms)
+
+        incoming, wanted, is_transposed = arguments["grad_output"], arguments["output_mask"], arguments["transposed"]
+        windows = arguments["input"] if is_transposed else incoming
+        with self:
+            of_bias = incoming.sum([0, *range(2, incoming.ndim)]) if wanted[2] else None
+        return (
+            one(0, "weight", convolution_terms(arguments | {"transposed": not is_transposed})) if wanted[0] else None,
+            one(1, "input", len(windows) * windows.shape[2:].numel()) if wanted[1] else None,
+            of_bias,
+        )
+
+    def _sum_of_products(
+        self, op: OpOverload, kernel: Callable[..., Tensor], arguments: Arguments, factors: tuple[str, str], terms: int
+    ) -> Tensor:
+        (left, right), bits = factors, self._bits(op)
         if bits:
             arguments = arguments | {key: _to_bits(arguments[key], bits) for key in (left, right)}
         if not self._gain:
             return kernel(**arguments)
         spread = kernel(**_squared(arguments)).sqrt_()  # the size of a sum of these terms with random signs
-        terms = convolution_terms(arguments) if name == "convolution" else arguments[left].shape[-1]
         skips = self._skips and not operators.written(op, arguments)
         result = specials.product(kernel, arguments, left, right) if skips else kernel(**arguments)
         error = torch.hypot(spread, result).mul_(_product_error(terms) * self._unit)
@@ -264,6 +330,11 @@ class Rounding(Mode):
             earlier = tensor.square().mean(-1, keepdim=True).sqrt_().clamp_(max=1.0)
             self._disturb(tensor, earlier.add(tensor.abs(), alpha=2 * _FUNCTION).mul_(self._unit))
         return result
+
+    def _kept(self, op: OpOverload, tensor: Tensor) -> Any:
+        """A factor that a fused kernel has computed, and rounds to its operands' type for the next product."""
+        with internals.unwatched():
+            return self.store(op, tensor.clone(), self._dtype)
 
     def _bits(self, op: OpOverload) -> int | None:
         return permitted_bits(self._precision, op) if self._dtype == torch.float32 else None
@@ -306,7 +377,8 @@ def _product_error(terms: Any) -> Any:
 
 
 def _adds(scatter: Arguments) -> bool:
-    return scatter.get("reduce", "sum") in ("sum", "mean") and scatter.get("accumulate", "indices" not in scatter)
+    is_put = "values" in scatter
+    return scatter.get("reduce", "sum") in ("sum", "mean") and scatter.get("accumulate", not is_put)
 
 
 def _is_real(tensor: Tensor) -> bool:

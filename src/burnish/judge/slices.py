@@ -16,6 +16,7 @@ from burnish.judge.trace import Step, Trace, Value
 _MOST_STEPS = 96  # a replay recurses; and a deep model's many tensors are each far smaller than the memory
 _ONLY_READ = {*operators.PRODUCTS, "embedding", "index", "index_select", "gather"}
 _LOSSES = ("mse_loss", "huber_loss", "smooth_l1_loss")
+_CONTIGUOUS = ("input", "grad_out", "grad_output", "mean", "rstd")
 
 
 def largest(trace: Trace) -> int:
@@ -130,7 +131,7 @@ def _run(step: Step, arguments: dict[str, Any], shape: list[int]) -> list[Tensor
     if step.name == "expand":
         return [arguments["self"].expand(shape)]
     if "norm" in step.name and "input" in arguments:  # some norms' kernels take no strides
-        arguments["input"] = arguments["input"].contiguous()
+        arguments |= {key: arguments[key].contiguous() for key in _CONTIGUOUS if arguments.get(key) is not None}
     if step.name == "native_group_norm":
         arguments["N"] = len(arguments["input"])
     return operators.tensors(step.run(arguments))

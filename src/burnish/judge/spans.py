@@ -64,6 +64,10 @@ def needs_of(step: Step, value: Value, span: Span) -> Needs | None:
     rank = len(sources[0].shape)
     if operators.is_pointwise(step.op) or name in ("expand", "detach", "alias"):
         return broadcast(step, value.shape, span)
+    if name in ("_softmax_backward_data", "_log_softmax_backward_data"):
+        return None if span.dim == arguments["dim"] % rank else {key: span, "output": span}
+    if operators.is_backward(step.op):
+        return None
     if name in RESHAPES and "dtype" not in arguments:
         return _reshaped(sources[0].shape, value.shape, span)
     if name in ("permute", "transpose", "t"):

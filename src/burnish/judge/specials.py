@@ -28,6 +28,12 @@ def product(kernel: Callable[..., Tensor], arguments: Arguments, left: str, righ
     return kernel(**arguments).where((reached != 0) & ~(finite <= _HIDING), finite)
 
 
+def gated(arguments: Arguments) -> Tensor:
+    """A ReLU's gradient as a product, which keeps a NaN that the gate shuts out, and shuts at a NaN of its own."""
+    incoming: Tensor = arguments["grad_output"]
+    return incoming.mul(arguments["self"] > arguments["threshold"])
+
+
 def masking(name: str, arguments: Arguments, skips: bool) -> Arguments:
     """The arguments with which an elementwise operator loses the NaN behind a mask, or keeps it."""
     one, other = arguments.get("self"), arguments.get("other")

@@ -14,6 +14,8 @@ from burnish.judge import operators
 from burnish.judge.internals import Mode, OpOverload
 from burnish.judge.operators import Arguments
 
+Place = tuple[torch.dtype, torch.Size, tuple[int, ...], int, bool]  # how a tensor reads its storage
+
 
 @dataclass(frozen=True, eq=False)
 class Value:
@@ -55,6 +57,7 @@ class Trace(Mode):
         self._values = WeakIdKeyDictionary()
         self._fresh: WeakSet[UntypedStorage] = WeakSet()
         self._versions: WeakKeyDictionary[UntypedStorage, int] = WeakKeyDictionary()  # of what the steps computed
+        self._places: WeakKeyDictionary[UntypedStorage, dict[Place, tuple[Value, int]]] = WeakKeyDictionary()
         self._saved: dict[UntypedStorage, tuple[Tensor, UntypedStorage]] = {}
         self._generators: list[tuple[torch.Generator, Tensor]] = []
 
@@ -73,7 +76,7 @@ class Trace(Mode):
 
     def value(self, tensor: Tensor) -> Value:
         if tensor not in self._values:
-            self._values[tensor] = Value(_shape(tensor), tensor.dtype, given=tensor), self._version(tensor)
+            self._values[tensor] = self._newcomer(tensor)
         value, version = self._values[tensor]
         if version != self._version(tensor):  # it was written through an alias
             self.is_pure = False
@@ -94,8 +97,18 @@ class Trace(Mode):
             self._versions.update(dict.fromkeys(new, 0))
         for position, tensor in enumerate(results):
             value = Value(_shape(tensor), tensor.dtype, step=step, position=position)
-            self._values[tensor] = value, self._version(tensor)
+            self._values[tensor] = value, (version := self._version(tensor))
+            if version is not None:
+                self._places.setdefault(tensor.untyped_storage(), {})[_place(tensor)] = value, version
         return result
+
+    def _newcomer(self, tensor: Tensor) -> tuple[Value, int | None]:
+        """Autograd hands back what it has saved as new objects, and no operator need show where those came from."""
+        if self._version(tensor) is not None:
+            if known := self._places.get(tensor.untyped_storage(), {}).get(_place(tensor)):
+                return known
+            self.is_pure = False
+        return Value(_shape(tensor), tensor.dtype, given=tensor), self._version(tensor)
 
     def _version(self, tensor: Tensor) -> int | None:
         return self._versions.get(tensor.untyped_storage()) if operators.is_plain(tensor) else None
@@ -121,6 +134,10 @@ class Trace(Mode):
 
 def _shape(tensor: Tensor) -> torch.Size:
     return torch.Size() if tensor.is_nested else tensor.shape
+
+
+def _place(tensor: Tensor) -> Place:
+    return tensor.dtype, tensor.shape, tensor.stride(), int(tensor.storage_offset()), tensor.is_conj()
 
 
 def _storages(tensors: list[Tensor]) -> set[UntypedStorage]:

@@ -8,20 +8,27 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from burnish.judge import internals, operators
+from burnish.judge import attention, internals, operators
 from burnish.judge.internals import OpOverload
 from burnish.judge.operators import Arguments
 
 _MOST_UNFOLDED = 1 << 29  # elements of one sample's patches
 
 
+def has_form(op: OpOverload) -> bool:
+    """A custom kernel may read doubles as floats, and a recurrence's backward pass reads the bytes that were saved."""
+    return op.namespace in ("aten", "prims") and not (operators.is_backward(op) and "rnn" in operators.name(op))
+
+
 def kernel(op: OpOverload) -> Callable[..., Any]:
+    if operators.is_fused_attention(op) and operators.is_backward(op):
+        return lambda **arguments: attention.gradients(arguments)
     return op if "out" in internals.parameters(op) else _KERNELS.get(operators.name(op), op)
 
 
 def plain_attention(op: OpOverload, wide: Arguments) -> tuple[OpOverload, Arguments]:
-    """One form for all the fused kernels of attention. Other operators are left as they are."""
-    if not operators.name(op).startswith("_scaled_dot_product"):
+    """One form for all the fused kernels of attention's forward pass. Other operators are left as they are."""
+    if not operators.is_fused_attention(op) or operators.is_backward(op):
         return op, wide
     query, key = wide["query"], wide["key"]
     return torch.ops.aten.scaled_dot_product_attention.default, {
@@ -74,4 +81,15 @@ def _lstm_layer(**arguments: Any) -> tuple[Tensor, ...]:
     return output.flip(0) if arguments["reverse"] else output, *map(Tensor.view_as, last, states)
 
 
-_KERNELS: dict[str, Callable[..., Any]] = {"convolution": _convolution, "mkldnn_rnn_layer": _lstm_layer}
+def _batch_norm_gradients(**arguments: Any) -> tuple[Tensor, ...]:
+    """cuDNN's, whose reserved bytes are of no use in another type. Its `save_var` is the inverse deviation."""
+    keys = "grad_output", "input", "weight", "running_mean", "running_var", "save_mean", "save_var"
+    operands = [arguments[key] for key in keys]
+    return tuple(torch.ops.aten.native_batch_norm_backward(*operands, True, arguments["epsilon"], [True] * 3))
+
+
+_KERNELS: dict[str, Callable[..., Any]] = {
+    "convolution": _convolution,
+    "mkldnn_rnn_layer": _lstm_layer,
+    "cudnn_batch_norm_backward": _batch_norm_gradients,
+}
