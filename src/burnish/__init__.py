@@ -89,6 +89,8 @@ def optimize(
     all_gpus: bool = False,
     ray: str | None = None,
     weights: str | Format | Weights | None = None,
+    train: bool = False,
+    memory: int | str | None = None,
 ) -> Optimized:
     """The fastest right way that was found to compute `model(*args, **kwargs)`, for arguments like these.
 
@@ -113,6 +115,8 @@ def optimize(
         all_gpus: Search on every card of this machine that is like the model's.
         ray: The address of a Ray cluster to search on.
         weights: A low-bit format for the linear layers, such as "int4"; or `Weights`, to say more. It implies `frozen`.
+        train: Optimise the backward pass too. The race is then of whole steps.
+        memory: With `train`, the most that a step may hold beside its inputs and weights, such as "12GB".
     """
     from burnish import pipeline
     from burnish.exchange.folder import read_solution
@@ -132,6 +136,8 @@ def optimize(
         all_gpus=all_gpus,
         ray=ray,
         weights=Weights.of(weights),
+        train=train,
+        memory=memory,
     )
     return _optimized(model, args, kwargs, options)
 

@@ -11,6 +11,7 @@ from torch import Tensor, fx, nn
 
 from burnish.backend import internals
 from burnish.backend.varying import Varying, expression_of
+from burnish.capture.checkpoints import with_plain_checkpoints
 from burnish.capture.internals import example_of, tree_map_only
 from burnish.capture.origins import keep_origins
 from burnish.core.tree import is_plain_tensor
@@ -23,7 +24,7 @@ class Graph:
     """
 
     def __init__(self, module: fx.GraphModule, varying: Varying | None) -> None:
-        self.eager, self.varying = module.forward, varying
+        self.eager, self.varying = with_plain_checkpoints(module).forward, varying
         self._module = module
         self._inputs = inputs = list(module.graph.find_nodes(op="placeholder"))
         sizes, symbols = varying.sizes if varying else {}, [expression_of(example_of(node)) for node in inputs]
@@ -48,7 +49,7 @@ class Graph:
         return [position for position, value in enumerate(inputs) if is_plain_tensor(value) and position in self._held]
 
     def model(self, inputs: Sequence[Any], weights: Collection[int]) -> fx.GraphModule:
-        """It takes the `arguments`, and leaves the grad mode alone.
+        """It takes the `arguments`, and leaves the grad mode alone unless it records gradients.
 
         It holds aliases of the weights, so that it sees their values and yet lets the user's own tensors die.
         """
@@ -58,8 +59,9 @@ class Graph:
             values[self._inputs[position]] = graph.placeholder(f"input_{position}")
         for position in weights:
             name, alias = f"weight_{position}", inputs[position].detach()
+            alias.requires_grad_(self.records_gradients and inputs[position].requires_grad)
             is_parameter = isinstance(inputs[position], nn.Parameter)
-            setattr(parts, name, nn.Parameter(alias, requires_grad=False) if is_parameter else nn.Buffer(alias))
+            setattr(parts, name, nn.Parameter(alias, alias.requires_grad) if is_parameter else nn.Buffer(alias))
             values[self._inputs[position]] = graph.get_attr(name)
         for position in self.numbers:
             node, number = self._inputs[position], _number_in(inputs[position])
@@ -67,7 +69,8 @@ class Graph:
         for position, (argument, dim) in self._sizes.items():
             values[self._inputs[position]] = graph.call_method("size", (values[self._inputs[argument]], dim))
         for node in self._module.graph.nodes:
-            if node.op != "placeholder" and node not in values and not internals.sets_grad_mode(node):
+            is_dropped = internals.sets_grad_mode(node) and not self.records_gradients
+            if node.op != "placeholder" and node not in values and not is_dropped:
                 values[node] = copy = graph.node_copy(node, values.__getitem__)
                 copy.meta = {"stack_trace": node.stack_trace}
                 if node.op in ("get_attr", "call_module"):

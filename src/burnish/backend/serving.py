@@ -24,6 +24,7 @@ import burnish
 from burnish.backend import internals
 from burnish.backend.graph import Graph
 from burnish.backend.settings import Settings
+from burnish.backend.training import Trained
 from burnish.backend.varying import Varying
 from burnish.core.errors import BurnishError, FallbackWarning
 from burnish.core.report import Report
@@ -105,19 +106,40 @@ class Server:
         self._graph = Graph(module, varying) if varying else self._pinned
         self._misses = Misses(settings.on_miss)
         self._variants: dict[Hashable, Variant | str] = {}  # a text says why there is none
+        self._trained: dict[Hashable, Trained | str] = {}
         self._restless: set[int] = set()  # held by the model and yet replaced, as a cache is: they are arguments
         self._joins = 0
         ledger.counts.append(self._misses.counts)
 
     def __call__(self, *inputs: Any) -> Any:
-        found = GRADIENTS if self._graph.records_gradients else self._find(inputs) or self._prepare(inputs)
+        trains = self._graph.records_gradients
+        found = self._for_training(inputs) if trains else self._find(inputs) or self._prepare(inputs)
         if isinstance(found, str):
             self._misses.record(found)
             return self._graph.eager(*inputs)
-        with torch.no_grad():
+        with torch.set_grad_enabled(trains):
             results = found()
         torch.set_grad_enabled(self._graph.closing_grad_mode)
         return results
+
+    def _for_training(self, inputs: Sequence[Any]) -> Callable[[], Any] | str:
+        if not (self._settings.train and torch.is_grad_enabled()):
+            return GRADIENTS
+        if (key := self._pinned.signature(inputs)) not in self._trained:
+            with _OPTIMISING:
+                if len(self._trained) >= MOST_VARIANTS and key not in self._trained:
+                    return TOO_MANY_VARIANTS
+                self._trained[key] = self._trained.get(key) or self._trained_for(inputs)
+        return found if isinstance(found := self._trained[key], str) else partial(found, inputs)
+
+    def _trained_for(self, inputs: Sequence[Any]) -> Trained | str:
+        try:
+            trained = Trained(self._pinned, inputs, self._settings)
+        except BurnishError as error:
+            return _obstacle(error)
+        self._ledger.reports.append(trained.fast.report)
+        self._ledger.counts.append(trained.fast.fallbacks)
+        return trained
 
     def _find(self, inputs: Sequence[Any]) -> Callable[[], Any] | str | None:
         key, varying = self._graph.signature(inputs), self._graph.varying
@@ -139,13 +161,12 @@ class Server:
                 try:
                     self._variants[key] = self._serving(inputs, self._variants.get(key))
                 except BurnishError as error:
-                    if error.__cause__ and str(error).startswith(_FAILS_ON_THE_EXAMPLE):
-                        raise error.__cause__ from None  # as a bad index is in eager; the next call may be good
+                    obstacle = _obstacle(error)
                     if self._graph.varying:  # Dynamo's guards may admit only some sizes of a range
                         self._graph, self._variants = self._pinned, {}
                         warnings.warn(_PINNED.format(str(error).partition(". In ")[0]), FallbackWarning, stacklevel=3)
                     else:
-                        self._variants[key] = f"its graph cannot be optimised ({error})"
+                        self._variants[key] = obstacle
         return found
 
     def _serving(self, inputs: Sequence[Any], known: Variant | str | None) -> Variant:
@@ -165,7 +186,7 @@ class Server:
         dynamic = varying.patterns(inputs, arguments, ceilings) if varying else None
         # PyTorch counts no writes to what was made under `inference_mode`, so nothing would tell of new values.
         frozen = self._settings.frozen and not any(inputs[position].is_inference() for position in weights)
-        settings = replace(self._settings, frozen=frozen)
+        settings = replace(self._settings, frozen=frozen, train=False, memory=None)
         fast = burnish.optimize(graph.model(inputs, weights), example, dynamic=dynamic, **vars(settings))
         variant = Variant(weights, arguments, ceilings)
         fast.save(variant.bundle.name)
@@ -177,6 +198,12 @@ class Server:
         self._joins += 1
         self._ledger.counts.append(fast.fallbacks)
         return variant
+
+
+def _obstacle(error: BurnishError) -> str:
+    if error.__cause__ and str(error).startswith(_FAILS_ON_THE_EXAMPLE):
+        raise error.__cause__ from None  # as a bad index is in eager; the next call may be good
+    return f"its graph cannot be optimised ({error})"
 
 
 def _identity(weights: Sequence[Tensor]) -> Hashable:

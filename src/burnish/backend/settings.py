@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any, Literal
 
 from burnish.core.errors import BurnishError
@@ -24,11 +24,24 @@ class Settings:
     force: bool = False
     llm: str | LLM | None = None
     solutions: bool = True
+    train: bool = True  # whether a graph that records gradients is optimised
+    memory: int | str | None = None
 
     def __post_init__(self) -> None:
         """A bad value is refused now. Later it would pass for a graph that cannot be optimised."""
+        _ = self.training_options
+
+    @property
+    def options(self) -> Options:
+        """For inference."""
         llm = self.llm if self.llm is None or isinstance(self.llm, LLM) else LLM(self.llm)
-        Options(self.budget, on_miss=self.on_miss, llm=llm, uses_solutions=self.solutions, precision=self.precision)
+        others: dict[str, Any] = {"llm": llm, "uses_solutions": self.solutions, "precision": self.precision}
+        return Options(self.budget, self.frozen, self.on_miss, self.force, **others)
+
+    @property
+    def training_options(self) -> Options:
+        """Dynamo brings another graph for `eval()`."""
+        return replace(self.options, frozen=False, llm=None, train=self.train, memory=self.memory, other_modes=False)
 
     @staticmethod
     def of(mode: str, options: Mapping[str, Any]) -> Settings:

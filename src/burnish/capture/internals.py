@@ -17,6 +17,7 @@ import sympy
 import torch
 import torch._dynamo
 from torch import Tensor, fx
+from torch._decomp import get_decompositions as get_decompositions
 from torch._decomp.decompositions import upsample_compute_output_size
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo import config as config
@@ -126,6 +127,50 @@ def was_reshaped(tensor: FunctionalTensor) -> bool:
     """Whether an in-place operator changed its sizes, its strides or its storage."""
     moved = torch._functionalize_was_storage_changed(tensor.elem)
     return moved or torch._functionalize_has_metadata_mutation(tensor.elem)
+
+
+def version_of(tensor: Tensor) -> int:
+    return tensor._version
+
+
+def without_autocast() -> AbstractContextManager[Any]:
+    return torch._C._DisableAutocast()
+
+
+@contextmanager
+def for_backward_tracing() -> Iterator[None]:
+    """Autograd stays on this thread, and neither the caller's hooks nor autocast's cache meet a fake tensor."""
+    was_caching = torch.is_autocast_cache_enabled()
+    torch.set_autocast_cache_enabled(False)
+    try:
+        with without_saved_tensor_hooks(), torch.autograd.set_multithreading_enabled(False):
+            yield
+    finally:
+        torch.set_autocast_cache_enabled(was_caching)
+
+
+@contextmanager
+def without_saved_tensor_hooks() -> Iterator[None]:
+    """Such as those of a checkpoint that the caller is in, which counts what is saved."""
+    autograd: Any = torch._C._autograd
+    hooks = []
+    while top := autograd._top_saved_tensors_default_hooks(True):
+        hooks.append(top)
+        autograd._pop_saved_tensors_default_hooks()
+    try:
+        yield
+    finally:
+        for pack, unpack in reversed(hooks):
+            autograd._push_saved_tensors_default_hooks(pack, unpack)
+
+
+def is_checkpoint(node: fx.Node) -> bool:
+    return isinstance(node.target, HigherOrderOperator) and node.target.name() == "tag_activation_checkpoint"
+
+
+def is_custom_function(node: fx.Node) -> bool:
+    """Whether it applies one of the user's `autograd.Function`s."""
+    return isinstance(node.target, HigherOrderOperator) and node.target.name() == "autograd_function_apply"
 
 
 def memory_of(tensor: Tensor) -> int:

@@ -14,7 +14,7 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 
 States = Tensor | Sequence[Tensor]
 
@@ -54,6 +54,11 @@ REAL_NAMES = {f"burnish_whole.{layer}.default": f"aten.{layer}.input" for layer 
 def kept_whole(function: Any) -> Any:
     """What to trace in place of a torch function."""
     return partial(_whole, function) if function in _STAND_INS else function
+
+
+def is_recurrent(node: fx.Node) -> bool:
+    """Such a layer's stand-in has no backward, so in training it stays with PyTorch."""
+    return node.op == "call_function" and any(node.target is layer for layer in _STAND_INS)
 
 
 @contextmanager

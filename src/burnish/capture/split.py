@@ -4,20 +4,23 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import groupby
 from typing import Any
 
+import torch
 from torch import fx
 
 from burnish.capture import internals
+from burnish.capture.recurrent import is_recurrent
 
 Function = Callable[..., Sequence[Any]]
 
 
-def split(module: fx.GraphModule, replace: Callable[[fx.GraphModule], Function]) -> Function:
+def split(module: fx.GraphModule, replace: Callable[[fx.GraphModule], Function], trains: bool = False) -> Function:
     """The graph as a function that calls what `replace` makes of each part."""
     calls = [node for node in module.graph.nodes if node.op.startswith("call_")]
-    runs = [list(run) for _, run in groupby(calls, _is_foreign)]
+    runs = [list(run) for _, run in groupby(calls, partial(_is_foreign, trains and torch.is_grad_enabled()))]
     if len(runs) < 2 or any(map(internals.sets_a_mode, calls)):
         internals.generate_code(module)
         return replace(module)
@@ -34,10 +37,12 @@ def split(module: fx.GraphModule, replace: Callable[[fx.GraphModule], Function])
     return fx.GraphModule(module, whole).forward
 
 
-def _is_foreign(node: fx.Node) -> bool:
+def _is_foreign(goes_back: bool, node: fx.Node) -> bool:
     source = node.args[0] if node.target is operator.getitem else None
     if isinstance(source, fx.Node) and isinstance(internals.example_of(source), tuple | list):
-        return _is_foreign(source)
+        return _is_foreign(goes_back, source)
+    if goes_back and (internals.is_custom_function(node) or is_recurrent(node)):
+        return is_recurrent(node)
     return internals.has_no_functional_form(node.target)
 
 

@@ -77,6 +77,11 @@ class State:
         return {path: value for path, value in self.edges if isinstance(value, Tensor)}
 
     @property
+    def leaves(self) -> dict[str, Tensor]:
+        """The tensors that can be given gradients, each under its first path."""
+        return {self.paths[id(value)]: value for value in self.values if isinstance(value, Tensor) and value.is_leaf}
+
+    @property
     def modules(self) -> list[nn.Module]:
         return [value for value in self.values if isinstance(value, nn.Module)]
 

@@ -27,6 +27,7 @@ def trace(
     weights: Collection[int] = (),
     symbols: Sequence[tuple[int, int, Symbol]] = (),
     origin: Callable[[], str] = current_line,
+    decomposed: Sequence[internals.OpOverload] = (),
 ) -> Plan:
     """The plan of a function that returns a tensor or a sequence of tensors. Nothing is computed or changed.
 
@@ -43,7 +44,7 @@ def trace(
             for position, example in enumerate(examples)
         ]
 
-    plan = to_plan(graph_of(function, fakes, shapes, origin), weights, sizes)
+    plan = to_plan(graph_of(function, fakes, shapes, origin, decomposed), weights, sizes)
     if shapes and shapes.guards:
         raise Inexpressible(f"it does something else for some sizes in the range, unless {shapes.guards[0].expr}")
     return plan
@@ -54,13 +55,21 @@ def graph_of(
     fakes: Callable[[], Sequence[Tensor]],
     shapes: internals.ShapeEnv | None,
     origin: Callable[[], str],
+    decomposed: Sequence[internals.OpOverload] = (),
 ) -> fx.GraphModule:
     """`fakes` makes the arguments, in a mode in which tensors have no memory."""
     fake_mode = internals.FakeTensorMode(shape_env=shapes, allow_non_fake_inputs=True)
     with fake_mode, torch.inference_mode(False), torch.no_grad():
         arguments = fakes()
         with internals.following_sizes() if shapes else nullcontext():
-            return make_fx(_functional(function, origin))(*arguments)
+            return make_fx(_functional(function, origin), internals.get_decompositions(decomposed))(*arguments)
+
+
+def mark_origins(origin: Callable[[], str]) -> None:
+    """Of the operators that have been traced since the last time."""
+    graph = get_proxy_mode().tracer.graph  # type: ignore[union-attr]
+    for node in takewhile(lambda node: "origin" not in node.meta, reversed(graph.nodes)):
+        node.meta["origin"] = origin()
 
 
 def _fake(example: Tensor, varying: Mapping[int, torch.SymInt]) -> Tensor:
@@ -109,13 +118,11 @@ class _Watcher(TorchFunctionMode):
     def __init__(self, origin: Callable[[], str]) -> None:
         super().__init__()
         self.origin = origin
-        self.graph = get_proxy_mode().tracer.graph  # type: ignore[union-attr]
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with _traceable(getattr(func, "__name__", "")):
             result = kept_whole(spelled_out(func))(*args, **(kwargs or {}))
-        for node in takewhile(lambda node: "origin" not in node.meta, reversed(self.graph.nodes)):
-            node.meta["origin"] = self.origin()
+        mark_origins(self.origin)
         return result
 
 

@@ -46,6 +46,8 @@ def optimize(
     target: flags.Target,
     budget: flags.Budget = flags.BUDGET,
     live: flags.Live = False,
+    train: flags.Train = False,
+    memory: flags.Memory = None,
     force: flags.Force = False,
     max_autotune: flags.MaxAutotune = False,
     precision: flags.Precision = "match",
@@ -94,7 +96,7 @@ def optimize(
         from burnish.cli import commands
         from burnish.report import approval
 
-        subject = Subject(target, budget, live, dtype, batch, sequence, image, device, precision)
+        subject = Subject(target, budget, live or train, dtype, batch, sequence, image, device, precision)
         options = subject.options(
             force=force,
             max_autotune=max_autotune,
@@ -107,6 +109,8 @@ def optimize(
             weights=wishes,
             all_gpus=not flags.names_one(device),
             ray=ray,
+            train=train,
+            memory=memory,
         )
         sys.exit(commands.optimize(subject.request(), options, start_from, out, json))
 

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+
+from torch import nn
 
 from burnish import pipeline
 from burnish.cli import output, targets
@@ -26,6 +29,9 @@ def optimize(
         options = replace(options, start_from=read_solution(start_from), problem_source=targets.problem_text(request))
     with output.prints_aside():
         model, args, kwargs = loaded("Optimising", request, options.frozen)
+        if options.train and isinstance(model, nn.Module):
+            with suppress(NotImplementedError):  # an export keeps the mode that it was made in
+                model.train()
         with progress_display() as listener:
             fast = pipeline.run(model, args, kwargs, options, listener)
     answer = concluded(fast, out)

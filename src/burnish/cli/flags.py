@@ -20,6 +20,10 @@ Ray = Annotated[str | None, typer.Option(metavar="ADDRESS", help="Work on this R
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON in place of tables.")]
 Budget = Annotated[str, typer.Option(metavar="TIME", help="Time to search for one model, such as 90, 90s or 10m.")]
 Live = Annotated[bool, typer.Option("--live", help="Read the weights at each call. Without this, they are frozen.")]
+Train = Annotated[bool, typer.Option("--train", help="Optimise the backward pass too. It implies --live.")]
+Memory = Annotated[
+    str | None, typer.Option(metavar="AMOUNT", help="With --train, the most that a step may hold, such as 12GB.")
+]
 Force = Annotated[bool, typer.Option("--force", help="Use Burnish's kernels wherever they pass, even if slower.")]
 MaxAutotune = Annotated[bool, typer.Option("--max-autotune", help="Race that mode of torch.compile too.")]
 Precision = Annotated[

@@ -133,6 +133,22 @@ class Floor:
 
 
 @dataclass(frozen=True)
+class SavingReport:
+    """One way to divide a training step between saving and computing again."""
+
+    recomputes: str  # such as "nothing"
+    saved_bytes: int  # between the passes, beside inputs, weights and results
+    seconds: float  # of its plans
+    peak_bytes: int | None = None  # of a step; measured only under a limit
+
+
+@dataclass(frozen=True)
+class TrainingReport:
+    savings: tuple[SavingReport, ...]  # those that were tuned, and the chosen one first
+    most_bytes: int | None = None  # the user's limit
+
+
+@dataclass(frozen=True)
 class Report:
     device: str  # the card's or processor's name
     versions: dict[str, str]
@@ -162,6 +178,7 @@ class Report:
     left: tuple[LeftReport, ...] = field(default=(), repr=False)
     searches: tuple[SearchReport, ...] = field(default=(), repr=False)
     quantisation: Quantisation | None = field(default=None, metadata={"sparse": True})
+    training: TrainingReport | None = field(default=None, metadata={"sparse": True})  # then a call is a whole step
 
     @property
     def brief(self) -> Report:

@@ -11,9 +11,11 @@ from torch import Tensor, nn
 
 from burnish.capture import Interceptor, Piece, Pieces, Scope, State, autocast, compiled
 from burnish.capture.split import Function
+from burnish.core.joint import Joint
 from burnish.core.plan import Spec
 from burnish.core.sizes import Sizes
 from burnish.engines.runner import Runner, divide
+from burnish.engines.training import Trainable
 from burnish.runtime.guards import GRADIENTS
 from burnish.runtime.optimized import Engine, Miss
 from burnish.runtime.overlap import OVERLAP, overlap_test
@@ -45,7 +47,8 @@ class DynamoEngine(UnderDynamo):
     def __init__(self, model: Callable[..., Any], recipe: Recipe, pieces: Pieces | None = None) -> None:
         self.needs_gradients = _gradient_test(model, asks_modules=False)  # `_bind` hears of a replaced weight
         self._recipe = recipe
-        self._pieces = pieces or Pieces(model, recipe.frozen, self._bind, nullcontext, bool(recipe.contract.ranges))
+        varies, trains = bool(recipe.contract.ranges), recipe.contract.trains
+        self._pieces = pieces or Pieces(model, recipe.frozen, self._bind, nullcontext, varies, trains)
         self._interceptor = self._pieces.interceptor
         self._runners: dict[tuple[Any, ...], tuple[Runner, list[Tensor]]] = {}
         self._shelf = Shelf() if recipe.contract.ranges else None
@@ -57,11 +60,17 @@ class DynamoEngine(UnderDynamo):
             self._shelf = self._shelf and Shelf()
 
     def _bind(self, piece: Piece) -> Function:
-        if piece.needs_gradients:
+        if piece.needs_gradients and not self._recipe.contract.trains:
             return self._missing(piece, GRADIENTS)
         if piece.obstacle:
             return piece.eager if piece.obstacle in self._recipe.obstacles else self._missing(piece, UNSEEN)
-        return self._planned(piece)
+        return self._trained(piece, piece.joint) if piece.joint else self._planned(piece)
+
+    def _trained(self, piece: Piece, joint: Joint) -> Function:
+        if joint.keys[0] not in self._recipe.graphs:
+            return self._missing(piece, UNSEEN)
+        run, fall_back = Trainable(joint, self._recipe.graphs, self._recipe.device), self._missing(piece, OVERLAP)
+        return lambda *inputs: fall_back(*inputs) if (results := run(*inputs)) is None else results
 
     def _planned(self, piece: Piece) -> Function:
         if piece.plan is None or (graph := self._recipe.graphs.get(piece.plan.key)) is None:

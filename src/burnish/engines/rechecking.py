@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from types import MethodType
 from typing import Any
@@ -104,22 +105,26 @@ def _judged(model: Callable[..., Any], recipe: Recipe, engine: Engine, given: Sa
 
 
 def _on_sample(guarded: Guarded, sample: Sample, is_made_up: bool, draws: bool) -> Verdict:
-    from burnish.judge import check_callables
+    from burnish.judge import Backward, check_callables
 
     model, recipe, name = guarded.model, guarded.recipe, "bundle"
     precision = recipe.contract.precision if recipe.granted == Precision() else recipe.granted
     with permitting(recipe.granted), borrowed(model, sample, recipe, is_made_up) as snapshot:
         guarded.misses.counts.clear()  # earlier draws may have taken branches that no sample does
+        reference = MethodType(_in_eager, model)  # the judge finds a method's module
+        candidate: Callable[..., Any] = guarded
+        if recipe.contract.trains:
+            backward = Backward(State(model).leaves, from_loss=True)
+            reference, candidate = MethodType(backward.shown, reference), partial(backward.shown, guarded)
         with suppress(Exception):  # which the judge will meet again, and report
-            guarded(*sample.args, **sample.kwargs)
+            candidate(*sample.args, **sample.kwargs)
         snapshot.restore()
         if reason := next(iter(guarded.misses.counts), None):  # the model would be compared with itself
             remedy = _REMEDY * is_made_up
             return Verdict("inconclusive", f"The check's call lies outside the plan: {reason}. {remedy}".strip())
         undrawn = [] if draws else [name]
-        reference = MethodType(_in_eager, model)  # the judge finds a method's module
         terms: dict[str, Any] = {"own_inputs_only": undrawn, "precision": precision, "own_floats": recipe.own_floats}
-        return check_callables(reference, {name: guarded}, *sample, **terms)[name]
+        return check_callables(reference, {name: candidate}, *sample, **terms)[name]
 
 
 def _in_eager(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -24,13 +24,20 @@ class Runner:
         frozen_weights: Sequence[Tensor] | None,
         shelf: Shelf | None = None,
         proven: bool = False,
+        consuming: bool = False,
     ) -> None:
-        """If the graph has a variant, the last of a call's inputs is its sizes. A recipe's graph is `proven`."""
+        """If the graph has a variant, the last of a call's inputs is its sizes. A recipe's graph is `proven`.
+
+        A `consuming` one is called with a list, which it may empty.
+        """
+        self._is_consuming = consuming and not graph.cuda_graph
         way: dict[str, Any] = {"takes_sizes": graph.variant is not None, "shelf": shelf, "frugal": graph.frugal}
+        way |= {"proven": proven, "consuming": self._is_consuming}
         with without_autocast():
-            self._run = Executable(graph.plan, device, frozen_weights, graph.cuda_graph, proven=proven, **way).run
+            self._run = Executable(graph.plan, device, frozen_weights, graph.cuda_graph, **way).run
 
     def __call__(self, inputs: Sequence[Any]) -> tuple[Any, ...]:
+        inputs = (inputs,) if self._is_consuming else inputs
         if is_autocasting():
             with without_autocast():
                 return self._run(*inputs)

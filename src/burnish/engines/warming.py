@@ -19,14 +19,16 @@ _CALLS = {"cpu": 2, "cuda": 3}  # the first may only fill a cache, and a CUDA gr
 
 def warm_up(model: Callable[..., Any], recipe: Recipe, guarded: Guarded | None, /, *args: Any, **kwargs: Any) -> None:
     """Dynamo traces anew under `inference_mode`. A caller who is in neither mode is prepared for both."""
-    modes = [False, True] if torch.is_grad_enabled() else [torch.is_inference_mode_enabled()]
+    wants_gradients = torch.is_grad_enabled()
+    modes = [False, True] if wants_gradients and not recipe.contract.trains else [torch.is_inference_mode_enabled()]
     given = Sample(args, kwargs) if args or kwargs else None
     call = guarded.twin(unskipped(guarded.engine), recipe.on_miss) if guarded else model
     try:
         for mode in modes:
             with torch.inference_mode(mode):
                 for sample in samples(recipe, given):
-                    with borrowed(model, sample, recipe, sample is not given):
+                    trains = recipe.contract.trains and wants_gradients and not mode
+                    with borrowed(model, sample, recipe, sample is not given), torch.set_grad_enabled(trains):
                         for _ in range(_CALLS[recipe.device.kind]):
                             call(*sample.args, **sample.kwargs)
     except NeedsExample as obstacle:

@@ -7,15 +7,18 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from burnish.capture import Exported, Inexpressible, Piece, Pieces, State, export
 from burnish.capture.split import Function
+from burnish.core.joint import Joint
 from burnish.core.plan import Plan, digest
 from burnish.core.sizes import Sizes, Variant
 from burnish.core.tree import Flat, builder
 from burnish.judge import released
 from burnish.pipeline.example import Batch, Example
+from burnish.pipeline.stepping import TrainingExample
 
 UNDER_DYNAMO = "The model's Python runs at each call, under Dynamo, because {}."
 _NO_GRAPH = (
@@ -35,15 +38,24 @@ class Site:
     bucket: str = ""
     share: float = 1.0  # of the search, for all the sites of its bucket
     elsewhere: list[tuple[Sizes, tuple[Tensor, ...]]] = field(default_factory=list)  # inputs at other sizes
+    name: str = ""  # in training, its key among those of the joint graph that it was made from
 
     @property
     def key(self) -> str:
-        return digest(self.variant.key, self.bucket) if self.variant else self.plan.key
+        return self.name or (digest(self.variant.key, self.bucket) if self.variant else self.plan.key)
+
+
+@dataclass
+class JointSite:
+    joint: Joint
+    inputs: tuple[Tensor, ...]
+    count: int = 0
 
 
 @dataclass
 class Captured:
     sites: dict[str, Site] = field(default_factory=dict)  # by key
+    joints: dict[str, JointSite] = field(default_factory=dict)  # in training, the graphs that need gradients
     pieces: Pieces | None = None  # unless the model was exported
     obstacles: list[str] = field(default_factory=list)  # why some of Dynamo's graphs have no plan
     notes: list[str] = field(default_factory=list)
@@ -75,7 +87,8 @@ def _by_export(example: Example) -> Captured:
 
 def _by_dynamo(example: Example, frozen: bool) -> Captured:
     captured = Captured()
-    pieces = Pieces(example.model, frozen, partial(_recording, captured), partial(released, example.device))
+    recording, tracing = partial(_recording, captured), partial(released, example.device)
+    pieces = Pieces(example.model, frozen, recording, tracing, trains=isinstance(example, TrainingExample))
     failures: list[str] = []
 
     def model(*args: Any, **kwargs: Any) -> Any:
@@ -85,11 +98,17 @@ def _by_dynamo(example: Example, frozen: bool) -> Captured:
     if len(set(map(id, arguments.tensors))) < len(arguments.tensors) and not arguments.tree.opaque:
         # Dynamo makes one input of a tensor that is passed twice. Later calls may well pass two.
         args, kwargs = builder(arguments.tree, arguments.classes)(_apart(arguments.tensors))
-        model(*args, **kwargs)
+        with torch.set_grad_enabled(isinstance(example, TrainingExample)):
+            model(*args, **kwargs)
+        example.restore()
+    for batch in example.other_calls:
+        example.call(model, batch)
         example.restore()
     for _ in range(1 + example.is_stateful):  # the first call may only fill a cache
         for site in captured.sites.values():
             site.count = 0
+        for joint in captured.joints.values():
+            joint.count = 0
         example.call(model)
     example.restore()
     note_obstacles(captured, pieces, failures)
@@ -101,18 +120,21 @@ def note_obstacles(captured: Captured, pieces: Pieces, failures: Sequence[str]) 
     captured.notes += [f"The graph breaks at {place}." for place in dict.fromkeys(pieces.breaks)]
     reasons = dict.fromkeys([*captured.obstacles, *captured.untraced.values(), *failures])
     captured.notes += [f"A part of the model stays with PyTorch, because {reason}." for reason in reasons]
-    if not captured.sites and not reasons:
+    if not (captured.sites or captured.joints or reasons):
         captured.notes.append(_NO_GRAPH)
 
 
 def _recording(captured: Captured, piece: Piece) -> Function:
-    plan = piece.plan
-    if plan is None:
+    plan, joint = piece.plan, piece.joint
+    if piece.obstacle:
         captured.obstacles.append(piece.obstacle)
         return piece.eager
 
     def record(*inputs: Tensor) -> Sequence[Any]:
-        captured.sites.setdefault(plan.key, Site(plan, _detached(inputs))).count += 1
+        if plan:
+            captured.sites.setdefault(plan.key, Site(plan, _detached(inputs))).count += 1
+        elif joint:
+            captured.joints.setdefault(joint.key, JointSite(joint, _detached(inputs))).count += 1
         return piece.eager(*inputs)
 
     return record

@@ -54,6 +54,8 @@ def flags(options: Options, device: Device) -> dict[str, str]:
     found: dict[str, object] = {
         "budget": f"{options.seconds:g} s",
         "frozen": options.frozen,
+        "train": options.train or None,
+        "memory": options.memory,
         "precision": options.precision,
         "force": options.force,
         "max-autotune": options.max_autotune,

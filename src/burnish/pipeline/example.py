@@ -48,6 +48,7 @@ class Example:
         self.device = _main_device(self._devices)
         self.is_stateful = False  # whether a call changes Python state
         self.never_settles = False  # and every later call too
+        self.other_calls: list[Batch] = []  # that the result must serve as well, and that are checked but not timed
         self._rewind: Callable[[], None] = lambda: None
 
     @contextmanager
@@ -71,6 +72,10 @@ class Example:
     def call(self, function: Callable[..., Any], batch: Batch | None = None) -> Any:
         given = batch or self
         return self.repeatable(function)(*given.args, **given.kwargs)
+
+    def examined(self, function: Callable[..., Any], batch: Batch) -> Callable[..., Any]:
+        """What the judge calls in its place."""
+        return function
 
     def results_of(self, batch: Batch) -> Tree:
         with self.failing_on(batch), self._snapshot.watching():

@@ -29,6 +29,8 @@ from burnish.pipeline.options import Options
 from burnish.pipeline.quantising import quantised
 from burnish.pipeline.race import AIDED, BURNISH, UNAIDED, UNREWRITTEN, Race, baselines
 from burnish.pipeline.ranges import Ranges
+from burnish.pipeline.stepping import TrainingExample
+from burnish.pipeline.training import Savings
 from burnish.pipeline.tuning import Tuning, left_to_pytorch, tune, without_rewrites
 from burnish.pipeline.unpadding import Unpadding
 from burnish.runtime.guards import Contract
@@ -50,7 +52,9 @@ def run(
     """Optimises a model. Given a `judge` for its device, it uses those warm workers and leaves them running."""
     if options.weights:
         model, options = quantised(model, args, kwargs, options, listener)
-    example = Example(model, args, kwargs)
+    example = (
+        TrainingExample(model, args, kwargs, options.other_modes) if options.train else Example(model, args, kwargs)
+    )
     unpadding = None if options.skip_padding is None else Unpadding(options.skip_padding, options.dynamic, example)
     ranges = unpadding.ranges if unpadding else None if options.dynamic is None else Ranges.of(options.dynamic, example)
     device, frozen, name = example.device, options.frozen, describing.model_name(example.model)
@@ -70,10 +74,13 @@ def run(
         tell(Progress("capture"))
         captured = capture_ranges(example, frozen, ranges) if ranges else capture(example, frozen)
         agents.prepare(captured.sites.values())
+        assemble = partial(assembled, example, captured, eager)
+        savings = Savings(example, captured, options.most_bytes, assemble)
         start = time.perf_counter()
-        unaided = tune(captured.sites.values(), device, options, judge, store, tell, peaks.limit(example), others)
+        most_bytes = None if options.train else peaks.limit(example)
+        unaided = savings.chosen(tune(savings.sites, device, options, judge, store, tell, most_bytes, others))
         helping.close()
-        aided = agents.improve(unaided, judge) if judge and not no_toolchain else None
+        aided = agents.improve(unaided, judge) if judge and not (no_toolchain or options.train) else None
         search_seconds = time.perf_counter() - start
         unrewritten = without_rewrites(unaided, device, options, judge, store, tell) if options.ablates else None
         permitted = Precision.permitted(options.precision, device.kind)
@@ -87,7 +94,7 @@ def run(
 
         tell(Progress("check", "assembling"))
         race = Race(example, options, eager, captured.checked, captured.sampled, unpadding)
-        own, assemble = UNAIDED if aided else BURNISH, partial(assembled, example, captured, eager)
+        own = UNAIDED if aided else BURNISH
         frugal = bool(unaided.cuts) and race.enter_within_eagers_memory(own, partial(assemble, unaided))
         if aided:
             with agents.guarded("The agents' solutions cannot be assembled"):
@@ -103,6 +110,7 @@ def run(
 
         tell(Progress("race"))
         race.run()
+        race.require_winner()
         winner = race.entrants[race.winner]
         tuning = aided if aided and race.is_aided else unaided
         shown = tuning.around(ranges.example.sizes) if ranges else tuning
@@ -142,6 +150,7 @@ def run(
             left=left,
             searches=(*unaided.searches, *agents.searches),
             quantisation=options.quantisation,
+            training=savings.report if options.train else None,
         )
         del race  # and with it the losers' memory, before the device goes back
         borrowing.close()
@@ -150,7 +159,7 @@ def run(
 
 
 def eager_recipe(example: Example, options: Options, ranges: Ranges | None) -> Recipe:
-    contract = Contract.of(example.args, example.kwargs, example.device.kind)
+    contract = replace(Contract.of(example.args, example.kwargs, example.device.kind), trains=options.train)
     if ranges:
         contract = replace(contract, arguments=ranges.arguments, ranges=ranges.ranges)
     granted = Precision.granted(options.precision, example.device.kind)
@@ -166,6 +175,7 @@ def assembled(
     example: Example, captured: Captured, recipe: Recipe, tuning: Tuning, frugal: bool = False
 ) -> tuple[Recipe, Engine]:
     device, frozen = recipe.device, recipe.frozen
+    frugal = frugal or recipe.contract.trains  # an arena would still be full when the saved values are most
     graphs = {site.key: measure.with_best_launch(plan, site, device, frozen, frugal) for site, plan in tuning.plans}
     example.restore()
     exported = {key: site.exported for key, site in captured.sites.items() if site.exported}

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
+from burnish.core.amount import bytes_of
 from burnish.core.duration import seconds_of
 from burnish.core.errors import BurnishError
 from burnish.core.llm import LLM, Approver
@@ -42,6 +43,9 @@ class Options:
     weights: Weights | None = None  # how to quantise the model first
     full_size: Any = None  # if the model is a quantised twin: the one that it was made from, which the baselines run
     quantisation: Quantisation | None = None  # for the report; the bundle then holds the twin's packed weights
+    train: bool = False  # optimise the backward pass too
+    memory: int | str | None = None  # in training, the most that a step may hold beside its inputs and weights
+    other_modes: bool = True  # in training, prepare for `eval()` and `train()` too
 
     def __post_init__(self) -> None:
         seconds_of(self.budget, "The budget")
@@ -59,12 +63,22 @@ class Options:
             raise BurnishError("A solution is written for one shape, so varying sizes rule out `llm` and `start_from`.")
         if self.weights and (self.start_from or self.skip_padding is not None):
             raise BurnishError("Low-bit weights rule out `start_from` and `skip_padding`. Leave one out.")
+        if self.most_bytes and not self.train:
+            raise BurnishError("`memory` limits a training step. Give `train` too, or leave it out.")
+        others = {"frozen": self.frozen, "weights": self.weights, "llm": self.llm, "start_from": self.start_from}
+        others |= {"dynamic": self.dynamic is not None, "skip_padding": self.skip_padding is not None}
+        if self.train and (named := [name for name, is_given in others.items() if is_given]):
+            raise BurnishError(f"`train` rules out `{named[-1]}`. Leave one out.")
         if not self.uses_solutions and (self.llm or self.start_from):
             raise BurnishError("--no-solutions (solutions=False) rules out --llm and --start-from. Leave one out.")
 
     @property
     def seconds(self) -> float:
         return seconds_of(self.budget, "The budget")
+
+    @property
+    def most_bytes(self) -> int | None:
+        return None if self.memory is None else bytes_of(self.memory, "The memory limit")
 
     @property
     def varies(self) -> bool:

@@ -60,11 +60,11 @@ def excess(ours: Entrant, eager: Entrant) -> str:
         return ""
     packed, rest = ours.packed_bytes, ours.peak_bytes - ours.packed_bytes - ours.pooled_bytes
     causes = [
-        f"weights that a live plan packs at each call take {_shown(packed)}" * bool(packed),
-        f"its CUDA graphs keep {_shown(ours.pooled_bytes)}" * bool(ours.pooled_bytes),
+        f"weights that a live plan packs at each call take {shown(packed)}" * bool(packed),
+        f"its CUDA graphs keep {shown(ours.pooled_bytes)}" * bool(ours.pooled_bytes),
         "its kernels keep more copies and intermediates" * (rest > tolerated(eager.peak_bytes)),
     ]
-    peaks = f"{_shown(ours.peak_bytes)} at its peak, and eager only {_shown(eager.peak_bytes)}"
+    peaks = f"{shown(ours.peak_bytes)} at its peak, and eager only {shown(eager.peak_bytes)}"
     return f"Burnish's plan holds {peaks}: {'; '.join(filter(None, causes))}."
 
 
@@ -72,5 +72,5 @@ def _plans(recipe: Recipe) -> list[Plan]:
     return [pinned(graph.plan) for graph in recipe.graphs.values()]
 
 
-def _shown(size: int) -> str:
+def shown(size: int) -> str:
     return f"{size / 2**20:,.1f} MiB" if size >= 2**20 else f"{size / 2**10:.1f} KiB"

@@ -12,7 +12,7 @@ from types import MethodType
 from typing import Any
 
 from burnish.capture import Interceptor, Scope, autocast, compiled
-from burnish.core.errors import first_line
+from burnish.core.errors import BurnishError, first_line
 from burnish.core.precision import Precision
 from burnish.core.report import BatchReport, Contender
 from burnish.core.sizes import volume
@@ -61,7 +61,10 @@ class Race:
         self._example, self._options, self._recipe = example, options, recipe
         self._unpadding, self._checked = unpadding, checked
         self._own = Batch(example.args, example.kwargs)
-        self._batches, self._timed = [self._own, *checked, *sampled], list(sampled or checked or [self._own])
+        self._batches, self._timed = (
+            [self._own, *checked, *sampled, *example.other_calls],
+            list(sampled or checked or [self._own]),
+        )
         self._mean = statistics.fmean if sampled else statistics.geometric_mean
         self._notes: list[str] = []
         # Fresh draws cost the float64 model a run each, so they are for the example and the smallest of the others.
@@ -82,7 +85,8 @@ class Race:
         """
         recipe, engine = assemble(False)
         self.enter(name, recipe, engine)
-        if _records_later(recipe):  # its graphs are for many sizes, and eager's peak is for one
+        # Where sizes vary, eager's peak is for one of many. Plans for training have no arena.
+        if _records_later(recipe) or recipe.contract.trains:
             return False
         peak, eagers = self._peak(name), self._peak(EAGER)
         if peak is None or eagers is None or peak <= peaks.tolerated(eagers):
@@ -178,6 +182,18 @@ class Race:
         if self.winner == BURNISH:
             self._notes += filter(None, [peaks.excess(self.entrants[BURNISH], self.entrants[EAGER])])
 
+    def require_winner(self) -> None:
+        if not self._fits(self.winner):
+            least = min(each.peak_bytes for each in self.entrants.values() if each.counts and each.peak_bytes)
+            limit = f"The memory limit is {peaks.shown(self._options.most_bytes or 0)}"
+            remedy = "Raise it, use a smaller batch, or checkpoint the model's layers."
+            raise BurnishError(
+                " ".join([f"{limit}, and the leanest step holds {peaks.shown(least)}.", remedy, *self.notes])
+            )
+
+    def _fits(self, name: str) -> bool:
+        return (self.entrants[name].peak_bytes or 0) <= (self._options.most_bytes or math.inf)
+
     @property
     def notes(self) -> list[str]:
         return [*(f"{_subject(name)} {fault.predicate}" for name, fault in self.faults.items()), *self._notes]
@@ -195,7 +211,7 @@ class Race:
     def best_pytorch(self) -> str:
         theirs = {name: each for name, each in self.entrants.items() if each.counts and not name.startswith(BURNISH)}
         timed = {name: each.seconds for name, each in theirs.items() if each.seconds}
-        return min(timed, key=lambda name: (not theirs[name].is_full_size, timed[name]))
+        return min(timed, key=lambda name: (not theirs[name].is_full_size, not self._fits(name), timed[name]))
 
     @property
     def speedup(self) -> Speedup | None:
@@ -210,15 +226,22 @@ class Race:
         ratio = self.speedup
         if self._options.full_size is not None:  # the user has asked for the smaller model
             return BURNISH if ratio else EAGER
-        return BURNISH if ratio and (self._options.force or ratio.value > 1) else self.best_pytorch
+        best = self.best_pytorch
+        if ratio and self._fits(BURNISH) and (self._options.force or ratio.value > 1 or not self._fits(best)):
+            return BURNISH
+        return best
 
     @property
     def explanation(self) -> str:
         """Empty when Burnish has won."""
+        if self.winner == BURNISH and not self._fits(self.best_pytorch):
+            return "Only Burnish's plan keeps to the memory limit."
         if self.winner == BURNISH:
             is_slower = self.entrants[self.best_pytorch].is_full_size and self.speedup and self.speedup.value < 1
             return "Here low-bit weights only save memory: PyTorch is faster at full size." if is_slower else ""
         cause = "PyTorch is faster than Burnish's plan here, so you" if self.speedup else "You"
+        if self.speedup and not self._fits(BURNISH):
+            cause = "Burnish's plan is over the memory limit, so you"
         return f"{cause} get {'eager PyTorch' if self.winner == EAGER else self.winner}."
 
     @property
@@ -248,14 +271,14 @@ class Race:
         if not entrants:
             return {}
         example = self._example
-        calls = {name: example.repeatable(entrant.call) for name, entrant in entrants.items()}
+        calls = {name: example.examined(example.repeatable(each.call), batch) for name, each in entrants.items()}
         bare = [name for name, entrant in entrants.items() if entrant.is_bare]  # only their values must be right
         undrawn = bare if batch in self._drawn else list(entrants)
         precision = Precision.permitted(self._options.precision, example.device.kind)
         example.restore()
         try:
             return check_callables(
-                reference,
+                example.examined(reference, batch),
                 calls,
                 batch.args,
                 batch.kwargs,

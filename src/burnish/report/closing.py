@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from rich.console import Group, RenderableType
 from rich.text import Text
 
-from burnish.core.report import AgentReport, Contender, RegionReport, Report
+from burnish.core.report import AgentReport, Contender, RegionReport, Report, TrainingReport
 from burnish.core.weights import Quantisation
 from burnish.report import text
 
@@ -57,6 +57,14 @@ def quantisation_remarks(account: Quantisation) -> Iterator[str]:
         yield f"That changes the example's results by {account.error:.2%} (RMS). The errors above leave this out."
     else:
         yield "What that costs in quality was not measured, since no text was given."
+
+
+def training_remarks(training: TrainingReport) -> Iterator[str]:
+    limit = f", within {_memory(training.most_bytes)}" if training.most_bytes else ""
+    yield f"A contender's time and memory are those of a forward and a backward pass{limit}."
+    for number, each in enumerate(training.savings):
+        subject = "Another way recomputes" if number else "Burnish's backward pass recomputes"
+        yield f"{subject} {each.recomputes}: it saves {_memory(each.saved_bytes)}, and its plans take {text.duration(each.seconds)}."
 
 
 def _regions(regions: tuple[RegionReport, ...]) -> Iterator[RenderableType]:
@@ -144,6 +152,8 @@ def _remarks(report: Report) -> Iterator[str]:
         yield f"It serves {', '.join(report.ranges)}. A contender's time is {mean}."
     if report.quantisation:
         yield from quantisation_remarks(report.quantisation)
+    if report.training:
+        yield from training_remarks(report.training)
     if report.left_to_pytorch:
         left = ", ".join(f"{op} ({count})" for op, count in report.left_to_pytorch.items())
         yield f"Left to PyTorch: {left}."

@@ -30,6 +30,7 @@ class Executable:
     `after_step` is for profiles: it is told of each step of a call as soon as that has been issued.
     With `takes_sizes` a call ends with the value of each symbol, by name; otherwise they are read off the inputs.
     Executables that are given one `shelf` share what they prepare alike. A `frugal` one has no arena.
+    A `consuming` one takes a list of its inputs and empties it, so that each is freed after its last use.
     """
 
     run: Function  # what a call does, for those who count the cost of one more frame; `refresh` replaces it
@@ -46,6 +47,7 @@ class Executable:
         shelf: Shelf | None = None,
         frugal: bool = False,
         proven: bool = False,
+        consuming: bool = False,
     ) -> None:
         validation.check(plan)
         build_native(plan, device)
@@ -59,7 +61,7 @@ class Executable:
         self._prepare, self._allocator = prepare, allocator
         parts = (cuda_graph and tails.split(steady)) or (steady,)
         self._programs = [
-            Program(part, device, constants, allocator, after_step, takes_sizes, frugal, recorded)
+            Program(part, device, constants, allocator, after_step, takes_sizes, frugal, recorded, consuming)
             for part, recorded in zip(parts, (cuda_graph, False), strict=False)
         ]
         weights = steady.weight_set

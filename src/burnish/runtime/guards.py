@@ -34,6 +34,7 @@ class Contract:
     precision: Precision
     deterministic: bool
     ranges: tuple[Range, ...] = field(default=(), metadata={"sparse": True})  # of the sizes in the arguments' specs
+    trains: bool = field(default=False, metadata={"sparse": True})  # whether calls may need gradients
 
     @property
     def specs(self) -> list[Spec]:
@@ -66,6 +67,8 @@ def guard(contract: Contract, weights_need_gradients: Callable[[], bool]) -> Gua
     writer = _Writer(contract.ranges)
     writer.settings(contract)
     writer.arguments(*contract.arguments.items)
+    if contract.trains:
+        return writer.function()
     needs = [f"{name}.requires_grad" for name in writer.tensors] + [f"{writer.share(weights_need_gradients)}()"]
     writer.miss_if(f"{writer.share(torch.is_grad_enabled)}() and ({' or '.join(needs)})", GRADIENTS)
     return writer.function()

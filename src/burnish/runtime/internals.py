@@ -35,6 +35,11 @@ def is_composite(operator: OpOverload) -> bool:
     return torch._C._dispatch_has_kernel(operator.name()) and operator._can_decompose()  # `mul.int` has none
 
 
+def release_saved(context: Any) -> None:
+    """Inside an `autograd.Function`'s backward: lets go of what it saved, unless the graph is to be retained."""
+    context.maybe_clear_saved_tensors()
+
+
 def drop_cublas_workspaces() -> None:
     torch._C._cuda_clearCublasWorkspaces()
 

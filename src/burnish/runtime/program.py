@@ -30,7 +30,8 @@ class Program:
 
     In its source `v3` is a value, `v3_at` its address, and `v3_laid` the same value laid out as its spec says.
     The plan's own names never reach the source. One that `takes_sizes` is told the symbols' values, after its inputs.
-    A `frugal` one allocates each value just before it is written, and frees it after its last use.
+    A `frugal` one allocates each value just before it is written, and frees it after its last use. One that is also
+    `consuming` is given a list of its inputs, which it empties, and so frees those as well.
     One that is to be `recorded` may be given its arena's `block`. Its results may lie there, and it needs `no_grad`.
     """
 
@@ -44,6 +45,7 @@ class Program:
         takes_sizes: bool = False,
         frugal: bool = False,
         recorded: bool = False,
+        consuming: bool = False,
     ) -> None:
         plan = reuse.in_place(plan, is_checked=allocator is not None)
         self._plan, self._device, self._allocator, self._after_step = plan, device, allocator, after_step
@@ -57,7 +59,7 @@ class Program:
         self._scope |= source.FUNCTIONS if plan.symbols else {}
         self._kernel_address = cache(cpp.address)
         self._constants, self._takes_sizes = dict.fromkeys(constants), takes_sizes
-        self._inputs = set(plan.inputs)
+        self._inputs, self._is_consuming = set(plan.inputs), consuming
         self._setup: list[str] = []  # runs when the constants are bound
         self._body: list[str] = []
         self._addressed: set[str] = set()
@@ -73,6 +75,9 @@ class Program:
     def _write(self) -> str:
         plan, arena = self._plan, self.arena
         parameters = [name for name in plan.inputs if name not in self._constants]
+        given = [self._name(name) for name in parameters]
+        if self._is_consuming:
+            self._emit(f"{source.group(list(map(self._hold, parameters, given)))} = given; given.clear()")
         self._bind_symbols(parameters)
         for name in (name for name in parameters if name in self._updated):  # a kernel may have to work on a copy
             self._emit(f"{self._name(name)}_given = {self._name(name)}")
@@ -92,7 +97,7 @@ class Program:
             self._emit(f"{self._share(arena.idle.append, 'release')}(frame)")
         self._emit(f"return {source.group([self._name(name) for name in plan.outputs])}")
         extras = ["sizes"] * self._takes_sizes + ["block=None"] * self._is_recorded
-        header = f"def run({', '.join([*map(self._name, parameters), *extras])}):"
+        header = f"def run({', '.join([*(['given'] if self._is_consuming else given), *extras])}):"
         return "\n".join([*self._setup, header, *(f"    {line}" for line in self._body), ""])
 
     def _bind_symbols(self, parameters: Sequence[str]) -> None:

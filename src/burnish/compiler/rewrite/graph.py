@@ -187,10 +187,15 @@ class Graph:
         return self._made[key]
 
     def _specs(self, call: Call) -> list[Spec]:
-        operands = [self.values[name].spec for name in call.reads]
-        numbered = call.renamed(lambda name: str(call.reads.index(name)))
-        results = _on_meta(Keyed(repr((numbered, operands)), (numbered, operands)))
-        return [replace(spec, device=operands[0].device) for spec in results]
+        return specs_of_results(call, [self.values[name].spec for name in call.reads])
+
+
+def specs_of_results(call: Call, operands: list[Spec]) -> list[Spec]:
+    """Given those of what it reads."""
+    numbered = replace(call, writes=()).renamed(lambda name: str(call.reads.index(name)))
+    results = _on_meta(Keyed(repr((numbered, operands)), (numbered, operands)))
+    devices = [spec.device for spec in operands if spec.shape] or [spec.device for spec in operands]
+    return [replace(spec, device=str(call.kwargs.get("device") or devices[0])) for spec in results]
 
 
 def in_order(outputs: Iterable[Value]) -> list[Value]:

@@ -1,0 +1,27 @@
+"""From a joint graph to a forward plan and backward ones, which are then compiled like any other."""
+
+from __future__ import annotations
+
+from burnish.compiler.training import chunks
+from burnish.compiler.training.ahead import run_ahead
+from burnish.compiler.training.saving import AUTOGRADS, FUSED, LEANER, Saving, divided
+from burnish.core.device import Device
+from burnish.core.joint import Joint
+from burnish.core.plan import Plan
+
+__all__ = ["AUTOGRADS", "FUSED", "LEANER", "Saving", "plans_of"]
+
+
+def plans_of(joint: Joint, saving: Saving, device: Device) -> list[Plan]:
+    """The forward plan, which returns the results and then what it saves; and a plan for each pass.
+
+    A pass takes primals, saved values and its tangents by their names, and returns its gradients.
+    """
+    products = chunks.wide_products(joint.plan.between(joint.primals, joint.results))
+    ahead: list[str] = []
+    for product in products:
+        joint, early = run_ahead(joint, product)
+        ahead += early
+    forward = joint.plan.between(joint.primals, (*joint.results, *ahead))
+    unsaved = {name for product in products for name in chunks.wide_values(forward, product)}
+    return [chunks.in_chunks(plan, products) for plan in divided(joint, saving, device, ahead, unsaved)]

@@ -1,0 +1,123 @@
+"""Chooses by measurement what a training step saves for its backward pass, and what it computes again."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import islice
+
+import torch
+from torch import Tensor
+
+from burnish.compiler.training import AUTOGRADS, FUSED, LEANER, Saving, plans_of
+from burnish.core.plan import Plan, Spec
+from burnish.core.report import SavingReport, TrainingReport
+from burnish.engines.runner import Runner
+from burnish.judge import released
+from burnish.pipeline import peaks
+from burnish.pipeline.capturing import Captured, JointSite, Site
+from burnish.pipeline.example import Example
+from burnish.pipeline.measure import Stopwatch
+from burnish.pipeline.tuning import Cut, Tuning, as_specified
+from burnish.runtime import memory
+from burnish.runtime.optimized import Engine, Guarded
+from burnish.runtime.recipe import Graph, Recipe
+
+_MOST_TUNED = 2  # ways to save; each has regions of its own, which share the budget
+
+Assembler = Callable[[Tuning], tuple[Recipe, Engine]]
+
+
+@dataclass(frozen=True)
+class _Way:
+    saving: Saving
+    sites: tuple[Site, ...]
+    saved_bytes: int
+
+
+class Savings:
+    """The ways that are worth tuning. Under a limit on memory, those are the first that keep to it untuned."""
+
+    def __init__(self, example: Example, captured: Captured, most_bytes: int | None, assemble: Assembler) -> None:
+        self._example, self._most_bytes, self._assemble = example, most_bytes, assemble
+        self._joints, self._shared = list(captured.joints.values()), tuple(captured.sites.values())
+        self.report = TrainingReport((), most_bytes)
+        ways = self._distinct([AUTOGRADS, FUSED, *(LEANER if most_bytes else ())]) if self._joints else iter(())
+        self._ways = list(islice(self._fitting(ways), _MOST_TUNED))
+
+    @property
+    def sites(self) -> list[Site]:
+        return [*self._shared, *(site for way in self._ways for site in way.sites)]
+
+    def chosen(self, tuning: Tuning) -> Tuning:
+        """Of a tuning of all `sites`, that of the quickest way that keeps to the limit; or else of the leanest."""
+        if not self._ways:
+            return tuning
+        tunings, reports = [self._of(way, tuning) for way in self._ways], []
+        stopwatch = Stopwatch(self._example.device)
+        for way, each in zip(self._ways, tunings, strict=True):
+            seconds = sum(site.count * stopwatch(plan, site.inputs) for site, plan in each.plans if site.count)
+            peak = self._peak(each) if self._most_bytes else None
+            reports.append(SavingReport(way.saving.name, way.saved_bytes, seconds, peak))
+        self._example.restore()
+        best = min(reports, key=lambda report: (self._excess(report.peak_bytes), report.seconds))
+        self.report = TrainingReport(tuple(sorted(reports, key=lambda report: report is not best)), self._most_bytes)
+        return tunings[reports.index(best)]
+
+    def _distinct(self, savings: Sequence[Saving]) -> Iterator[_Way]:
+        known = set()
+        for saving in savings:
+            with released(self._example.device):
+                plans = [plans_of(each.joint, saving, self._example.device) for each in self._joints]
+            if (keys := tuple(plan.key for group in plans for plan in group)) not in known:
+                known.add(keys)
+                pairs = list(zip(self._joints, plans, strict=True))
+                saved = sum(each.count * _saved_bytes(group[0], len(each.joint.results)) for each, group in pairs)
+                yield _Way(saving, tuple(site for pair in pairs for site in self._sites(*pair)), saved)
+
+    def _sites(self, met: JointSite, plans: Sequence[Plan]) -> Iterator[Site]:
+        """A backward plan's example is what the forward one saves, and random gradients."""
+        forward, device = plans[0], self._example.device
+        made = Runner(Graph(forward, frugal=True), device, None)(met.inputs)
+        self._example.restore()
+        values = dict(zip((*forward.inputs, *forward.outputs), (*met.inputs, *made), strict=True))
+        for number, (name, plan) in enumerate(zip(met.joint.keys, plans, strict=True)):
+            values |= {each: _drawn(plan.specs[each]) for each in plan.inputs if each not in values}
+            inputs = as_specified(plan, tuple(values[each] for each in plan.inputs))
+            yield Site(plan, inputs, met.count * (number < 2), name=name)
+
+    def _fitting(self, ways: Iterator[_Way]) -> Iterator[_Way]:
+        leanest: tuple[int, _Way] | None = None
+        for way in ways:
+            excess = self._excess(self._peak(self._untuned(way))) if self._most_bytes else 0
+            leanest = leanest if leanest and leanest[0] <= excess else (excess, way)
+            if not excess:
+                yield way
+        if leanest and leanest[0]:
+            yield leanest[1]
+
+    def _untuned(self, way: _Way) -> Tuning:
+        return Tuning(tuple(Cut.of(site, self._example.device) for site in (*self._shared, *way.sites)), {}, {})
+
+    def _of(self, way: _Way, tuning: Tuning) -> Tuning:
+        wanted = set(map(id, (*self._shared, *way.sites)))
+        return replace(tuning, cuts=tuple(cut for cut in tuning.cuts if id(cut.site) in wanted))
+
+    def _peak(self, tuning: Tuning) -> int | None:
+        call = Guarded(self._example.model, *self._assemble(tuning), "count")
+        self._example.call(call)
+        peak = peaks.peak_of(self._example, call)
+        self._example.restore()
+        return peak
+
+    def _excess(self, peak: int | None) -> int:
+        return max(0, (peak or 0) - (self._most_bytes or 0))
+
+
+def _saved_bytes(forward: Plan, results: int) -> int:
+    return sum(memory.span(forward.specs[name]) for name in forward.outputs[results:] if name in forward.specs)
+
+
+def _drawn(spec: Spec) -> Tensor:
+    shape, strides = (tuple(map(int, sizes)) for sizes in (spec.shape, spec.strides))
+    return torch.empty_strided(shape, strides, dtype=spec.dtype, device=spec.device).normal_()

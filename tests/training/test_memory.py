@@ -1,0 +1,150 @@
+"""What a step saves, what it computes again, and what it does in chunks."""
+
+import math
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
+from trainable import Block, assert_same_step
+
+import burnish
+from burnish.compiler.rewrite.graph import kind_of
+from burnish.core.amount import bytes_of
+
+ROWS, WIDTH, CLASSES = 1024, 16, 2048
+LOGITS = 4 * ROWS * CLASSES  # bytes
+
+
+def peaks(fast):
+    return {each.name: each.peak_bytes for each in fast.report.contenders}
+
+
+def plans(fast):
+    return [graph.plan for graph in fast._recipe.graphs.values()]
+
+
+def products(fast):
+    return [call for plan in plans(fast) for call in plan.steps if kind_of(call) in ("mm", "addmm")]
+
+
+def largest(fast):
+    return max(math.prod(spec.shape) for plan in plans(fast) for spec in plan.specs.values() if all(spec.strides))
+
+
+class Head(nn.Linear):
+    def __init__(self, loss):
+        super().__init__(WIDTH, CLASSES)
+        self.loss = loss
+
+    def forward(self, x, labels):
+        return self.loss(super().forward(x), labels)
+
+
+def batch(*shape, device="cpu"):
+    labels = torch.randint(CLASSES, shape, device=device)
+    labels.view(-1)[: ROWS // 3] = -100  # all of a chunk, and part of another
+    return torch.randn(*shape, WIDTH, requires_grad=True, device=device), labels
+
+
+def by_hand(logits, labels):
+    picked = logits.gather(1, labels.clamp(min=0)[:, None]).squeeze(1)
+    return ((logits.logsumexp(1) - picked) * (labels >= 0)).mean()
+
+
+CLASS_WEIGHTS = torch.linspace(0.5, 2, CLASSES)
+LOSSES = {
+    "mean": (F.cross_entropy, (ROWS,)),
+    "rows that do not divide": (F.cross_entropy, (1031,)),
+    "another index to ignore": (
+        lambda x, y: F.cross_entropy(x, y.clamp(min=7), ignore_index=7, reduction="sum"),
+        (ROWS,),
+    ),
+    "for each row": (lambda x, y: F.cross_entropy(x, y, reduction="none"), (ROWS,)),
+    "smoothed and weighted": (lambda x, y: F.cross_entropy(x, y, CLASS_WEIGHTS, label_smoothing=0.1), (ROWS,)),
+    "capped": (lambda x, y: F.cross_entropy((x / 30).tanh() * 30, y), (ROWS,)),
+    "shifted": (lambda x, y: F.cross_entropy(x[:, :-1].flatten(0, 1), y[:, 1:].flatten()), (4, 256)),
+    "its root": (lambda x, y: F.cross_entropy(x, y).sqrt(), (ROWS,)),
+    "by hand": (by_hand, (ROWS,)),
+}
+
+
+@pytest.mark.parametrize("name", LOSSES)
+def test_the_logits_of_a_loss_never_exist_whole(untuned, name):
+    loss, shape = LOSSES[name]
+    model, example = Head(loss), batch(*shape)
+    fast = untuned(model, *example)
+    assert largest(fast) <= 0.26 * ROWS * CLASSES
+    assert peaks(fast)["burnish"] < 0.4 * peaks(fast)["eager"]
+    assert_same_step(fast, model, *example, rtol=1e-3, atol=1e-4 * model(*example).abs().max().item())
+
+
+def test_a_loss_takes_three_products_a_chunk_and_other_reductions_four(untuned):
+    assert len(products(untuned(Head(F.cross_entropy), *batch(ROWS)))) == 3 * 4
+    assert len(products(untuned(Head(LOSSES["for each row"][0]), *batch(ROWS)))) == 4 * 4
+
+
+def test_generated_kernels_hold_less_than_the_logits_and_share_their_chunks(device):
+    model, example = Head(F.cross_entropy).to(device), batch(4 * ROWS, device=device)
+    fast = burnish.optimize(model, example, train=True, force=True, budget=0, on_miss="raise")
+    assert peaks(fast)["burnish"] < 4 * LOGITS / 2
+    assert max(region.count for region in fast.report.regions) >= 15
+    assert_same_step(fast, model, *example)
+
+
+def test_labels_that_are_all_ignored_or_out_of_range_do_as_in_eager(untuned):
+    model, (x, labels) = Head(F.cross_entropy), batch(ROWS)
+    fast = untuned(model, x, labels)
+    (loss := fast(x, torch.full_like(labels, -100))).backward()
+    assert loss.isnan() and not model.weight.grad.any()
+    for bad in (CLASSES, -1):
+        with pytest.raises((IndexError, RuntimeError), match="out of"):
+            fast(x, torch.full_like(labels, bad))
+
+
+def test_a_wide_layer_that_feeds_another_stays_whole(untuned):
+    model = nn.Sequential(nn.Linear(WIDTH, CLASSES), nn.ReLU(), nn.Linear(CLASSES, WIDTH))
+    assert largest(untuned(model, torch.randn(ROWS, WIDTH))) == ROWS * CLASSES
+
+
+def test_elementwise_chains_are_computed_again_if_that_is_quicker(untuned):
+    model, x = nn.Sequential(nn.Linear(8, 64), nn.Sigmoid(), nn.Tanh(), nn.SiLU(), nn.Sigmoid()), torch.randn(32, 8)
+    savings = untuned(model, x).report.training.savings
+    assert sorted(each.saved_bytes for each in savings) == [32 * 64 * 4, 2 * 32 * 64 * 4]
+    assert savings[0].seconds <= savings[1].seconds
+
+
+class Stack(nn.ModuleList):
+    def __init__(self, checkpoints=False):
+        super().__init__(Block() for _ in range(6))
+        self.checkpoints = checkpoints
+
+    def forward(self, x):
+        for block in self:
+            x = checkpoint(block, x, use_reentrant=False) if self.checkpoints else block(x)
+        return x
+
+
+def test_the_models_checkpoints_save_only_what_lies_between_them(untuned):
+    model, x = Stack(checkpoints=True), torch.randn(8, 64, 32)
+    fast = untuned(model, x)
+    assert fast.report.training.savings[0].saved_bytes == 5 * x.nbytes
+    assert peaks(fast)["burnish"] < 1.1 * peaks(fast)["eager"]
+    assert_same_step(fast, model, x)
+
+
+def test_a_limit_on_memory_is_kept_or_refused(untuned):
+    model, x = Stack(), torch.randn(8, 64, 32)
+    free = peaks(untuned(model, x))
+    assert free["burnish"] < 1.05 * free["eager"]
+    fast = untuned(model, x, memory=(limit := int(0.6 * free["eager"])))
+    assert peaks(fast)["burnish"] <= limit and "Only Burnish's plan keeps to the memory limit." in fast.report.notes
+    assert_same_step(fast, model, x)
+    with pytest.raises(burnish.BurnishError, match=r"limit is 64.0 KiB, and the leanest step holds [\d.]+ MiB"):
+        untuned(model, x, memory="64 KiB")
+
+
+@pytest.mark.parametrize(("text", "count"), [("12GB", 12 * 10**9), (" 1.5 mib", 3 << 19), ("300", 300), (7, 7)])
+def test_amounts_of_memory(text, count):
+    assert bytes_of(text, "It") == count
