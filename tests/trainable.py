@@ -35,6 +35,17 @@ class Speaker(nn.Module):
         return F.cross_entropy(self.head(self.blocks(self.embedding(ids))).flatten(0, 1), labels.flatten())
 
 
+class Reversal(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x, strength):
+        context.strength = strength
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(context, gradient):
+        return -context.strength * gradient, None
+
+
 def convnet():
     return nn.Sequential(
         *(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU(inplace=True), nn.MaxPool2d(2)),

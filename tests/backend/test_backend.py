@@ -107,12 +107,12 @@ def test_a_state_that_is_replaced_at_each_call_becomes_an_argument(compiled):
     assert len(backend.reports()) == 2
 
 
-def test_training_runs_in_eager_and_says_so(compiled):
+def test_training_that_is_not_wanted_and_transforms_run_in_eager_and_say_so(compiled):
     model, x = Layer(), torch.randn(5, 8)
     with torch.enable_grad():
         (expected,) = torch.autograd.grad(model(x).sum(), model.linear.weight)
         with pytest.warns(burnish.FallbackWarning, match="needs gradients"):
-            compiled(model, on_miss="fallback")(x).sum().backward()
+            compiled(model, on_miss="fallback", train=False)(x).sum().backward()
         with pytest.raises(burnish.GuardError, match="needs gradients"):
             compiled(torch.func.grad(lambda x: x.sin().sum()))(x)
     assert_close(model.linear.weight.grad, expected)

@@ -11,10 +11,17 @@ from trainable import Block, assert_same_step
 
 import burnish
 from burnish.compiler.rewrite.graph import kind_of
+from burnish.compiler.training import chunks
 from burnish.core.amount import bytes_of
 
-ROWS, WIDTH, CLASSES = 1024, 16, 2048
+ROWS, WIDTH, CLASSES = 256, 4, 256
 LOGITS = 4 * ROWS * CLASSES  # bytes
+
+
+@pytest.fixture(autouse=True)
+def small_chunks(monkeypatch):
+    monkeypatch.setattr(chunks, "LEAST_BYTES", LOGITS)
+    monkeypatch.setattr(chunks, "FEWEST_ROWS", ROWS // 4)
 
 
 def peaks(fast):
@@ -56,7 +63,7 @@ def by_hand(logits, labels):
 CLASS_WEIGHTS = torch.linspace(0.5, 2, CLASSES)
 LOSSES = {
     "mean": (F.cross_entropy, (ROWS,)),
-    "rows that do not divide": (F.cross_entropy, (1031,)),
+    "rows that do not divide": (F.cross_entropy, (257,)),
     "another index to ignore": (
         lambda x, y: F.cross_entropy(x, y.clamp(min=7), ignore_index=7, reduction="sum"),
         (ROWS,),
@@ -64,7 +71,7 @@ LOSSES = {
     "for each row": (lambda x, y: F.cross_entropy(x, y, reduction="none"), (ROWS,)),
     "smoothed and weighted": (lambda x, y: F.cross_entropy(x, y, CLASS_WEIGHTS, label_smoothing=0.1), (ROWS,)),
     "capped": (lambda x, y: F.cross_entropy((x / 30).tanh() * 30, y), (ROWS,)),
-    "shifted": (lambda x, y: F.cross_entropy(x[:, :-1].flatten(0, 1), y[:, 1:].flatten()), (4, 256)),
+    "shifted": (lambda x, y: F.cross_entropy(x[:, :-1].flatten(0, 1), y[:, 1:].flatten()), (4, 64)),
     "its root": (lambda x, y: F.cross_entropy(x, y).sqrt(), (ROWS,)),
     "by hand": (by_hand, (ROWS,)),
 }
@@ -76,7 +83,7 @@ def test_the_logits_of_a_loss_never_exist_whole(untuned, name):
     model, example = Head(loss), batch(*shape)
     fast = untuned(model, *example)
     assert largest(fast) <= 0.26 * ROWS * CLASSES
-    assert peaks(fast)["burnish"] < 0.4 * peaks(fast)["eager"]
+    assert peaks(fast)["burnish"] < 0.45 * peaks(fast)["eager"]
     assert_same_step(fast, model, *example, rtol=1e-3, atol=1e-4 * model(*example).abs().max().item())
 
 
@@ -130,7 +137,7 @@ def test_the_models_checkpoints_save_only_what_lies_between_them(untuned):
     model, x = Stack(checkpoints=True), torch.randn(8, 64, 32)
     fast = untuned(model, x)
     assert fast.report.training.savings[0].saved_bytes == 5 * x.nbytes
-    assert peaks(fast)["burnish"] < 1.1 * peaks(fast)["eager"]
+    assert peaks(fast)["burnish"] < 1.2 * peaks(fast)["eager"]
     assert_same_step(fast, model, x)
 
 

@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn import functional as F
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
-from trainable import Block, Speaker, assert_same_step, convnet, step
+from trainable import Block, Reversal, Speaker, assert_same_step, convnet, step
 
 import burnish
 from burnish.engines.dynamo import UNSEEN
@@ -110,17 +110,6 @@ def test_autocast_is_spelled_out(untuned):
     assert not torch.allclose(
         ours["embedding.weight"], step(model, model, *batch)["embedding.weight"], rtol=0, atol=1e-4
     )
-
-
-class Reversal(torch.autograd.Function):
-    @staticmethod
-    def forward(context, x, strength):
-        context.strength = strength
-        return x.view_as(x)
-
-    @staticmethod
-    def backward(context, gradient):
-        return -context.strength * gradient, None
 
 
 class StraightThrough(torch.autograd.Function):

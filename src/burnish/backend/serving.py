@@ -123,7 +123,8 @@ class Server:
         return results
 
     def _for_training(self, inputs: Sequence[Any]) -> Callable[[], Any] | str:
-        if not (self._settings.train and torch.is_grad_enabled()):
+        comes_back = torch.is_grad_enabled() and any(isinstance(each, Tensor) and each.requires_grad for each in inputs)
+        if not (self._settings.train and comes_back):
             return GRADIENTS
         if (key := self._pinned.signature(inputs)) not in self._trained:
             with _OPTIMISING:

@@ -267,6 +267,8 @@ def intercepted(
             return gate(frame, partial(convert, frame, *args, **kwargs))
 
         gated._torchdynamo_orig_backend = convert  # type: ignore[attr-defined]  # how Dynamo tells whose entry is whose
+        # Inside DistributedDataParallel, Dynamo would cut the graph at its buckets, into ones that were never tuned.
+        gated._clone_with_backend = lambda _: gated  # type: ignore[attr-defined]
         context.callback._torchdynamo_orig_backend = gated
     return context(function)
 

@@ -137,12 +137,13 @@ class _ChannelsLast(_Twins):
     """From one convolution to the next."""
 
     def _wants(self, call: Call) -> bool:
-        if kind_of(call) != "convolution" or call.args[6]:
+        if kind_of(call) not in ("convolution", "convolution_backward") or call.given["transposed"]:
             return False
-        if not (self._twin_order(call.reads[0]) and self._twin_order(call.writes[0])):
+        source, result = call.given["input"].name, call.given.get("grad_output", Ref(call.writes[0])).name
+        if not (self._twin_order(source) and self._twin_order(result)):
             return False
-        filters = self._specs[call.writes[0]].shape[1]
-        is_given = call.reads[0] in self._carried and self._is_on_a_gpu(call.reads[0])
+        filters = self._specs[result].shape[1]
+        is_given = source in self._carried and self._is_on_a_gpu(source)
         return is_given or (isinstance(filters, int) and filters >= FEWEST_FILTERS)
 
     def _is_copied_for_each_reader(self, name: str) -> bool:

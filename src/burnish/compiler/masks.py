@@ -18,13 +18,13 @@ from burnish.compiler.known import constant, uniform_dimensions, value_of
 from burnish.core.device import Device
 from burnish.core.plan import Call, Plan, Ref, Step
 
-_CUDNN = "aten._scaled_dot_product_cudnn_attention.default"
 _CUDNN_HIDDEN = -65504.0  # what some releases of PyTorch give it for False
 _MASKS = {
-    _CUDNN: "attn_bias",
+    "aten._scaled_dot_product_cudnn_attention.default": "attn_bias",
     "aten._scaled_dot_product_efficient_attention.default": "attn_bias",
     "aten._scaled_dot_product_flash_attention_for_cpu.default": "attn_mask",
 }
+_MASKS |= {op.replace(".default", "_backward.default"): label for op, label in _MASKS.items()}
 
 
 def with_least_masks(plan: Plan, device: Device) -> Plan:
@@ -54,12 +54,12 @@ def with_least_masks(plan: Plan, device: Device) -> Plan:
             return call
         lengths = tuple(specs[given[name].name].shape[-2] for name in ("query", "key"))
         maker = constant(plan, mask.name)
-        hidden = _hidden_by(Keyed(maker.key, maker), call.op == _CUDNN) if maker else None
+        hidden = _hidden_by(Keyed(maker.key, maker), "cudnn" in call.op) if maker else None
         if hidden == "nothing":
             given[label] = None
         elif hidden == "future" and specs[mask.name].shape[-2:] == lengths:
             given |= {label: None, "is_causal": True}
-        else:
+        elif "backward" not in call.op:  # which may have to give the mask a gradient
             given[label] = Ref(narrowed(mask.name))
         return replace(call, args=tuple(given.pop(name) for name in [*given][: len(call.args)]), kwargs=given)
 

@@ -64,7 +64,8 @@ def training_remarks(training: TrainingReport) -> Iterator[str]:
     yield f"A contender's time and memory are those of a forward and a backward pass{limit}."
     for number, each in enumerate(training.savings):
         subject = "Another way recomputes" if number else "Burnish's backward pass recomputes"
-        yield f"{subject} {each.recomputes}: it saves {_memory(each.saved_bytes)}, and its plans take {text.duration(each.seconds)}."
+        cost = f"it saves {_memory(each.saved_bytes)}, and its plans take {text.duration(each.seconds)}"
+        yield f"{subject} {each.recomputes}: {cost}."
 
 
 def _regions(regions: tuple[RegionReport, ...]) -> Iterator[RenderableType]:

@@ -77,7 +77,7 @@ class _Decomposition(TorchDispatchMode):
                 results = decomposition_table[operator](*args, **kwargs)
         except (RuntimeError, TypeError, ValueError, AssertionError) as error:  # it needs data, or another device
             raise Unsupported from error
-        lowered = [self._tensor(result) for result in tree_leaves(results)]
+        lowered = [self._tensor(result) for result in tree_leaves(results) if result is not None]
         require([getattr(tensor, "shape", None) for tensor in lowered] == list(self._site.shapes))
         require([tensor.dtype for tensor in lowered] == list(self._site.dtypes))
         return lowered

@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
+from burnish.compiler.arrange import arranged
+from burnish.compiler.masks import with_least_masks
 from burnish.compiler.training import chunks
 from burnish.compiler.training.ahead import run_ahead
 from burnish.compiler.training.saving import AUTOGRADS, FUSED, LEANER, Saving, divided
@@ -17,6 +21,8 @@ def plans_of(joint: Joint, saving: Saving, device: Device) -> list[Plan]:
 
     A pass takes primals, saved values and its tangents by their names, and returns its gradients.
     """
+    # Checkpoints are known by the names of their values, which a change of layout does not keep.
+    joint = replace(joint, plan=(with_least_masks if joint.checkpoints else arranged)(joint.plan, device))
     products = chunks.wide_products(joint.plan.between(joint.primals, joint.results))
     ahead: list[str] = []
     for product in products:

@@ -147,6 +147,11 @@ class Chunking:
 
 
 class _Writer:
+    """Values enter a chunk by `narrow`, and leave it by `resolve_conj`, which does nothing to real numbers.
+
+    The compiler leaves both views to PyTorch. So equal chunks are equal regions, and no work is put off until the join.
+    """
+
     def __init__(self, plan: Plan, dims: Cut, units: int) -> None:
         self.calls: list[Call] = []
         self.specs = dict(plan.specs)
@@ -156,20 +161,18 @@ class _Writer:
         self._origin = ""
 
     def chunk(self, calls: Collection[tuple[Call, Cut]], units: range) -> None:
-        names: dict[str, str] = {}
+        made = {name for call, _ in calls for name in call.writes}
+        given = dict.fromkeys(name for _, cut in calls for name in cut if name not in made)
+        names = {name: self._narrowed(name, units) for name in given}
         for call, cut in calls:
             self._origin = call.origin
-            for name in (name for name in call.reads if name in cut and name not in names):
-                # The compiler leaves `narrow` to PyTorch, so equal chunks are equal regions.
-                size = int(self.specs[name].shape[cut[name]]) // self._units
-                names[name] = self._make("narrow.default", Ref(name), cut[name], size * units.start, size * len(units))
             part = self._resized(call, cut, units).renamed(
                 lambda name, cut=cut: names.get(name, name) if name in cut else name
             )
             for name, new in zip(call.writes, self._add(part), strict=True):
                 names[name] = new
                 if name in cut:
-                    self._parts[name].append(new)
+                    self._parts[name].append(self._stored(new))
                 else:
                     self._accumulate(name, new)
 
@@ -177,7 +180,8 @@ class _Writer:
         for name, parts in self._parts.items():
             self._end(name, Call("aten.cat.default", (tuple(map(Ref, parts)), self._dims[name]), {}, (name,)))
         for name, total in self._sums.items():
-            self._end(name, Call("aten._to_copy.default", (Ref(total),), {"dtype": self.specs[name].dtype}, (name,)))
+            cast = {"dtype": dtype} if (dtype := self.specs[name].dtype) != self.specs[total].dtype else {}
+            self._end(name, Call(f"aten.{'_to_copy' if cast else 'alias'}.default", (Ref(total),), cast, (name,)))
 
     def _end(self, name: str, call: Call) -> None:
         """Its readers may count on its strides."""
@@ -195,7 +199,15 @@ class _Writer:
         dtype = self.specs[part].dtype
         if dtype.is_floating_point and dtype.itemsize < 4:
             part = self._make("_to_copy.default", Ref(part), dtype=torch.float32)
-        self._sums[name] = self._make("add.Tensor", Ref(self._sums[name]), Ref(part)) if name in self._sums else part
+        total = self._make("add.Tensor", Ref(self._sums[name]), Ref(part)) if name in self._sums else part
+        self._sums[name] = self._stored(total)
+
+    def _narrowed(self, name: str, units: range) -> str:
+        size = int(self.specs[name].shape[self._dims[name]]) // self._units
+        return self._make("narrow.default", Ref(name), self._dims[name], size * units.start, size * len(units))
+
+    def _stored(self, name: str) -> str:
+        return self._make("resolve_conj.default", Ref(name))
 
     def _resized(self, call: Call, cut: Cut, units: range) -> Call:
         names, result = list(call.given), call.writes[0]
