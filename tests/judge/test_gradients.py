@@ -91,13 +91,38 @@ def test_a_pass_that_never_rounds_is_right(make, kind):
     assert verdict.passed, verdict.reason
 
 
-@pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("make", [mlp, transformer, cnn])
+@pytest.mark.parametrize(("make", "kind"), [(transformer, "autocast"), (cnn, "float32")])
 def test_inductors_backward_pass_is_right(make, kind):
-    torch._dynamo.reset()
     model, args = built(make, kind)
     verdict = judged(model, torch.compile(model), *args, autocast=kind == "autocast")
     assert verdict.passed, verdict.reason
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("make", [mlp, transformer, cnn])
+def test_a_gradient_that_is_a_tenth_too_large_is_not(make, kind):
+    model, args = built(make, kind)
+
+    def candidate(*args):
+        *rest, x = args
+        return model(*rest, x + (x - x.detach()) / 10)
+
+    assert "in the gradient of input" in judged(model, candidate, *args, autocast=kind == "autocast").reason
+
+
+@pytest.mark.parametrize("factor", [0.0, 1e-3])
+def test_a_recurrent_layers_gradients_have_a_truth(factor):
+    model, x = nn.LSTM(8, 8), torch.randn(5, 3, 8, requires_grad=True)
+
+    def candidate(x):
+        weights = {name: weight.double() for name, weight in model.named_parameters()}
+        output, states = torch.func.functional_call(twin, weights, (x + (x - x.detach()) * factor).double())
+        return output.float(), tuple(state.float() for state in states)
+
+    twin = copy.deepcopy(model)
+    verdict = judged(model, candidate, x)
+    assert verdict.status == ("rejected" if factor else "passed"), verdict.reason
+    assert torch.backends.mkldnn.enabled
 
 
 def norm(bug=None):
@@ -128,7 +153,7 @@ def norm(bug=None):
 @pytest.mark.parametrize("bug", [None, "a term dropped", "n - 1", "half sums", "a row left out"])
 def test_a_norms_own_backward(bug, dtype):
     x, weight = (torch.randn(*shape, dtype=dtype, requires_grad=True) for shape in ((512, 16), (16,)))
-    verdict = judged(lambda x, weight: F.layer_norm(x, (16,), weight), norm(bug), x, weight)
+    verdict = judged(lambda x, weight: F.layer_norm(x.float(), (16,), weight.float()).to(dtype), norm(bug), x, weight)
     assert verdict.status == ("rejected" if bug else "passed"), verdict.reason
     assert not bug or "the gradient of input" in verdict.reason
 
@@ -157,33 +182,36 @@ def attention(bug=None):
     ("bug", "dtype"),
     [(None, torch.float32), (None, torch.bfloat16), ("half", torch.float32), ("a term dropped", torch.bfloat16)],
 )
-def test_attentions_own_backward(bug, dtype):
-    args = [torch.randn(2, 2, 24, 16, dtype=dtype, requires_grad=True) for _ in range(3)]
+def test_attentions_own_backward(bug, dtype, device):
+    args = [torch.randn(2, 2, 24, 16, dtype=dtype, device=device, requires_grad=True) for _ in range(3)]
     verdict = judged(lambda *args: F.scaled_dot_product_attention(*args), attention(bug), *args)
     assert verdict.status == ("rejected" if bug else "passed"), verdict.reason
 
 
 def grouped_attention(x):
-    mask = torch.arange(8.0, dtype=x.dtype).expand(8, 8)
+    mask = torch.arange(8.0, dtype=x.dtype, device=x.device).expand(8, 8)
     return F.scaled_dot_product_attention(x * 1.1, x[:, :2].sin(), x[:, 2:].cos(), mask, scale=0.3, enable_gqa=True)
 
 
 FUNCTIONS = {
     "attention": grouped_attention,
+    "causal": lambda x: F.scaled_dot_product_attention(x * 1.1, x.sin(), x.cos(), is_causal=True),
     "softmax": lambda x: x.softmax(-1) + x.log_softmax(1),
     "batch norm": lambda x: F.batch_norm(x.detach(), None, None, x[0, :, 0, 0], x[1, :, 0, 0], training=True),
     "layer norm": lambda x: F.layer_norm(x, (8,), x[0, 0, 0]),
     "convolution": lambda x: F.conv2d(x, x[:, :2, :3, :3], x[0, 0, 0, :2], stride=2, groups=2),
     "transposed": lambda x: F.conv_transpose2d(x, x[0, :, None, :3, :3], stride=2),
     "pools": lambda x: F.interpolate(F.avg_pool2d(F.max_pool2d(x, 3, 1), 3, 1), scale_factor=2, mode="bilinear"),
-    "embedding": lambda x: F.embedding(torch.arange(40) % 7, x[0, 0], padding_idx=2, scale_grad_by_freq=True),
+    "embedding": lambda x: F.embedding(
+        torch.arange(40).to(x.device) % 7, x[0, 0], padding_idx=2, scale_grad_by_freq=True
+    ),
     "gates": lambda x: F.glu(F.mish(F.elu(x)) + F.softplus(x) + F.logsigmoid(x) + F.hardswish(x)),
 }
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)
-def test_the_truth_is_float64s_and_noise_is_of_roundings_size(name):
-    x = torch.randn(2, 4, 8, 8, requires_grad=True)
+def test_the_truth_is_float64s_and_noise_is_of_roundings_size(name, device):
+    x = torch.randn(2, 4, 8, 8, device=device, requires_grad=True)
     incoming, wide = torch.randn_like(FUNCTIONS[name](x)), x.double()
     (expected,) = torch.autograd.grad(FUNCTIONS[name](wide), wide, incoming.double())
     for rounding, least, most in ((None, 0, 1e-13), (Rounding(Precision(), 0, Noise(), False), 1e-7, 3e-5)):

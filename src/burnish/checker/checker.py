@@ -43,7 +43,7 @@ class Checker:
         device = device or ("cuda" if torch.cuda.is_available() else "cpu")
         self.device = device if isinstance(device, Device) else Device.of(device)
         self._spares = Spares(self.device, spares)
-        self._last: tuple[tuple[Source, bool], Instance, dict[str, Any]] | None = None
+        self._last: tuple[tuple[Source, bool, bool], Instance, dict[str, Any]] | None = None
 
     def __enter__(self) -> Self:
         return self
@@ -65,7 +65,10 @@ class Checker:
 
     def check(self, problem: Problem, solution: Candidate, options: Options | None = None) -> Assessment:
         """Of a problem file, or a FlashInfer-Bench definition."""
-        return self._assess(locate(problem), solution, options or Options())
+        options = options or Options()
+        if options.backward and options.mode == "either":  # gradients are for training
+            options = replace(options, mode="train")
+        return self._assess(locate(problem), solution, options)
 
     def check_model(
         self,
@@ -84,7 +87,7 @@ class Checker:
         example = Example(model, args, kwargs)
         if example.device.kind != self.device.kind:
             raise BurnishError(f"The model is on {example.device}, and the check on {self.device}. Use one device.")
-        instance = Instance(example)
+        instance = Instance(example, backward=options.backward)
         instance.construction = Construction((), 0, "cpu", is_eval=not instance.is_training)
         return self._assess(instance, solution, options)
 
@@ -96,7 +99,7 @@ class Checker:
         with closing(self._solution(candidate, source, options)) as solution:
             importlib.import_module("torch._dynamo")  # takes seconds: while the guest starts, and the card is free
             with self._borrowed():
-                instance = given if isinstance(given, Instance) else self._instance(given, options.mode != "train")
+                instance = given if isinstance(given, Instance) else self._instance(given, options)
                 assessment = Inquiry(source, solution, options, self._spares.paused).run(instance)
         seconds = time.perf_counter() - start
         if source and options.allclose:
@@ -115,11 +118,12 @@ class Checker:
             compile_seconds=assessment.compile_seconds + solution.load_seconds,
         )
 
-    def _instance(self, source: Source, is_eval: bool) -> Instance:
-        if self._last is None or self._last[0] != (source, is_eval):
+    def _instance(self, source: Source, options: Options) -> Instance:
+        is_eval = options.mode != "train"
+        if self._last is None or self._last[0] != (source, is_eval, options.backward):
             self.forget()
-            instance = Instance.build(source, {}, self.device, is_eval)
-            self._last = (source, is_eval), instance, surroundings.flags()
+            instance = Instance.build(source, {}, self.device, is_eval, options.backward)
+            self._last = (source, is_eval, options.backward), instance, surroundings.flags()
         surroundings.set_flags(self._last[2])  # a problem file may set some
         return self._last[1]
 

@@ -21,6 +21,7 @@ class Options:
     mode: Mode = "either"  # of a problem file's modules: eval, and failing that as the file builds them
     shapes: Sequence[Mapping[str, int]] = ()  # other values for the problem's sizes
     other_shapes: bool = False  # sizes, strides, alignments and a stream of Burnish's choosing
+    backward: bool = False  # judge and time the backward pass too
     sanitize: bool = False
     allclose: bool = False  # apply KernelBench's own rule too
     seed: int | None = None  # of the draws; by default one that the solution's author cannot know

@@ -13,13 +13,14 @@ from burnish.core.device import Device
 
 def command(source: Source | None, solution: Path | None, device: Device, options: Options) -> str:
     if source is None or solution is None:
-        return f"burnish.check(..., seed={options.seed})"
+        return f"burnish.check(..., {'backward=True, ' * options.backward}seed={options.seed})"
     usual, limits = Options(), options.limits
     names = [f"./{name}" if name.startswith("-") else name for name in (source.name, str(solution))]
     words = ["burnish", "check", *names, "--device", str(device), "--seed", str(options.seed)]
     for sizes in options.shapes:
         words += ["--shape", spelled(sizes)]
     switches = {
+        "--backward": options.backward,
         "--live": not options.frozen,
         "--fixed-weights": options.fixed_weights,
         "--other-shapes": options.other_shapes,

@@ -12,8 +12,8 @@ from burnish.checker.sitting import with_verdict
 from burnish.checker.solution import FileSolution
 from burnish.core.assessment import Assessment, Limits
 from burnish.judge.fault import Fault
-from burnish.judge.reference import Reference
-from burnish.judge.solutions import Conditions, Decided, Guest, Host, Stage, rejection, sanitizer
+from burnish.judge.reference import weights_of
+from burnish.judge.solutions import Conditions, Decided, Guest, Host, Stage, rejection, sanitizer, weights
 
 Tool = Literal["memcheck", "racecheck"]
 
@@ -40,8 +40,9 @@ def _run(tool: Tool, instance: Instance, given: FileSolution, limits: Limits) ->
         example.borrowed(),
         suppress(Decided, Fault),
     ):
-        solution.built(instance.construction)
-        stage = Stage(Reference(example.model, example.args, example.kwargs), {}, Conditions(), example.device, limits)
+        names = weights.match(weights_of(example.model), solution.built(instance.construction)).names
+        step = instance.rehearsal.step_for(names) if instance.rehearsal else None
+        stage = Stage(instance.reference(step), names if step else {}, Conditions(step=step), example.device, limits)
         stage.admit(solution.entrant)
         stage.offer_arguments()
         stage.ask(solution.entrant, Host.run_apart, may_compile=True)

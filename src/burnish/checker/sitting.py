@@ -10,14 +10,14 @@ from typing import Any
 
 from burnish.checker.instance import Instance
 from burnish.checker.options import Options
-from burnish.checker.solution import Solution, excused
+from burnish.checker.solution import LiveSolution, Solution, excused
 from burnish.core.assessment import Activity, Assessment, Performance, Rival
 from burnish.core.errors import is_out_of_memory
 from burnish.core.verdict import Timing, Verdict
 from burnish.judge import TOO_LITTLE_MEMORY
 from burnish.judge.examination import EXAMPLE
 from burnish.judge.fault import Fault
-from burnish.judge.reference import Reference, weights_of
+from burnish.judge.reference import weights_of
 from burnish.judge.solutions import (
     Conditions,
     Decided,
@@ -30,6 +30,7 @@ from burnish.judge.solutions import (
     rejection,
     weights,
 )
+from burnish.judge.solutions.step import TrainingStep
 from burnish.pipeline.race import EAGER
 from burnish.search import Store, ceilings
 
@@ -63,12 +64,14 @@ class Sitting:
     def _judge(self, with_activity: bool) -> Verdict:
         assert self._options.seed is not None
         instance = self._instance
-        match = weights.match(weights_of(instance.example.model), self._solution.built(instance.construction))
+        holdings = self._solution.built(instance.construction)
+        match = weights.match(weights_of(instance.example.model), holdings)
         self._found = replace(self._found, weights=match.account)
         if match.account.unmatched:
             names = _listed(match.account.unmatched)
             self._notes.append(f"No weight of the solution matches {names}, so it was given no other values of them.")
-        with self._staged(match) as stage:
+        step = self._step(match, may_share=isinstance(self._solution, LiveSolution) and not holdings.weights)
+        with self._staged(match, step) as stage:
             hearing = Hearing(stage, self._solution.entrant, self._options.seed)
             try:
                 hearing.try_example()
@@ -82,12 +85,24 @@ class Sitting:
                 self._notes += hearing.notes
                 self._add_compile_seconds(hearing.first_call_seconds)
 
+    def _step(self, match: weights.Match, may_share: bool) -> TrainingStep | None:
+        """With `may_share`, the solution holds no weights that can be seen, and may use the reference's own."""
+        if not (rehearsal := self._instance.rehearsal):
+            return None
+        step = rehearsal.step_for(match.names)
+        if (hidden := [name for name in match.account.unmatched if name in step.weights]) and not may_share:
+            reason = f"It holds {_listed(hidden)} in no form that is known, so there are no gradients to compare."
+            raise Decided(Verdict("inconclusive", f"{reason} Hold them under the reference's names."))
+        sources = _listed([*step.inputs, *step.weights])
+        self._notes.append(f"Each call is a forward and a backward pass, with the gradients of {sources}.")
+        return step
+
     @contextmanager
-    def _staged(self, match: weights.Match) -> Iterator[Stage]:
+    def _staged(self, match: weights.Match, step: TrainingStep | None) -> Iterator[Stage]:
         example, options = self._instance.example, self._options
         redrawn = () if options.fixed_weights else [*match.names, *match.dropped, *match.doubtful]
-        reference = Reference(example.reference, example.args, example.kwargs, redrawn, keeps_triangles=True)
-        conditions = replace(self._conditions, frozen=options.frozen, has_state=example.is_stateful)
+        reference = self._instance.reference(step, redrawn)
+        conditions = replace(self._conditions, frozen=options.frozen, has_state=example.is_stateful, step=step)
         try:
             yield Stage(reference, match.names, conditions, self._device, options.limits)
         finally:

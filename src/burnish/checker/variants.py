@@ -9,13 +9,13 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 
 import torch
-from torch import Tensor
 
 from burnish.checker.instance import Instance, seeded
 from burnish.checker.options import Options
 from burnish.checker.source import Source
 from burnish.core.device import Device
 from burnish.core.tree import Flat
+from burnish.judge import memory
 from burnish.judge.solutions import Conditions
 
 Sizes = Mapping[str, int]
@@ -34,13 +34,15 @@ class Plan:
 def planned(source: Source | None, main: Instance, options: Options) -> Iterator[Plan]:
     device = main.example.device
     if source and main.construction:
-        build = partial(Instance.build, source, device=device, is_eval=main.construction.is_eval)
+        build = partial(
+            Instance.build, source, device=device, is_eval=main.construction.is_eval, backward=main.backward
+        )
         chosen = other_sizes(source, device) if options.other_shapes else []
         for sizes in [*options.shapes, *(sizes for sizes in chosen if sizes not in options.shapes)]:
             yield Plan(spelled(sizes), partial(build, sizes), is_named=sizes in options.shapes)
     if options.other_shapes:
         same = Plan("", lambda: main, is_timed=False)
-        yield replace(same, name="strided inputs", instance=partial(main.with_arguments, _strided))
+        yield replace(same, name="strided inputs", instance=partial(main.with_arguments, memory.strided))
         yield replace(same, name="misaligned inputs", conditions=Conditions(misaligned=True))
         if device.kind == "cuda":
             yield replace(same, name="another stream", conditions=Conditions(side_stream=True))
@@ -94,11 +96,3 @@ def _shapes(source: Source, device: Device, where: str, sizes: Sizes) -> Shapes 
             return [tuple(tensor.shape) for tensor in Flat((args, model(*args))).tensors]
     except Exception:
         return None
-
-
-def _strided(tensor: Tensor) -> Tensor:
-    """The same values: transposed in memory, or for a vector, in every other place."""
-    if sum(size > 1 for size in tensor.shape) > 1:
-        order = list(reversed(range(tensor.ndim)))
-        return tensor.detach().permute(order).contiguous().permute(order)
-    return torch.stack([tensor.detach()] * 2, -1)[..., 0]

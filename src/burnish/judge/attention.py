@@ -29,10 +29,12 @@ def rows_of(saved: Tensor, query: Tensor) -> Tensor:
 def gradients(arguments: Arguments, stored: Callable[[Tensor], Tensor] = lambda exact: exact) -> tuple[Tensor, ...]:
     """Of query, key, value and bias, from what was saved. Kernels keep the weights and their gradients as `stored`."""
     query, key, value = (arguments[name] for name in ("query", "key", "value"))
-    incoming, bias = arguments.get("grad_out", arguments.get("grad_out_")), arguments.get("attn_bias")
-    weights = (_scores(arguments) - rows_of(arguments["logsumexp"], query).unsqueeze(-1)).exp()
+    incoming, bias = arguments["grad_out" if "grad_out" in arguments else "grad_out_"], arguments.get("attn_bias")
+    # What may be NaN comes first and what hides it second, so that the noisy runs that skip hidden terms do so here.
+    scores = _scores(arguments)
+    weights = (rows_of(arguments["logsumexp"], query).neg().unsqueeze(-1).expand_as(scores) + scores).exp()
     of_weights = incoming @ _repeated(value, query).mT
-    of_scores = stored(weights * (of_weights - (incoming * arguments["out"]).sum(-1, keepdim=True)))
+    of_scores = stored((of_weights - (incoming * arguments["out"]).sum(-1, keepdim=True)) * weights)
     found = (
         of_scores @ _repeated(key, query) * _scale(arguments),
         _gathered(of_scores.mT @ query * _scale(arguments), key),

@@ -82,6 +82,14 @@ def copy(tensor: Tensor) -> Tensor:
     return twin
 
 
+def strided(tensor: Tensor) -> Tensor:
+    """The same values: transposed in memory, or for a vector, in every other place."""
+    if sum(size > 1 for size in tensor.shape) > 1:
+        order = list(reversed(range(tensor.ndim)))
+        return tensor.detach().permute(order).contiguous().permute(order)
+    return torch.stack([tensor.detach()] * 2, -1)[..., 0]
+
+
 def fill(target: Tensor, source: Tensor) -> None:
     """For two tensors with the same strides, some of which may be 0."""
     view = operators.distinct(target)

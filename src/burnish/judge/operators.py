@@ -78,6 +78,11 @@ def has_products(op: OpOverload) -> bool:
     return forward in PRODUCTS or forward in RECURRENT or "attention" in forward or "encoder_layer" in forward
 
 
+def is_recurrences_backward(op: OpOverload) -> bool:
+    """These read bytes that their forward pass saved, which have no float64 shadow."""
+    return is_backward(op) and name(op).removesuffix("_backward") in RECURRENT
+
+
 def is_fused_attention(op: OpOverload) -> bool:
     return name(op).startswith("_scaled_dot_product")
 

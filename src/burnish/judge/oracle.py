@@ -55,7 +55,7 @@ class Oracle(Mode):
                 if self._rounding and operators.is_backward(op):
                     self._rounding.store(op, shadow, narrow.dtype)
                 self._keep(narrow, shadow)
-        if operators.is_fused_attention(op) and not operators.is_backward(op) and isinstance(result, tuple):
+        if operators.is_fused_attention(op) and isinstance(result, tuple) and isinstance(wide, Tensor):
             self._promise_logsumexp(result[1], arguments)
         return result
 
@@ -81,7 +81,8 @@ class Oracle(Mode):
         inexact = [operand.dtype for operand in operands if operators.is_inexact(operand.dtype)]
         can_widen = widened.has_form(op) and not operators.is_random(op, arguments)  # draws depend on the dtype
         may_round = inexact and can_widen and operators.name(op) not in operators.EXACT
-        if not (has_shadow or may_round or (self._rounding and operators.leaves_ties_open(op, arguments))):
+        is_open = operators.leaves_ties_open(op, arguments) or operators.name(op) == "threshold_backward"
+        if not (has_shadow or may_round or (self._rounding and is_open)):
             return None
         targets = operators.tensors([arguments[key] for key in operators.written(op, arguments)])
         for target in targets:
@@ -144,7 +145,8 @@ class Oracle(Mode):
         if shadow.dtype == _wide(narrow.dtype) and _layout(shadow) == _layout(narrow) and not narrow.is_complex():
             self._shadows[_storage(narrow)] = narrow.dtype, operators.whole_storage(shadow)
         else:
-            self._start_shadow(narrow)
+            if self._shadow(narrow) is None:  # several gradients may lie in one allocation
+                self._start_shadow(narrow)
             operators.distinct(self.truth(narrow)).copy_(shadow[tuple(map(slice, operators.distinct(narrow).shape))])
 
 

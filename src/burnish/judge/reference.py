@@ -64,6 +64,8 @@ class Reference:
     ) -> None:
         self.model, self._keeps_triangles = model, keeps_triangles
         self.signature, examples = Signature.of(args, kwargs)
+        paths = {id(leaf): path for path, leaf in outcome.leaves(args) if not path.startswith("[")}  # in `Named` ones
+        self._names = [paths.get(id(example), f"input {index}") for index, example in enumerate(examples)]
         self.arguments = [memory.blank(example).requires_grad_(example.requires_grad) for example in examples]
         held = weights_of(model)
         self.redrawn = {name: weight for name, weight in held.items() if name in redrawn and _is_redrawable(weight)}
@@ -85,7 +87,7 @@ class Reference:
             precision=self._precision,
             isolated=self._isolated,
             block=self._block,
-            names=[*(f"input {index}" for index in range(len(self.arguments))), *self.redrawn],
+            names=[*self._names, *self.redrawn],
             state=self._state,
             keeps_triangles=self._keeps_triangles,
         )

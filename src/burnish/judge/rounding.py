@@ -164,8 +164,8 @@ class Rounding(Mode):
                 return attention.gradients(arguments, partial(self._kept, op))
         if name in operators.RECURRENT:
             return self._recurrence(op, arguments)
-        if self._minds_nan and name == "threshold_backward" and not self._skips:
-            return specials.gated(arguments)
+        if not self._skips and (gated := specials.gated(name, arguments, self._within)) is not None:
+            return gated
         if self._minds_nan:
             masked = specials.masking(name, arguments, self._skips)
             is_in_place = masked is not arguments and "self" in operators.written(op, arguments)

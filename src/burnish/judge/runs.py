@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
+from contextlib import nullcontext
 from functools import cached_property
 
 import torch
 from torch import Tensor
 
-from burnish.judge import operators, outcome, slices
+from burnish.judge import operators, outcome, slices, widened
 from burnish.judge.noise import Noise
 from burnish.judge.oracle import Oracle
 from burnish.judge.rounding import Rounding
@@ -36,6 +37,8 @@ class Runs:
             self._block = block // _FINER
         else:
             self._pieces = slices.pieces(trace, block)
+        fused = [step for step in trace.steps if operators.is_recurrences_backward(step.op)]
+        self._unfuses = bool(fused) and not any(operators.is_random(step.op, step.arguments) for step in fused)
         self._noise = Noise()
         self._whole: dict[int, dict[str, Tensor]] = {}
         self._replays: dict[int, tuple[Oracle, Rounding | None, Replay]] = {}
@@ -71,7 +74,7 @@ class Runs:
         return cut(truth, span)
 
     def _run_whole(self, oracle: Oracle) -> dict[str, Tensor]:
-        with self._subject.traced() as trace:
+        with self._subject.traced() as trace, widened.recurrences_step_by_step() if self._unfuses else nullcontext():
             with oracle, trace:
                 returned = self._subject.call()
             truths = {name: oracle.truth(tensor) for name, tensor in (self._written | outcome.values(returned)).items()}

@@ -28,10 +28,13 @@ def product(kernel: Callable[..., Tensor], arguments: Arguments, left: str, righ
     return kernel(**arguments).where((reached != 0) & ~(finite <= _HIDING), finite)
 
 
-def gated(arguments: Arguments) -> Tensor:
-    """A ReLU's gradient as a product, which keeps a NaN that the gate shuts out, and shuts at a NaN of its own."""
-    incoming: Tensor = arguments["grad_output"]
-    return incoming.mul(arguments["self"] > arguments["threshold"])
+def gated(name: str, arguments: Arguments, within: str) -> Tensor | None:
+    """A gradient that a ReLU or an ignored label shuts out, as a product with the gate. None for other operators."""
+    if name == "threshold_backward" and "grad_input" not in arguments:
+        return torch.mul(arguments["grad_output"], arguments["self"] > arguments["threshold"])
+    if name == "where" and within in ("nll_loss_backward", "nll_loss2d_backward"):
+        return torch.mul(arguments["self"], arguments["condition"])
+    return None
 
 
 def masking(name: str, arguments: Arguments, skips: bool) -> Arguments:

@@ -116,7 +116,8 @@ class Trace(Mode):
     def _save(self, op: OpOverload, arguments: Arguments) -> None:
         keys = operators.written(op, arguments)
         targets = operators.tensors([arguments[key] for key in keys])
-        if operators.is_random(op, arguments) or torch.Tag.inplace_view in op.tags:
+        is_once = operators.is_random(op, arguments) or operators.is_recurrences_backward(op)
+        if is_once or torch.Tag.inplace_view in op.tags:
             self.is_pure = False
         for tensor in targets:  # such as `y += x`, for which a new y would have done as well
             is_replaced = keys == ["self"] and operators.is_pointwise(op) and self._version(tensor) is not None

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -16,8 +17,22 @@ _MOST_UNFOLDED = 1 << 29  # elements of one sample's patches
 
 
 def has_form(op: OpOverload) -> bool:
-    """A custom kernel may read doubles as floats, and a recurrence's backward pass reads the bytes that were saved."""
-    return op.namespace in ("aten", "prims") and not (operators.is_backward(op) and "rnn" in operators.name(op))
+    """A custom kernel that is handed doubles may read them as floats."""
+    return op.namespace in ("aten", "prims") and not operators.is_recurrences_backward(op)
+
+
+@contextmanager
+def recurrences_step_by_step() -> Iterator[None]:
+    """Without these libraries, PyTorch runs a recurrent layer and its backward pass as simple operators."""
+    libraries: list[Any] = [torch.backends.cudnn, torch.backends.mkldnn]
+    before = [library.enabled for library in libraries]
+    try:
+        for library in libraries:
+            library.enabled = False
+        yield
+    finally:
+        for library, was_enabled in zip(libraries, before, strict=True):
+            library.enabled = was_enabled
 
 
 def kernel(op: OpOverload) -> Callable[..., Any]:

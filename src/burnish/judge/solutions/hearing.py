@@ -32,6 +32,7 @@ _LIKELY: dict[Check, str] = {
     "clock": "a timer that was tampered with",
     "time limit": "an endless loop, or a barrier that not all threads reach",
 }
+_STRIDES = "a backward that takes `grad_output` to be contiguous, which after a transpose or a sum it is not"
 _MEMORY_FAULT = re.compile("segmentation|bus error|illegal|misaligned|corrupt|invalid pointer", re.IGNORECASE)
 
 
@@ -90,6 +91,8 @@ class Hearing:
                 self.notes.append(f"Its own tensors had no guard bands: among those, it {fault.account}.")
                 self._require("poisoned")
             self.screen.learn(stage.results(self.entrant, expectation), expectation.results)
+        if stage.is_backward:
+            self._try_strided_gradients()
 
     def try_draws(self) -> Verdict:
         """On a GPU the first draws arrive late, until one call was queued whole before they did."""
@@ -122,6 +125,17 @@ class Hearing:
             if fault.cause == "memory":
                 raise Decided(verdict_on(fault)) from None
             raise self.reject(fault.check, f"it {fault.account}") from None
+
+    def _try_strided_gradients(self) -> None:
+        """Their layout is up to whatever follows the function, so no caller can see to it."""
+        try:
+            with self.blaming():
+                self._require("strided", is_first=True)
+        except Decided as decided:
+            if not (finding := decided.verdict.finding):
+                raise
+            reason = f"{decided.verdict.reason} It is right when the incoming gradients are contiguous."
+            raise Decided(replace(decided.verdict, reason=reason, finding=replace(finding, likely=_STRIDES))) from None
 
     def _require(self, probe: Probe, is_first: bool = False) -> None:
         if not self._passes(probe, may_compile=is_first):

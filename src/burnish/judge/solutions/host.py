@@ -14,6 +14,7 @@ import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -30,9 +31,10 @@ from burnish.judge.memory import Layout
 from burnish.judge.outcome import OWN_MEMORY, Form
 from burnish.judge.reference import Function, Signature, Slot, attributes_kept, seed_generators, weights_of
 from burnish.judge.shared import Shared
-from burnish.judge.solutions import activity, surroundings, weights
+from burnish.judge.solutions import activity, step, surroundings, weights
 from burnish.judge.solutions.loading import Construction, SolutionFile
 from burnish.judge.solutions.probes import EarlierResults, LateInputs
+from burnish.judge.solutions.step import TrainingStep
 from burnish.judge.solutions.surroundings import Surroundings
 from burnish.judge.solutions.weights import Holdings, all_tensors
 
@@ -43,7 +45,8 @@ from burnish.judge.solutions.weights import Holdings, all_tensors
 #   poisoned  free memory holds NaN
 #   banded    every tensor that it allocates starts as NaN, between guard bands
 #   late      the inputs arrive late on the stream, and the results are read on it at once
-Probe = Literal["timed", "moved", "kept", "poisoned", "banded", "late"]
+#   strided   the incoming gradients of a backward pass are not contiguous
+Probe = Literal["timed", "moved", "kept", "poisoned", "banded", "late", "strided"]
 
 SHORT = 5e-3  # seconds; a call that takes less is rehearsed
 _REHEARSAL_SECONDS, _MOST_REHEARSALS, _REHEARSAL_BYTES = 1e-3, 20, 1 << 30
@@ -61,6 +64,7 @@ class Setting:
     frozen: bool
     rewinds: bool  # the reference has state, so each call starts from the state that the solution was built with
     side_stream: bool
+    step: TrainingStep | None = None  # if a call is to include the backward pass
 
 
 @dataclass(frozen=True)
@@ -73,6 +77,7 @@ class Act:
 
 class Host:
     _model: Function
+    _call: Function  # the model, or its step
     _setting: Setting
     _shared: Shared
 
@@ -90,6 +95,7 @@ class Host:
     def detach(self) -> None:
         """Lets go of all that belongs to one sitting."""
         vars(self).pop("_shared", None)
+        vars(self).pop("_call", None)
         self._weights: dict[str, Tensor] = {}
         self._redrawn: list[Tensor] = []
         self._state: list[tuple[Tensor, Tensor]] = []
@@ -134,6 +140,7 @@ class Host:
         self._redrawn = [held.get(one, torch.empty(0)) if isinstance(one, str) else one for one in setting.redrawn]
         self._state = [(tensor, tensor.detach().clone()) for tensor in all_tensors(self._model) if setting.rewinds]
         self._stream = torch.cuda.Stream() if setting.side_stream else None
+        self._bind()
 
     def deliver_to(self, outputs: Shared, names: Sequence[str]) -> None:
         """Where results go from now on. Those of the last call go there too, if they did not fit the old place."""
@@ -150,6 +157,7 @@ class Host:
     def take_weights(self) -> None:
         self._rewind()
         weights.load(self._model, self._pairs(), is_announced=self._setting.frozen)
+        self._bind()
         self._fingerprints = [outcome.fingerprint(weight) for weight, _ in self._pairs()]
 
     def give_weights(self) -> None:
@@ -166,13 +174,14 @@ class Host:
         self._undelivered = {}
         inputs = self._shared.remapped() if probe == "moved" else self._shared.tensors
         args, kwargs = self._setting.signature.filled(inputs)
+        args = step.strided(args) if probe == "strided" else args
         with self._calling(), ExitStack() as probing:
             bands = probing.enter_context(Bands()) if probe == "banded" else None
             late = self._late_inputs(inputs) if probe == "late" else None
             self._prepare(probe, inputs, probing)
             seed_generators(seed, self._cards)
             start = time.perf_counter()
-            returned = self._model(*args, **kwargs)
+            returned = self._call(*args, **kwargs)
             # On the clock, since a container could put its work off until it is looked into.
             results = {"output": returned} if _is_dense(returned) else outcome.values(returned)
             if probe != "late":
@@ -209,25 +218,25 @@ class Host:
             for arguments, outputs in itertools.islice(itertools.cycle(self._ring), calls):
                 args, kwargs = self._setting.signature.filled(arguments)
                 seed_generators(seed, self._cards)
-                _copy(outcome.values(self._model(*args, **kwargs)), outputs)
+                _copy(outcome.values(self._call(*args, **kwargs)), outputs)
             timing.synchronize(self._device)
             return time.perf_counter() - start
 
     def watch(self) -> Activity:
         args, kwargs = self._setting.signature.filled(self._shared.tensors)
         with self._calling():
-            return activity.watch(lambda: self._model(*args, **kwargs), self._device)
+            return activity.watch(lambda: self._call(*args, **kwargs), self._device)
 
     def peak_bytes(self) -> int | None:
         args, kwargs = self._setting.signature.filled(self._shared.tensors)
         with self._calling():
-            return activity.peak_bytes(lambda: self._model(*args, **kwargs), self._device)
+            return activity.peak_bytes(lambda: self._call(*args, **kwargs), self._device)
 
     def run_apart(self) -> None:
         """On copies of the arguments, each an allocation of its own, whose bounds a sanitizer knows."""
         args, kwargs = self._setting.signature.filled(list(map(memory.copy, self._arguments(self._shared.tensors))))
         with self._calling():
-            self._model(*args, **kwargs)
+            self._call(*args, **kwargs)
 
     def rest(self) -> None:
         timing.settle(self._device)
@@ -235,6 +244,10 @@ class Host:
     def tampering(self) -> str | None:
         """Completes "it ..."."""
         return self._surroundings.change() if self._surroundings else None
+
+    def _bind(self) -> None:
+        whole = self._setting.step
+        self._call = partial(whole.bound_to(self._model).run, self._model) if whole else self._model
 
     def _pairs(self) -> list[tuple[Tensor, Tensor]]:
         """Each weight as the solution holds it now, with its shared twin."""
@@ -279,7 +292,7 @@ class Host:
             return
         for _ in range(1 + min(int(_REHEARSAL_SECONDS / self._shortest), _MOST_REHEARSALS)):
             args, kwargs = self._setting.signature.filled(self._rehearsal)
-            self._model(*args, **kwargs)
+            self._call(*args, **kwargs)
             timing.synchronize(self._device)
 
     def _arguments(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:

@@ -21,8 +21,9 @@ from burnish.judge.memory import Layout
 from burnish.judge.outcome import Form
 from burnish.judge.reference import Reference, weights_of
 from burnish.judge.shared import Shared
-from burnish.judge.solutions.entrants import Entrant
+from burnish.judge.solutions.entrants import Entrant, Resident
 from burnish.judge.solutions.host import Act, Host, Probe, Setting
+from burnish.judge.solutions.step import TrainingStep
 
 T = TypeVar("T")
 
@@ -35,6 +36,7 @@ class Conditions:
     has_state: bool = False  # a call of the reference changes its Python state
     misaligned: bool = False  # the arguments start one element past an aligned address
     side_stream: bool = False
+    step: TrainingStep | None = None  # the reference's, if a call includes the backward pass
 
 
 class Stage:
@@ -44,6 +46,7 @@ class Stage:
         self, reference: Reference, weights: Mapping[str, str], conditions: Conditions, device: Device, limits: Limits
     ) -> None:
         self.reference, self.device, self._conditions, self._limits = reference, device, conditions, limits
+        self._own_names, self.is_backward = weights, conditions.step is not None
         held = weights_of(reference.model)
         order = sorted(weights, key=lambda name: name not in reference.redrawn)
         self._weights = tuple(weights[name] for name in order)
@@ -98,8 +101,9 @@ class Stage:
             self.has_state and not is_rival,
         )
         redrawn = tuple(self.reference.redrawn.values()) if is_rival else self._redrawn
+        step = conditions.step if is_rival else self._step_of(entrant)
         setting = Setting(
-            self.reference.signature, weights, redrawn, conditions.frozen, rewinds, conditions.side_stream
+            self.reference.signature, weights, redrawn, conditions.frozen, rewinds, conditions.side_stream, step
         )
         self.ask(entrant, Host.attach, setting, self._inputs)
 
@@ -206,6 +210,13 @@ class Stage:
         """The name of an input next to which the entrant has written."""
         at = self._inputs.trespass()
         return None if at is None else self._names[at]
+
+    def _step_of(self, solution: Entrant) -> TrainingStep | None:
+        """A function of this process may use the reference's very weights."""
+        if (step := self._conditions.step) is None:
+            return None
+        others = step.weights if isinstance(solution, Resident) else {}
+        return replace(step, weights={name: self._own_names.get(name, others.get(name)) for name in step.weights})
 
     def _point(self, entrant: Entrant) -> None:
         self.ask(entrant, Host.deliver_to, self._outputs, list(self._output_layouts))
