@@ -194,6 +194,7 @@ def bench(
     merge: Merge = None,
     budget: Annotated[str | None, typer.Option(metavar="TIME", help="Search for one problem. Default: 10s.")] = None,
     live: flags.Live = False,
+    train: Annotated[bool, typer.Option("--train", help="Time forward and backward passes. Implies --live.")] = False,
     live_sample: Annotated[int | None, typer.Option(min=0, metavar="N", help="Also run N live. Default: 3.")] = None,
     force: flags.Force = False,
     max_autotune: flags.MaxAutotune = False,
@@ -223,7 +224,7 @@ def bench(
 
         if solutions:
             given = {"budget": budget, "live-sample": live_sample, "force": force, "max-autotune": max_autotune}
-            given |= {"max-autotune-every": max_autotune_every, "odd-sample": odd_sample}
+            given |= {"max-autotune-every": max_autotune_every, "odd-sample": odd_sample, "train": train}
             given |= {"precision": precision != "match", "no-rewrites": no_rewrites, "no-ablation": no_ablation}
             command.refuse(given, "is for the optimiser, which does not run with --solutions. Leave it out.")
         elif not merge:
@@ -244,12 +245,13 @@ def bench(
             command.refuse({"max-autotune-every": max_autotune_every}, "adds nothing to --max-autotune. Leave one out.")
         options = pipeline.Options(
             seconds,
-            frozen=not live,
+            frozen=not (live or train),
             force=force,
             max_autotune=max_autotune,
             precision=precision,
             rewrites=not no_rewrites,
             ablates=not (no_rewrites or no_ablation),
+            train=train,
         )
         samples = optimizing.Samples(
             3 if live_sample is None else live_sample, odd_sample or 0, max_autotune_every or 0

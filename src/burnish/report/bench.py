@@ -9,7 +9,7 @@ from rich.console import Group, RenderableType
 from rich.text import Text
 
 from burnish.report import text
-from burnish.report.suite import CAP, CLEARLY_FASTER, Result, Scores, Suite, score
+from burnish.report.suite import CAP, CLEARLY_FASTER, Result, Scores, Settings, Suite, score
 
 _FURTHEST = 10
 
@@ -17,7 +17,7 @@ _FURTHEST = 10
 def bench_table(suite: Suite) -> RenderableType:
     settings, rows, scores = suite.settings, suite.rows(), score(suite)
     forced = "; Burnish's kernels are forced on" if settings.force else ""
-    terms = text.mode(settings.frozen, settings.precision) + forced + "; rewrites are off" * (not settings.rewrites)
+    terms = mode(settings) + forced + "; rewrites are off" * (not settings.rewrites)
     parts = [
         Text(f"{settings.suite} on {settings.device}, {terms}", style="bold"),
         _problems([row for row in rows if row.depends_on_input]),
@@ -46,6 +46,10 @@ def bench_table(suite: Suite) -> RenderableType:
     if held := sum((Counter(each.card_seconds) for each in suite.results), Counter[str]()):
         parts.append(Text(f"The card was held for: {', '.join(f'{stage} {held[stage]:.0f} s' for stage in held)}."))
     return Group(*parts)
+
+
+def mode(settings: Settings) -> str:
+    return text.mode(settings.frozen, settings.precision) + "; forward and backward" * settings.train
 
 
 def result_line(result: Result, suite_frozen: bool) -> str:

@@ -29,6 +29,7 @@ class Settings:
     max_autotune: bool
     precision: str = "match"
     rewrites: bool = True
+    train: bool = False  # each call is a forward and a backward pass
 
 
 @dataclass(frozen=True)

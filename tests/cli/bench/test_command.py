@@ -7,7 +7,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from burnish.cli.bench import optimizing, results
+from burnish.cli.bench import optimizing, results, steps
 from burnish.pipeline import Options
 from burnish.report.suite import Result, Settings, Suite
 
@@ -35,6 +35,22 @@ def test_a_suite_is_measured_saved_and_resumed(burnish, refused, problem, tmp_pa
     again = burnish(*command)
     assert "0 runs to do" in again.stderr and f"{good.figure:.2f}x" in again.stdout
     assert out.read_bytes() == before
+
+
+def test_training_steps_are_measured(burnish, refused, problem, tmp_path, device):
+    # Only in train() mode is there anything to train.
+    path = problem("suite/1_softmax.py", "(x * self.scale)", "(x * self.scale if self.training else x)")
+    out = tmp_path / "results.json"
+    command = ["bench", path.parent, "--device", device, "--budget", 0, "--force", "--out", out]
+    done = burnish(*command, "--train")
+    suite = results.read(out)
+    (result,) = suite.results
+    assert not result.failure and result.kernels >= 2 and result.depends_on_input and not result.floor
+    assert suite.settings.train and not suite.settings.frozen and "--train" in suite.runs[0].command
+    assert "forward and backward" in done.stderr
+    assert steps.saved_bytes(path) == 2 * 4 * 30 * 50
+    assert "train True against False" in refused(*command, "--live")
+    assert "--train is for the optimiser" in refused("bench", path.parent, "--solutions", tmp_path, "--train")
 
 
 @pytest.mark.gpu

@@ -10,7 +10,7 @@ import torch
 from burnish import judge, pipeline
 from burnish.checker.problem import ProblemFile
 from burnish.cli import targets
-from burnish.cli.bench import odd
+from burnish.cli.bench import odd, steps
 from burnish.cli.bench.job import Job
 from burnish.core.device import Device
 from burnish.core.errors import is_out_of_memory
@@ -32,9 +32,12 @@ def measure(job: Job, device: Device, warm_judge: judge.Judge) -> tuple[Result, 
     with judge.hold(device):
         example = _load(job, sizes, device)
     options = replace(job.options, bare_baselines=True, always_race=True, uses_solutions=False, studies=True)
-    report = pipeline.run(*example, options, stages, warm_judge).report
-    depends = bool(job.variant) or _depends_on_input(example, report, device)  # the usual run decides that
-    tf32 = _time_with_tf32(example, device) if _tf32_would_matter(example, report, device) else None
+    if options.train:
+        steps.begin_training(example)
+    report = pipeline.run(*example, replace(options, other_modes=False), stages, warm_judge).report
+    timed = steps.whole(example) if options.train else example
+    depends = bool(job.variant) or _depends_on_input(timed, report, device)  # the usual run decides that
+    tf32 = _time_with_tf32(timed, device) if _tf32_would_matter(example, report, device) else None
     reasons = [
         *report.notes,
         *(each.verdict.reason for each in report.contenders if each.verdict),
@@ -102,7 +105,7 @@ def result_of(job: Job, report: Report) -> Result:
         kernel_share=report.kernel_share,
         search_seconds=report.search_seconds,
         notes=(*report.notes, *rejections(report)),
-        floor=report.floor,
+        floor=None if job.options.train else report.floor,  # it knows nothing of a backward pass
         peak_bytes={name: peak for name, peak in peaks.items() if name in ("eager", "burnish") and peak is not None},
     )
     return result if failure else _with_other_figures(result, report, job.options.force)

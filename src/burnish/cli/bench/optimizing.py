@@ -14,7 +14,7 @@ from burnish.core.device import Device
 from burnish.core.errors import BurnishError
 from burnish.pipeline import Options, versions
 from burnish.report import text
-from burnish.report.bench import result_line
+from burnish.report.bench import mode, result_line
 from burnish.report.suite import MAX_AUTOTUNE, ODD, Settings, Suite
 from burnish.runtime import missing_toolchain
 from burnish.search import Store
@@ -39,15 +39,14 @@ def run(request: Request, options: Options, samples: Samples, out: Path | None) 
     path = command.result_file(out, settings, request.folder)
     suite = results.add(path, Suite(settings, tuple(names)))
     jobs = _unfinished(suite, _jobs({name: paths[name] for name in names}, chosen, samples, options))
-    mode = text.mode(settings.frozen, settings.precision)
     output.say(
-        f"{text.counted(len(names), 'problem')} on {settings.device}, {mode}. "
+        f"{text.counted(len(names), 'problem')} on {settings.device}, {mode(settings)}. "
         f"{text.counted(len(jobs), 'run')} to do, {command.at_a_time(request, limits)}. Results go to {path}."
     )
     words = [
         "--budget",
         f"{options.seconds:g}",
-        *(["--live-sample", str(samples.live)] if options.frozen else ["--live"]),
+        *(["--live-sample", str(samples.live)] if options.frozen else ["--train" if options.train else "--live"]),
     ]
     words += ["--force"] * options.force + ["--max-autotune"] * options.max_autotune
     words += ["--precision", options.precision] * (options.precision != "match")
@@ -94,4 +93,4 @@ def _unfinished(suite: Suite, jobs: Sequence[Job]) -> list[Job]:
 def _settings(request: Request, options: Options) -> Settings:
     suite, device = request.folder.resolve().name, command.device_name(request.device)
     terms = options.seconds, options.frozen, options.force, options.max_autotune, options.precision, options.rewrites
-    return Settings(suite, device, request.places[0].call(versions), *terms)
+    return Settings(suite, device, request.places[0].call(versions), *terms, options.train)

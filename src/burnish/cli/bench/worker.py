@@ -20,6 +20,7 @@ from burnish import judge
 from burnish.checker import Checker
 from burnish.cli.bench.job import Answer, Check, Job
 from burnish.cli.bench.measure import measure
+from burnish.cli.bench.steps import saved_bytes
 from burnish.cli.failures import explain
 from burnish.cli.targets.memory import footprint
 from burnish.core.device import Device
@@ -96,12 +97,18 @@ def serve(device: Device, pipe: Connection) -> None:
         while True:
             job = pipe.recv()
             if job.memory is None:
-                size = footprint(job.path, guesses=True)  # one that was sized too small runs again, alone
-                pipe.send(math.inf if size is None else _COPIES * size)
+                pipe.send(_memory(job))
             else:
                 answer = bench.attempt(job)
                 forgets = isinstance(job, Job) or job.is_last or answer.crowded
                 pipe.send(replace(answer, spent=not bench.tidy(forgets) or _flags() != flags))
+
+
+def _memory(job: Job | Check) -> float:
+    """One that was sized too small runs again, alone."""
+    size = footprint(job.path, guesses=True)
+    saved = saved_bytes(job.path) if isinstance(job, Job) and job.options.train else 0
+    return math.inf if size is None or saved is None else _COPIES * (size + saved)
 
 
 def _place(error: BaseException, problem: Path) -> str:
