@@ -189,6 +189,7 @@ def check(
     sanitize: bool = False,
     seed: int | None = None,
     limits: Limits | None = None,
+    backward: bool = False,
 ) -> Assessment:
     """Whether the candidate computes what the reference does, and if so how fast. Both are left as they were.
 
@@ -205,6 +206,7 @@ def check(
         sanitize: Also run a solution file under compute-sanitizer.
         seed: Of the draws, to replay a check. By default a new one.
         limits: On a solution file's time, memory and output.
+        backward: Judge the gradients of its floating-point arguments and its weights too, and time both passes.
     """
     from burnish import checker
 
@@ -217,6 +219,7 @@ def check(
         other_shapes=other_shapes,
         sanitize=sanitize,
         seed=seed,
+        backward=backward,
         limits=limits or checker.Options().limits,
     )
     return checker.check_once(reference, candidate, args, kwargs, device, options)

@@ -128,6 +128,7 @@ def check(
         bool, typer.Option("--other-shapes", help="Try odd sizes, strides and alignments.")
     ] = False,
     mode: Annotated[str, typer.Option(help="eval, train (as the file builds it) or either.")] = "either",
+    backward: Annotated[bool, typer.Option("--backward", help="Judge and time its gradients too.")] = False,
     live: Annotated[bool, typer.Option("--live", help="Change weights in place, not by load_state_dict.")] = False,
     fixed_weights: Annotated[bool, typer.Option("--fixed-weights", help="Never draw new weights.")] = False,
     sanitize: Annotated[bool, typer.Option("--sanitize", help="Run it under compute-sanitizer too.")] = False,
@@ -158,6 +159,7 @@ def check(
             shapes=[check.sizes(text) for text in shape or ()],
             other_shapes=other_shapes,
             sanitize=sanitize,
+            backward=backward,
             seed=seed,
             limits=Limits(time_limit, build_limit, int(memory_limit * 1e9) if memory_limit else None),
         )

@@ -17,12 +17,14 @@ from burnish.compiler.ir.node import Node, find, rewrite, walk
 from burnish.compiler.ir.values import Buffer, Fallback, Load, Reduce, Value, padded
 from burnish.compiler.lining import turned, unpadded
 from burnish.compiler.matvec import in_every_program, in_parts
+from burnish.compiler.siblings import with_sums_beside
 from burnish.compiler.spans import hidden_terms, looks_holed, with_spans
 
 Point = dict[Axis, Index]
 
 TWICE = "_twice"  # after a nest's name: the choice between storing it and computing it for each reader
 SPANS = "_spans"  # and for a chain, whether it leaves out the terms that are hidden
+BESIDE = "_beside"  # for a sum across rows, whether it joins a kernel that reads the same
 HOLES = "_holes"  # also between the first that counts and the last
 
 
@@ -37,6 +39,9 @@ class Advisor(Protocol):
 
     def repeats(self, producer: Nest, readers: int) -> bool:
         """Whether a matmul is sooner computed for each reader than stored."""
+
+    def has_room(self, kernel: Nest) -> bool:
+        """For sums across its rows, beside its own work."""
 
     def skips(self, hidden: Value, chain: Nest) -> bool:
         """Whether finding a chain's hidden terms is likely to cost less than leaving them out saves."""
@@ -83,14 +88,17 @@ def fuse(
         elif producer.stores:
             kernels.insert(0, producer)
     finished: list[Nest] = []
-    for kernel in map(advisor.arranged, kernels):
+    arranged = list(map(advisor.arranged, kernels))
+    for kernel in with_sums_beside(
+        arranged, lambda sums, both: advisor.has_room(both) and is_chosen(sums.name + BESIDE, True)
+    ):
         hidden = hidden_terms(kernel) if kernel.prologue else None
         if hidden and is_chosen(kernel.name + SPANS, advisor.skips(hidden, kernel)):
             finder, chain = with_spans(kernel, hidden, is_chosen(kernel.name + HOLES, looks_holed(kernel, hidden)))
             finished += [advisor.arranged(finder), chain]
         else:
             finished.append(kernel)
-    return Fusion(tuple(finished), tuple(choices))
+    return Fusion(tuple(finished), tuple(dict.fromkeys(choices)))
 
 
 def _matmuls_below(nests: Sequence[Nest], apart: Collection[str]) -> dict[Nest, Nest]:

@@ -27,8 +27,8 @@ from burnish.runtime.hoist import hoist
 from burnish.runtime.recipe import Recipe
 
 FORMAT, VERSION = "burnish bundle", 6
-# 2 added CUDA kernels, 3 precisions, 4 ranges, 5 binaries and further entries, and 6 arguments that are state
-# and low-bit weights. Each new field has a default.
+# 2 added CUDA kernels, 3 precisions, 4 ranges, 5 binaries and further entries, and 6 arguments that are state,
+# low-bit weights and training. Each new field has a default.
 _READABLE = range(1, VERSION + 1)
 _MANIFEST, _REPORT, _WEIGHTS = "manifest.json", "report.json", "weights.safetensors"
 DECODER, PARTS = "decoder.json", ("step", "prefill")  # a folder with that file holds a bundle under each name

@@ -163,7 +163,8 @@ class Nest(Node):
     @cached_property
     def splittable(self) -> frozenset[Axis]:
         """Reduced axes that programs can divide among them, each leaving a partial state for a second stage."""
-        last = [reduce for reduce in self.outermost if not reduce.free & self.reduced]
+        looped = self.reduced if self.matmuls else self.reduced - self.held
+        last = [reduce for reduce in self.outermost if not reduce.free & looped]
         inner = (reduce.axes for reduce in self.reduces if reduce not in last or reduce in self.prologue)
         common = frozenset.intersection(*(reduce.axes for reduce in last)) if last else frozenset()
         return common.difference(self.shared, *inner)

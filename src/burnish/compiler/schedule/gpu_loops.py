@@ -18,6 +18,8 @@ from burnish.compiler.schedule.tiling import LANES_IN_A_WARP, Bands, Schedule, e
 
 MOST_ELEMENTS = 64  # of a tile, in one thread's registers
 LONGEST_HELD_ROW = 16384  # a row that is used twice stays in registers up to this length
+LONGEST_COLUMN = 1024  # and a column up to this
+SHORTEST_RUN = 32  # elements that a program should read side by side
 RESIDENT_WARPS = 16  # on a multiprocessor, even at 128 registers a thread
 SPARE_REGISTERS = 16  # beside a held tile
 MEETINGS = [
@@ -37,6 +39,11 @@ class GpuLoops(Model):
         return math.prod(tilings[axis].tiles.typical for axis in nest.shared)
 
     def _pays(self, producer: Nest, kernel: Nest) -> bool:
+        # A batch norm with its channels last: few programs could each read runs of them, and all else is one sum.
+        is_across = producer.reduces and kernel.shared and not kernel.matmuls and kernel.axes[-1] in kernel.parallel
+        is_narrow = volume(kernel.parallel).typical < SHORTEST_RUN * self.device.cores // 2
+        if is_across and is_narrow and volume(kernel.shared).typical > LONGEST_COLUMN:
+            return False
         return bool(self._for_meeting(kernel)) or super()._pays(producer, kernel)
 
     def _for_meeting(self, nest: Nest) -> Schedule | None:
@@ -68,7 +75,7 @@ class GpuLoops(Model):
                 break
             schedule = scaled(schedule, columns=0.5)
         if points > SMALL_KERNEL and self._programs(nest, schedule) < 2 * cores:
-            schedule = self._split_to_fill(nest, schedule, 8 * cores)
+            schedule = self._split_to_fill(nest, schedule, (4 if nest.held else 8) * cores)  # each leaves a whole row
         per_thread = 16 if bands.depth or bands.rows else max(schedule.columns // 128, 1)
         warps = min(max(self._size(nest, schedule) // (LANES_IN_A_WARP * per_thread), 1), 16)
         return replace(schedule, warps=min(warps, self._warps_across(nest, schedule) or warps))

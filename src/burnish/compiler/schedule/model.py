@@ -21,6 +21,7 @@ from burnish.core.device import Device
 SMALL_KERNEL = 1 << 15  # elements; starting such a kernel costs more than running it
 HOPELESSLY_UNCACHED = 8  # times the cache; a second pass over rows so long finds nothing of the first
 WIDEST_ROW = 256  # that an epilogue reduces and then uses again, all in one tile
+WIDEST_SUMMED = 8192  # of the rows that a program holds while it also adds them up
 LONGEST_SHARE = 4096  # the results of a matmul that one program may have to compute in turn
 MOST_REPEATED_LINES = 256  # a prologue is done again for each tile of the other side, so that side must be narrow
 SHORTEST_SKIPPED = 384  # terms of a chain; fewer are too few tiles for many to be hidden
@@ -68,6 +69,9 @@ class Model:
     def repeats(self, producer: Nest, readers: int) -> bool:
         terms = volume(producer.matmuls[0].reduce.axes).typical
         return self._is_costly_to_store(producer) and terms * (readers - 1) <= self.terms_for_a_store
+
+    def has_room(self, kernel: Nest) -> bool:
+        return volume(kernel.held).high <= WIDEST_SUMMED and volume(kernel.axes).typical > SMALL_KERNEL
 
     def skips(self, hidden: Value, chain: Nest) -> bool:
         outer = chain.matmuls[0]

@@ -96,18 +96,23 @@ class Chunking:
         others = [(at, call) for at, call in enumerate(self._steps) if at not in self._cuts]
         writer = _Writer(self._plan, self._dims, self._units)
         count = self._count()
+        following = {self._product}
+        for call in self.calls:
+            following.update(call.writes if following.intersection(call.reads) else ())
+        # With all else before the product, whatever follows it joins its region.
+        order = sorted(self._cuts, key=lambda at: (self._steps[at].writes[0] in following, at))
         for first, stop in pairwise(round(number * self._units / count) for number in range(count + 1)):
-            writer.chunk([(self._steps[at], cut) for at, cut in sorted(self._cuts.items())], range(first, stop))
+            writer.chunk([(self._steps[at], self._cuts[at]) for at in order], range(first, stop))
         writer.join()
         before = [call for at, call in others if at < last and at not in after]
         later = [call for at, call in others if at > last or at in after]
         return replace(self._plan, steps=(*before, *writer.calls, *later), specs=writer.specs).pruned()
 
     def _count(self) -> int:
-        """A chunk takes about half as much memory as the product's other operand."""
+        """A chunk takes about as much memory as the other operand, whose gradient each chunk reads and writes."""
         left = self._steps[self._plan.places[self._product]].args[-2]
         rows, depth = map(int, self._plan.specs[left.name].shape)
-        return min(max(2, rows // max(FEWEST_ROWS, depth // 2)), MOST_CHUNKS, self._units)
+        return min(max(2, rows // max(FEWEST_ROWS, depth)), MOST_CHUNKS, self._units)
 
     def _take(self, place: int, name: str, dim: int) -> None:
         waiting = [(place, name, dim)]

@@ -7,6 +7,7 @@ counts for more than time.
 from __future__ import annotations
 
 import math
+import re
 import statistics
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
@@ -27,6 +28,7 @@ _FUSED_SHARE = 8  # elementwise work inside another kernel takes about this many
 _ANY_PRICE = 1 << 16  # at which anything is computed again
 _NEVER = 1 << 100
 _FORWARD, _BACKWARD = ("forward",), ("backward",)
+_HEAVY = re.compile("mm$|mv$|convolution|attention|pool")
 _FREE = ("_to_copy", "clone", "cat", "arange", "full", "zeros", "ones", "scalar_tensor", "constant_pad_nd", "tril")
 
 
@@ -162,12 +164,12 @@ class _Graph:
             needs = work(replace(self._plan, inputs=call.reads, steps=(call,), outputs=call.writes))
             return 1 + needs.bytes + needs.flops // _FLOPS_A_BYTE[device.kind]
         size, name = self._bytes(call.writes[0]), call.writes[0]
-        is_stored = any(not (_fuses(reader) or self._is_forward(reader)) for reader in self._readers[name])
+        is_stored = any(_reads_memory(reader) and not self._is_forward(reader) for reader in self._readers[name])
         return 1 + size // _FUSED_SHARE + 2 * size * is_stored
 
     def _traffic(self, name: str) -> int:
         """A value that the forward pass stores in any case has only to be read."""
-        is_stored = any(not _fuses(reader) for reader in self._readers[name] if self._is_forward(reader))
+        is_stored = any(_reads_memory(reader) for reader in self._readers[name] if self._is_forward(reader))
         return self._bytes(name) * (2 - is_stored)
 
     def _is_forward(self, call: Call) -> bool:
@@ -181,8 +183,13 @@ class _Graph:
         return self._sources.get(name, name)
 
 
+def _reads_memory(call: Call) -> bool:
+    """Whether its operands must be stored, as a library's are. Other calls can work them out as they go."""
+    return call.has_effects or not call.op.startswith("aten.") or bool(_HEAVY.search(kind_of(call)))
+
+
 def _fuses(call: Call) -> bool:
-    """Whether it can read its operands, or be read, inside the kernel of a neighbour."""
+    """Whether it can be done inside the kernel of its reader."""
     kind = kind_of(call)
     is_elementwise = torch.Tag.pointwise in call.operator.tags or kind in _FREE or kind.endswith("_like")
-    return is_elementwise or kind in ("sum", "mean", "amax")
+    return is_elementwise or kind in ("sum", "mean", "amax", "_log_softmax")

@@ -55,6 +55,7 @@ def report_page(report: Report, name: str = "") -> Page:
         "families": families,
         "elsewhere": [family for key in families if key not in keys for family in families[key]],
         "unlisted": {op: count for op, count in report.left_to_pytorch.items() if op not in listed},
+        "training": list(closing.training_remarks(report.training)) if report.training else [],
         "weights": list(closing.quantisation_remarks(report.quantisation)) if report.quantisation else [],
         "agent": list(closing.agent_remarks(report.agent)) if report.agent else [],
     }
