@@ -68,6 +68,7 @@ def test_a_right_backward_passes_and_leaves_everything_as_it_was(device):
     assert found.passed, found.reason
     assert "native_layer_norm_backward" in found.operators and "backward=True" in found.replay
     assert "gradients of input 0, weight, bias" in found.notes[0] and found.performance.best.name == "eager"
+    assert not any(kernel.is_own for kernel in found.activity.kernels)
     assert all(tensor.grad is None for tensor in (x, *reference.parameters(), *candidate.parameters()))
     assert not x.requires_grad and torch.equal(state, torch.get_rng_state()) and (candidate.gain == 1).all()
 

@@ -58,7 +58,9 @@ def arguments(args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Tenso
 def recorded(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     torch.clear_autocast_cache()  # a cast that it kept would be of old values, and perhaps cut off from autograd
     with torch.enable_grad():
-        return function(*args, **kwargs)
+        returned = function(*args, **kwargs)
+    torch.clear_autocast_cache()  # as when a training loop leaves its `with` block
+    return returned
 
 
 def roots(returned: Any) -> dict[str, Tensor]:

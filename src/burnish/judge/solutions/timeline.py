@@ -23,6 +23,7 @@ LIBRARY_MARKS = (
     *("cublas", "cudnn", "nvjet_", "_xmma_", "ampere_sgemm", "cutlass_75_", "cutlass_80_", "cutlass3x_sm"),
 )
 _NAMESPACES = ("aten", "prims", "inductor", "quantized", "_quantized", "mkl", "mkldnn", "onednn")
+_AUTOGRAD = ("autograd::", "torch::autograd::")  # spans around the nodes of a backward pass
 _INDUCTOR = re.compile(r"triton_[a-z]{3}_fused")
 
 
@@ -52,7 +53,8 @@ def calls(events: Sequence[Event]) -> list[Launched]:
     """Each outermost operator and each native call on a CPU. An own call's time leaves out what it handed on."""
     threads = defaultdict(list)
     for event in _of(events, "cpu_op", "user_annotation"):
-        if "::" in event["name"] or event["name"].startswith((OWN, GENERATED, INTERPRETED, FAILED)):
+        is_operator = "::" in event["name"] and not event["name"].startswith(_AUTOGRAD)
+        if is_operator or event["name"].startswith((OWN, GENERATED, INTERPRETED, FAILED)):
             threads[event["tid"]].append(event)
     return [call for spans in threads.values() for call in _unnested(spans)]
 
