@@ -206,7 +206,8 @@ def check(
         sanitize: Also run a solution file under compute-sanitizer.
         seed: Of the draws, to replay a check. By default a new one.
         limits: On a solution file's time, memory and output.
-        backward: Judge the gradients of its floating-point arguments and its weights too, and time both passes.
+        backward: Judge and time the gradients too: of its weights, and of its floating-point arguments (only of
+            those that require them, if any does).
     """
     from burnish import checker
 

@@ -231,6 +231,20 @@ def test_a_buffer_that_the_forward_pass_overwrites_goes_back_with_its_old_value(
     assert_same_step(untuned(model, x), model, x)
 
 
+def test_a_value_that_is_written_into_an_input_keeps_its_gradient(untuned):
+    def function(model, x):
+        out = torch.zeros(4, 16)
+        torch._dynamo.graph_break()
+        out[:, :8] = model.first(x)
+        torch._dynamo.graph_break()
+        return model.second(out[:, 4:12])
+
+    model, x = Wrapped(function), torch.randn(4, 8)
+    fast = untuned(model, x)
+    assert any("writes to an input that needs gradients" in note for note in fast.report.notes)
+    assert_same_step(fast, model, x)
+
+
 def test_a_double_backward_raises(untuned):
     model, x = nn.Linear(8, 8), torch.randn(4, 8, requires_grad=True)
     with pytest.raises(burnish.BurnishError, match="create_graph"):

@@ -17,7 +17,7 @@ import sympy
 import torch
 import torch._dynamo
 from torch import Tensor, fx
-from torch._decomp import get_decompositions as get_decompositions
+from torch._decomp import get_decompositions
 from torch._decomp.decompositions import upsample_compute_output_size
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo import config as config
@@ -119,7 +119,7 @@ def marked_dynamic(dims: Sequence[tuple[Tensor, int]]) -> Iterator[None]:
             vars(tensor).update(attributes)
 
 
-def was_written(tensor: FunctionalTensor) -> bool:
+def was_written(tensor: Tensor) -> bool:
     return torch._functionalize_has_data_mutation(tensor.elem)  # type: ignore[attr-defined]
 
 
@@ -127,6 +127,10 @@ def was_reshaped(tensor: FunctionalTensor) -> bool:
     """Whether an in-place operator changed its sizes, its strides or its storage."""
     moved = torch._functionalize_was_storage_changed(tensor.elem)
     return moved or torch._functionalize_has_metadata_mutation(tensor.elem)
+
+
+def decompositions(operators: Sequence[OpOverload]) -> Any:
+    return get_decompositions(operators)
 
 
 def version_of(tensor: Tensor) -> int:

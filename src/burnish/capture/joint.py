@@ -93,7 +93,7 @@ class _Tracer:
             results = _Interpreter(self._module, self).run(*(sources.get(at, each) for at, each in enumerate(inputs)))
             if not torch.is_grad_enabled():
                 raise Inexpressible("it leaves gradients switched off")
-        if any(map(internals.was_written, sources.values())):
+        if any(map(internals.was_written, sources.values())) or any(each.requires_grad for each in inputs):
             raise Inexpressible("it writes to an input that needs gradients")
         self._returned, self.results = list(results), len(results)
         self.checkpoints = [list(map(self._place, marks)) for marks in self._marks]

@@ -62,7 +62,7 @@ def graph_of(
     with fake_mode, torch.inference_mode(False), torch.no_grad():
         arguments = fakes()
         with internals.following_sizes() if shapes else nullcontext():
-            return make_fx(_functional(function, origin), internals.get_decompositions(decomposed))(*arguments)
+            return make_fx(_functional(function, origin), internals.decompositions(decomposed))(*arguments)
 
 
 def mark_origins(origin: Callable[[], str]) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from functools import cache
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -105,10 +105,11 @@ class _Node(torch.autograd.Function):
         return None, *context.trainable.backward(context, tangents)
 
 
-def _tangent(given: Tensor | None, spec: Any | Spec) -> Tensor:
+def _tangent(given: Tensor | None, spec: Spec) -> Tensor:
+    shape, strides = cast(Any, (spec.shape, spec.strides))  # no size varies
     if given is None:
-        return torch.empty_strided(spec.shape, spec.strides, dtype=spec.dtype, device=spec.device).zero_()
-    return conform(given.to_dense(), spec.shape, spec.strides, spec.dtype)
+        return torch.empty_strided(shape, strides, dtype=spec.dtype, device=spec.device).zero_()
+    return conform(given.to_dense(), shape, strides, spec.dtype)
 
 
 def _sole_users(plan: Plan, results: int) -> list[bool]:

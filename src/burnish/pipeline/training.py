@@ -62,6 +62,7 @@ class Savings:
         self._example.restore()
         best = min(reports, key=lambda report: (self._excess(report.peak_bytes), report.seconds))
         self.report = TrainingReport(tuple(sorted(reports, key=lambda report: report is not best)), self._most_bytes)
+        self._ways = [self._ways[reports.index(best)]]  # the others' examples are as large as a step
         return tunings[reports.index(best)]
 
     def _distinct(self, savings: Sequence[Saving]) -> Iterator[_Way]:

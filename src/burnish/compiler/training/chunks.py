@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from itertools import pairwise
@@ -171,9 +171,7 @@ class _Writer:
         names = {name: self._narrowed(name, units) for name in given}
         for call, cut in calls:
             self._origin = call.origin
-            part = self._resized(call, cut, units).renamed(
-                lambda name, cut=cut: names.get(name, name) if name in cut else name
-            )
+            part = _reading(self._resized(call, cut, units), {name: names[name] for name in call.reads if name in cut})
             for name, new in zip(call.writes, self._add(part), strict=True):
                 names[name] = new
                 if name in cut:
@@ -241,6 +239,10 @@ class _Writer:
             name += "_"
         self.specs[name] = spec
         return name
+
+
+def _reading(call: Call, names: Mapping[str, str]) -> Call:
+    return call.renamed(lambda name: names.get(name, name))
 
 
 def _elements(spec: Spec) -> int:
