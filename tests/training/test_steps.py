@@ -52,6 +52,18 @@ def test_a_convnet_trains_in_generated_kernels_and_survives_a_bundle(device, tmp
     assert_same_step(loaded, other, x, **tolerance)
 
 
+@pytest.mark.parametrize("way", ["bfloat16", "autocast"])
+def test_norms_train_in_generated_kernels_in_sixteen_bits(device, way):
+    """On a CPU their statistics may have another type than tracing foretells."""
+    model = nn.Sequential(nn.Linear(24, 24), nn.BatchNorm1d(24), nn.Dropout(0.1), nn.LayerNorm(24), nn.Linear(24, 8))
+    dtype = torch.bfloat16 if way == "bfloat16" else torch.float32
+    model, x = model.to(device, dtype), torch.randn(32, 24, dtype=dtype, device=device)
+    with torch.autocast(device, torch.bfloat16, enabled=way == "autocast"):
+        report = burnish.optimize(model, (x,), train=True, force=True, budget=0).report
+    assert report.winner == "burnish" and not report.notes
+    assert any(region.kernels for region in report.regions if "native_layer_norm_backward" in region.ops)
+
+
 def test_optimising_leaves_gradients_statistics_modes_and_the_generator_alone(untuned):
     model, x = convnet().eval(), torch.randn(4, 3, 8, 8)
     model[0].weight.grad = kept = torch.ones_like(model[0].weight)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 from functools import partial
@@ -16,7 +17,7 @@ from burnish.capture.convert import Inexpressible
 from burnish.capture.origins import line_of
 from burnish.capture.tracer import mark_origins, trace
 from burnish.core.joint import Joint, Pass
-from burnish.core.plan import Call, Plan
+from burnish.core.plan import Call, Plan, Spec
 from burnish.core.sizes import dense_strides
 
 aten = torch.ops.aten
@@ -24,6 +25,7 @@ aten = torch.ops.aten
 # These sum over all rows at once. Taken apart, their work on each row can be done in chunks.
 _LOSSES = (aten.nll_loss_forward.default, aten.nll_loss_backward.default)
 _BATCH_NORM_BACKWARD, _RUNNING_STATISTICS = "aten.native_batch_norm_backward.default", slice(3, 5)
+_NORMS = re.compile(r"aten\._?native_(layer|group|batch)_norm(?!_backward)")
 _FILLS = {"aten.zeros_like.default": 0, "aten.new_zeros.default": 0, "aten.ones_like.default": 1}
 
 
@@ -49,14 +51,23 @@ def _given_tangents(plan: Plan, results: Sequence[str], passes: Sequence[Pass]) 
     if any(isinstance(step, Call) and step.draws for step in plan.steps[start:]):
         raise Inexpressible("its backward pass draws random numbers")
     outputs = (*results, *(name for each in passes for name in each.gradients.values()))
-    steps, same = [], dict[str, str]()
+    steps, same, specs = [], dict[str, str](), dict(plan.specs)
     for call in (step for step in plan.steps if isinstance(step, Call) and set(step.writes).isdisjoint(tangents)):
         call = call.renamed(lambda name: same.get(name, name))
         if call.op == "aten.detach.default" and call.writes[0] not in outputs:  # autograd makes many
             same[call.writes[0]] = call.reads[0]
         else:
             steps.append(_without_idle_reads(call, plan))
-    return replace(plan, inputs=(*plan.inputs, *tangents), steps=tuple(steps), outputs=outputs).pruned()
+            specs |= _statistics_on_a_cpu(call, plan)
+    return replace(plan, inputs=(*plan.inputs, *tangents), steps=tuple(steps), outputs=outputs, specs=specs).pruned()
+
+
+def _statistics_on_a_cpu(call: Call, plan: Plan) -> dict[str, Spec]:
+    """A norm gives them in the type of its weights, whatever tracing foretells, and its backward wants them so."""
+    if not _NORMS.match(call.op) or plan.specs[call.writes[0]].device != "cpu":
+        return {}
+    dtype = plan.specs[call.reads[-1]].dtype
+    return {name: replace(plan.specs[name], dtype=dtype) for name in call.writes[1:3]}
 
 
 def _without_idle_reads(call: Call, plan: Plan) -> Call:

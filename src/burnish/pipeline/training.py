@@ -18,7 +18,7 @@ from burnish.pipeline import peaks
 from burnish.pipeline.capturing import Captured, JointSite, Site
 from burnish.pipeline.example import Example
 from burnish.pipeline.measure import Stopwatch
-from burnish.pipeline.tuning import Cut, Tuning, as_specified
+from burnish.pipeline.tuning import Cut, Tuning
 from burnish.runtime import memory
 from burnish.runtime.optimized import Engine, Guarded
 from burnish.runtime.recipe import Graph, Recipe
@@ -84,8 +84,7 @@ class Savings:
         values = dict(zip((*forward.inputs, *forward.outputs), (*met.inputs, *made), strict=True))
         for number, (name, plan) in enumerate(zip(met.joint.keys, plans, strict=True)):
             values |= {each: _drawn(plan.specs[each]) for each in plan.inputs if each not in values}
-            inputs = as_specified(plan, tuple(values[each] for each in plan.inputs))
-            yield Site(plan, inputs, met.count * (number < 2), name=name)
+            yield Site(plan, tuple(values[each] for each in plan.inputs), met.count * (number < 2), name=name)
 
     def _fitting(self, ways: Iterator[_Way]) -> Iterator[_Way]:
         leanest: tuple[int, _Way] | None = None

@@ -234,7 +234,8 @@ class Program:
                 self._setup.append(conformed)
             else:
                 unfit = f"{value}_at % {KERNEL_ALIGNMENT} or {value}.stride() != {strides}"
-                if name not in self._inputs:  # the guards vouch for the type of an input
+                # The guards vouch for the type of an input, but not for what a backward plan is handed.
+                if name not in self._inputs or self._is_stepwise:
                     unfit += f" or {value}.dtype is not {dtype}"
                 self._emit(f"{self._hold(name, f'{value}_laid')} = None; {value}_at = {value}.data_ptr()")
                 self._emit(f"if {unfit}: {conformed}")
