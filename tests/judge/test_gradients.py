@@ -284,3 +284,21 @@ def test_a_backward_operator_may_be_taken_apart(name):
     verdicts = check_callables(lambda *args: op(*args), {"apart": apart, "wrong": wrong}, args)
     assert verdicts["apart"].passed, verdicts["apart"].reason
     assert verdicts["wrong"].status == "rejected"
+
+
+def test_two_gradients_may_be_one_tensor_but_not_two_views_of_it():
+    class Sum(torch.autograd.Function):
+        @staticmethod
+        def forward(context, x, a, b, as_views):
+            context.as_views = as_views
+            return x + a + b
+
+        @staticmethod
+        def backward(context, gradient):
+            total = gradient.sum(0)
+            return None, *(total.view(-1) if context.as_views else total for _ in range(2)), None
+
+    shown, args = Backward({}).shown, (torch.randn(16, 8), *(torch.randn(8, requires_grad=True) for _ in range(2)))
+    candidates = {views: lambda *args, views=views: shown(Sum.apply, *args, views) for views in (False, True)}
+    verdicts = check_callables(lambda *args: shown(lambda x, a, b: x + a + b, *args), candidates, args)
+    assert verdicts[False].passed and "is a view of the gradient of input 1" in verdicts[True].reason

@@ -51,6 +51,20 @@ def test_the_backend_keeps_custom_functions_checkpoints_and_blocks_without_gradi
     assert all(report.winner == "burnish" and report.training.savings for report in backend.reports())
 
 
+@pytest.mark.filterwarnings("ignore::burnish.FallbackWarning")
+def test_the_backend_runs_in_eager_what_it_cannot_take(compiled):
+    class Awkward(nn.Sequential):
+        def forward(self, x):
+            hidden = checkpoint(super().forward, x, use_reentrant=False) * 2
+            torch._dynamo.graph_break()
+            with torch.no_grad():
+                scale = hidden.abs().mean()
+            return hidden.relu_() * scale
+
+    model = Awkward(nn.Linear(8, 8), nn.BatchNorm1d(8), nn.Tanh())
+    assert_same_step(compiled(model), model, torch.randn(4, 8))
+
+
 def test_two_processes_average_their_gradients(tmp_path):
     script = Path(__file__).with_name("distributed.py")
     paths = os.pathsep.join(str(Path(__file__).parents[2] / folder) for folder in ("src", "tests"))

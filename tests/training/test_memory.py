@@ -33,7 +33,7 @@ def plans(fast):
 
 
 def products(fast):
-    return [call for plan in plans(fast) for call in plan.steps if kind_of(call) in ("mm", "addmm")]
+    return [call for plan in plans(fast)[:2] for call in plan.steps if kind_of(call) in ("mm", "addmm")]
 
 
 def largest(fast):
@@ -72,6 +72,7 @@ LOSSES = {
     "smoothed and weighted": (lambda x, y: F.cross_entropy(x, y, CLASS_WEIGHTS, label_smoothing=0.1), (ROWS,)),
     "capped": (lambda x, y: F.cross_entropy((x / 30).tanh() * 30, y), (ROWS,)),
     "shifted": (lambda x, y: F.cross_entropy(x[:, :-1].flatten(0, 1), y[:, 1:].flatten()), (4, 64)),
+    "transposed": (lambda x, y: F.cross_entropy(x.transpose(1, 2), y), (4, 64)),
     "its root": (lambda x, y: F.cross_entropy(x, y).sqrt(), (ROWS,)),
     "by hand": (by_hand, (ROWS,)),
 }
@@ -108,6 +109,11 @@ def test_labels_that_are_all_ignored_or_out_of_range_do_as_in_eager(untuned):
     for bad in (CLASSES, -1):
         with pytest.raises((IndexError, RuntimeError), match="out of"):
             fast(x, torch.full_like(labels, bad))
+
+
+def test_a_chunk_that_would_lose_a_dimension_is_not_made(untuned):
+    model, example = Head(lambda x, _: x.squeeze(0).logsumexp(-1).sum(1).mean()), batch(2, ROWS // 2)
+    assert_same_step(untuned(model, *example), model, *example)
 
 
 def test_a_wide_layer_that_feeds_another_stays_whole(untuned):

@@ -11,7 +11,10 @@ from torch.utils.checkpoint import checkpoint
 from trainable import Block, Reversal, Speaker, assert_same_step, convnet, step
 
 import burnish
+from burnish.core.plan import Call
 from burnish.engines.dynamo import UNSEEN
+from burnish.engines.training import OTHER_ROOTS
+from burnish.pipeline import training
 
 
 def tokens(device="cpu"):
@@ -154,7 +157,15 @@ def checkpointed(reentrant):
     return function
 
 
+def hooked(model, x):
+    hidden = model.first(x)
+    hidden.register_hook(lambda gradient: -gradient)
+    return model.second(hidden)
+
+
 FUNCTIONS = {
+    "hook": hooked,
+    "equal sums": lambda model, x: model.first(x) + model.second(x),
     "reversal": lambda model, x: model.second(Reversal.apply(model.first(x), 0.3)),
     "straight through": lambda model, x: model.second(StraightThrough.apply(model.first(x))),
     "no_grad": partly_without_gradients,
@@ -202,13 +213,47 @@ def test_a_recurrent_layer_stays_with_pytorch_and_keeps_its_gradients(untuned):
     assert_same_step(fast, model, x)
 
 
-@pytest.mark.parametrize("used", [(0,), (1,), (2,), (0, 1), (0, 1, 2)])
-def test_only_the_results_that_are_used_give_gradients(untuned, used):
-    model = Wrapped(lambda model, x: (model.first(x).square().mean(), model.first(x), model.second(x), x.argmax(1)))
-    x = torch.randn(4, 8)
-    fast = untuned(model, x)
+def four_results(model, x):
+    """The last is finite, and its gradient is not."""
+    hidden = model.first(x)
+    return hidden.square().mean(), hidden, model.second(x).round(), x.argmax(1), (hidden * 0).sqrt()
+
+
+@pytest.mark.filterwarnings("ignore::burnish.FallbackWarning")
+def test_only_the_results_that_are_used_give_gradients(untuned):
+    model, x = Wrapped(lambda model, x: four_results(model, x)[:4]), torch.randn(4, 8)
+    fast = untuned(model, x, on_miss="fallback")
     assert not fast(x)[3].requires_grad
-    assert_same_step(fast, model, x, loss=lambda results: sum(results[at].sum() for at in used))
+    for used, misses in [((0,), 0), ((0, 1, 2), 0), ((1,), 1), ((2,), 2), ((0, 1), 3)]:
+        assert_same_step(fast, model, x, loss=lambda results, used=used: sum(results[at].sum() for at in used))
+        assert fast.fallbacks[OTHER_ROOTS] == misses
+
+
+def test_an_unused_result_brings_no_nan(untuned):
+    model, x = Wrapped(lambda model, x: four_results(model, x)[1::3]), torch.randn(4, 8)
+    assert_same_step(untuned(model, x), model, x, loss=lambda results: results[0].sum())
+    assert model.first.weight.grad.isfinite().all()
+
+
+def test_a_hook_that_comes_and_goes_costs_only_its_own_calls(untuned):
+    model, x = nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 8)), torch.randn(4, 8)
+    fast = untuned(model, x, on_miss="fallback")
+    with model[2].register_full_backward_hook(lambda _, given, __: (-given[0],)), pytest.warns(burnish.FallbackWarning):
+        assert_same_step(fast, model, x)
+    assert "Node" in fast(x).grad_fn.name() and fast.fallbacks.total() == 1
+
+
+def test_a_cast_of_a_weight_is_saved_and_not_made_again(untuned, monkeypatch):
+    monkeypatch.setattr(training, "AUTOGRADS", training.FUSED)
+    model, x = Wrapped(lambda model, x: x * (2 * model.first.bias)), torch.randn(4, 8, requires_grad=True)
+    loss, before = untuned(model, x)(x).sum(), 2 * model.first.bias.detach()
+    model.first.bias.data += 1
+    assert_close(torch.autograd.grad(loss, x)[0], before.expand(4, 8))
+
+
+def test_attentions_backward_draws_nothing():
+    assert not Call("aten._scaled_dot_product_cudnn_attention_backward.default", (), {"dropout_p": 0.1}, ("g",)).draws
+    assert Call("aten._scaled_dot_product_cudnn_attention.default", (), {"dropout_p": 0.1}, ("y",)).draws
 
 
 def test_a_result_may_be_written_to_and_a_graph_retained(untuned):

@@ -40,6 +40,7 @@ TOO_MANY_VARIANTS = (
 TOO_MANY_JOINS = "the parameters of its graph keep being replaced"
 
 _FAILS_ON_THE_EXAMPLE = "The model fails on the example"
+_UNOPTIMISED = "its graph cannot be optimised ({})"
 _PINNED = "Burnish optimises a graph for each of its shapes in turn, since a range of them does not work: {}."
 _OPTIMISING = threading.RLock()  # it borrows the generators and the device, which belong to the process
 
@@ -136,8 +137,8 @@ class Server:
     def _trained_for(self, inputs: Sequence[Any]) -> Trained | str:
         try:
             trained = Trained(self._pinned, inputs, self._settings)
-        except BurnishError as error:
-            return _obstacle(error)
+        except BurnishError as error:  # if the fault is the model's, it shows again in eager
+            return _UNOPTIMISED.format(error)
         self._ledger.reports.append(trained.fast.report)
         self._ledger.counts.append(trained.fast.fallbacks)
         return trained
@@ -162,12 +163,13 @@ class Server:
                 try:
                     self._variants[key] = self._serving(inputs, self._variants.get(key))
                 except BurnishError as error:
-                    obstacle = _obstacle(error)
+                    if error.__cause__ and str(error).startswith(_FAILS_ON_THE_EXAMPLE):
+                        raise error.__cause__ from None  # as a bad index is in eager; the next call may be good
                     if self._graph.varying:  # Dynamo's guards may admit only some sizes of a range
                         self._graph, self._variants = self._pinned, {}
                         warnings.warn(_PINNED.format(str(error).partition(". In ")[0]), FallbackWarning, stacklevel=3)
                     else:
-                        self._variants[key] = obstacle
+                        self._variants[key] = _UNOPTIMISED.format(error)
         return found
 
     def _serving(self, inputs: Sequence[Any], known: Variant | str | None) -> Variant:
@@ -199,12 +201,6 @@ class Server:
         self._joins += 1
         self._ledger.counts.append(fast.fallbacks)
         return variant
-
-
-def _obstacle(error: BurnishError) -> str:
-    if error.__cause__ and str(error).startswith(_FAILS_ON_THE_EXAMPLE):
-        raise error.__cause__ from None  # as a bad index is in eager; the next call may be good
-    return f"its graph cannot be optimised ({error})"
 
 
 def _identity(weights: Sequence[Tensor]) -> Hashable:

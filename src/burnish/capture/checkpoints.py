@@ -5,14 +5,19 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from torch import fx
+import torch
+from torch import Tensor, fx
 from torch.utils.checkpoint import checkpoint
 
 from burnish.capture import internals
 
 
 def checkpointed(body: Callable[..., Any], *args: Any) -> Any:
-    return checkpoint(body, *args, use_reentrant=False)
+    """`checkpoint` forbids writes to its arguments, and Dynamo lists buffers among them. It needs only devices."""
+    blanks = [
+        torch.empty(0, device=device) for device in {each.device: None for each in args if isinstance(each, Tensor)}
+    ]
+    return checkpoint(lambda *_: body(*args), *blanks, use_reentrant=False)
 
 
 def with_plain_checkpoints(module: fx.GraphModule) -> fx.GraphModule:

@@ -94,6 +94,14 @@ class Interceptor:
         self._traces.clear()
         self._allowance = TRACING_CALLS
 
+    def start_afresh(self) -> None:
+        """The next call is traced from the model's start again, as far as the bounds allow."""
+        internals.forget(self._entry_code)
+
+    def listener(self) -> Miss | None:
+        """Of the present call, unless it has missed already."""
+        return self._call.miss
+
     def missed(self, reason: str) -> None:
         miss, self._call.miss = self._call.miss, None
         if miss:

@@ -10,6 +10,7 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
+from types import CodeType
 from typing import Any
 from unittest.mock import patch
 
@@ -275,6 +276,11 @@ def intercepted(
         gated._clone_with_backend = lambda _: gated  # type: ignore[attr-defined]
         context.callback._torchdynamo_orig_backend = gated
     return context(function)
+
+
+def forget(code: CodeType) -> None:
+    with compile_lock:
+        torch._dynamo.eval_frame.reset_code(code)
 
 
 def run_as_it_is() -> ConvertFrameReturn:

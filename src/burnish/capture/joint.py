@@ -16,14 +16,14 @@ from burnish.capture.checkpoints import checkpointed
 from burnish.capture.convert import Inexpressible
 from burnish.capture.origins import line_of
 from burnish.capture.tracer import mark_origins, trace
-from burnish.core.joint import Joint, Pass
+from burnish.core.joint import Joint, following
 from burnish.core.plan import Call, Plan, Spec
 from burnish.core.sizes import dense_strides
 
 aten = torch.ops.aten
 
 # These sum over all rows at once. Taken apart, their work on each row can be done in chunks.
-_LOSSES = (aten.nll_loss_forward.default, aten.nll_loss_backward.default)
+_LOSSES = [getattr(aten, f"nll_loss{rank}_{way}").default for rank in ("", "2d") for way in ("forward", "backward")]
 _BATCH_NORM_BACKWARD, _RUNNING_STATISTICS = "aten.native_batch_norm_backward.default", slice(3, 5)
 _NORMS = re.compile(r"aten\._?native_(layer|group|batch)_norm(?!_backward)")
 _FILLS = {"aten.zeros_like.default": 0, "aten.new_zeros.default": 0, "aten.ones_like.default": 1}
@@ -35,29 +35,29 @@ def trace_joint(module: fx.GraphModule, inputs: Sequence[Tensor], weights: Colle
     with internals.for_backward_tracing():
         plan = trace(tracer, *inputs, weights=weights, origin=lambda: tracer.line, decomposed=_LOSSES)
     results = plan.outputs[: tracer.results]
-    passes = tuple(
-        Pass(*({key: plan.outputs[at] for key, at in places.items()} for places in each)) for each in tracer.passes
+    tangents, gradients = (
+        {key: plan.outputs[at] for key, at in each.items()} for each in (tracer.tangents, tracer.gradients)
     )
     checkpoints = [[plan.places[plan.outputs[at]] for at in ends] for ends in tracer.checkpoints]
     insides = [
         frozenset(name for step in plan.steps[first:last] for name in step.writes) for first, last in checkpoints
     ]
-    return Joint(_given_tangents(plan, results, passes), plan.inputs, results, passes, tuple(insides))
+    tidied = _given_tangents(plan, [*tangents.values()], (*results, *gradients.values()))
+    return Joint(tidied, plan.inputs, results, tangents, gradients, tuple(insides))
 
 
-def _given_tangents(plan: Plan, results: Sequence[str], passes: Sequence[Pass]) -> Plan:
-    tangents = [name for each in passes for name in each.tangents.values()]
+def _given_tangents(plan: Plan, tangents: Sequence[str], outputs: tuple[str, ...]) -> Plan:
     start = min(map(plan.places.__getitem__, tangents), default=len(plan.steps))
     if any(isinstance(step, Call) and step.draws for step in plan.steps[start:]):
         raise Inexpressible("its backward pass draws random numbers")
-    outputs = (*results, *(name for each in passes for name in each.gradients.values()))
+    backward = following(plan, tangents)
     steps, same, specs = [], dict[str, str](), dict(plan.specs)
     for call in (step for step in plan.steps if isinstance(step, Call) and set(step.writes).isdisjoint(tangents)):
         call = call.renamed(lambda name: same.get(name, name))
         if call.op == "aten.detach.default" and call.writes[0] not in outputs:  # autograd makes many
             same[call.writes[0]] = call.reads[0]
         else:
-            steps.append(_without_idle_reads(call, plan))
+            steps.append(_without_idle_reads(call, plan, backward))
             specs |= _statistics_on_a_cpu(call, plan)
     return replace(plan, inputs=(*plan.inputs, *tangents), steps=tuple(steps), outputs=outputs, specs=specs).pruned()
 
@@ -70,13 +70,14 @@ def _statistics_on_a_cpu(call: Call, plan: Plan) -> dict[str, Spec]:
     return {name: replace(plan.specs[name], dtype=dtype) for name in call.writes[1:3]}
 
 
-def _without_idle_reads(call: Call, plan: Plan) -> Call:
+def _without_idle_reads(call: Call, plan: Plan, backward: Collection[str]) -> Call:
     """What a call is given and never looks at would otherwise have to be saved for it."""
     if call.op == _BATCH_NORM_BACKWARD and call.given["train"]:
         args = list(call.args)
         args[_RUNNING_STATISTICS] = None, None
         return replace(call, args=tuple(args))
-    if call.op in _FILLS:
+    # Zeros like a gradient are one, as of `round`. They must follow from it, to be absent when it is.
+    if call.op in _FILLS and not ("_like" in call.op and call.reads[0] in backward):
         spec = plan.specs[call.writes[0]]
         if spec.strides == dense_strides(spec.shape, range(len(spec.shape))):
             place = {"dtype": spec.dtype, "device": torch.device(spec.device)}
@@ -90,7 +91,8 @@ class _Tracer:
     def __init__(self, module: fx.GraphModule, needs_gradient: Sequence[bool]) -> None:
         self.line = ""
         self.results = 0
-        self.passes: list[tuple[dict[int, int], dict[int, int]]] = []  # of tangents, and of gradients
+        self.tangents: dict[int, int] = {}
+        self.gradients: dict[int, int] = {}
         self.checkpoints: list[list[int]] = []  # of a mark before each, and one after
         self._module, self._needs_gradient = module, needs_gradient
         self._returned: list[Tensor] = []
@@ -111,10 +113,9 @@ class _Tracer:
         roots = {at: result for at, result in enumerate(results) if result.requires_grad}
         if not sources and roots:
             raise Inexpressible("it switches gradients on for a tensor of its own")
-        losses = {at: result for at, result in roots.items() if not result.ndim}
         versions = list(map(internals.version_of, inputs))
-        for chosen in ([losses] if 0 < len(losses) < len(roots) else []) + [roots] * bool(roots):
-            self._go_back(chosen, sources)
+        if roots:
+            self._go_back(roots, sources)
         if versions != list(map(internals.version_of, inputs)):
             raise Inexpressible("its backward pass writes to the model's state")
         return self._returned
@@ -141,11 +142,9 @@ class _Tracer:
     def _go_back(self, roots: dict[int, Tensor], sources: dict[int, Tensor]) -> None:
         tangents = {at: torch.empty_like(root) for at, root in roots.items()}
         with internals.without_autocast():
-            found = torch.autograd.grad(
-                [*roots.values()], [*sources.values()], [*tangents.values()], retain_graph=True, allow_unused=True
-            )
-        gradients = {at: self._place(each) for at, each in zip(sources, found, strict=True) if each is not None}
-        self.passes.append(({at: self._place(tangent) for at, tangent in tangents.items()}, gradients))
+            found = torch.autograd.grad([*roots.values()], [*sources.values()], [*tangents.values()], allow_unused=True)
+        self.gradients = {at: self._place(each) for at, each in zip(sources, found, strict=True) if each is not None}
+        self.tangents = {at: self._place(tangent) for at, tangent in tangents.items()}
 
     def _place(self, tensor: Tensor) -> int:
         self._returned.append(tensor)

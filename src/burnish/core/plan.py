@@ -99,8 +99,11 @@ class Call:
 
     @property
     def draws(self) -> bool:
-        """Whether it takes random numbers. Attention and recurrent layers do so only for their dropout."""
-        if torch.Tag.nondeterministic_seeded not in self.operator.tags:
+        """Whether it takes random numbers. Attention and recurrent layers do so only for their dropout.
+
+        Attention's backward is handed the seed of its forward.
+        """
+        if torch.Tag.nondeterministic_seeded not in self.operator.tags or "attention_backward" in self.op:
             return False
         rates = [value for name, value in self.given.items() if name in ("dropout_p", "dropout")]
         return any(rates) or not (rates or "attention" in self.op)

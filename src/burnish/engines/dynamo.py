@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
@@ -27,6 +28,7 @@ UNSEEN = (
     "the model now does something else than when it was optimised "
     "(an attribute, a hook, a number or size taken from a tensor's values, or a branch differs)"
 )
+NO_GRAPH = "Dynamo finds no graph in the model as it now is, perhaps for a hook"
 
 
 class UnderDynamo:
@@ -60,17 +62,12 @@ class DynamoEngine(UnderDynamo):
             self._shelf = self._shelf and Shelf()
 
     def _bind(self, piece: Piece) -> Function:
-        if piece.needs_gradients and not self._recipe.contract.trains:
-            return self._missing(piece, GRADIENTS)
+        return self._missing(piece, GRADIENTS) if piece.needs_gradients else self._as_planned(piece)
+
+    def _as_planned(self, piece: Piece) -> Function:
         if piece.obstacle:
             return piece.eager if piece.obstacle in self._recipe.obstacles else self._missing(piece, UNSEEN)
-        return self._trained(piece, piece.joint) if piece.joint else self._planned(piece)
-
-    def _trained(self, piece: Piece, joint: Joint) -> Function:
-        if joint.keys[0] not in self._recipe.graphs:
-            return self._missing(piece, UNSEEN)
-        run, fall_back = Trainable(joint, self._recipe.graphs, self._recipe.device), self._missing(piece, OVERLAP)
-        return lambda *inputs: fall_back(*inputs) if (results := run(*inputs)) is None else results
+        return self._planned(piece)
 
     def _planned(self, piece: Piece) -> Function:
         if piece.plan is None or (graph := self._recipe.graphs.get(piece.plan.key)) is None:
@@ -106,6 +103,37 @@ class DynamoEngine(UnderDynamo):
         if key not in self._runners:  # the weights must live for their ids to hold
             self._runners[key] = Runner(graph, self._recipe.device, weights, self._shelf, proven=True), weights
         return self._runners[key][0]
+
+
+class TrainingEngine(DynamoEngine):
+    """A backward hook on a module makes Dynamo give up on the model, with no guard that would tell when it is gone."""
+
+    def __init__(self, model: Callable[..., Any], recipe: Recipe, pieces: Pieces | None = None) -> None:
+        self._call = threading.local()
+        super().__init__(model, recipe, pieces)
+
+    def __call__(self, tensors: Sequence[Tensor], args: tuple[Any, ...], kwargs: dict[str, Any], miss: Miss) -> Any:
+        self._call.met_a_graph = False
+        results = self._interceptor(args, kwargs, miss)
+        if not self._call.met_a_graph:
+            self._interceptor.missed(NO_GRAPH)
+            self._interceptor.start_afresh()
+        return results
+
+    def _bind(self, piece: Piece) -> Function:
+        run = self._trained(piece, piece.joint) if piece.joint else self._as_planned(piece)
+
+        def noted(*inputs: Any) -> Sequence[Any]:
+            self._call.met_a_graph = True
+            return run(*inputs)
+
+        return noted
+
+    def _trained(self, piece: Piece, joint: Joint) -> Function:
+        if joint.key not in self._recipe.graphs:
+            return self._missing(piece, UNSEEN)
+        run, fall_back = Trainable(joint, self._recipe, self._interceptor.listener), self._missing(piece, OVERLAP)
+        return lambda *inputs: fall_back(*inputs) if (results := run(*inputs)) is None else results
 
 
 class CompileEngine(UnderDynamo):

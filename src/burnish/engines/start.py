@@ -13,7 +13,7 @@ from burnish.core.errors import BurnishError
 from burnish.core.report import Report
 from burnish.core.sizes import Variant, spec_at, typical
 from burnish.core.tree import builder
-from burnish.engines.dynamo import DynamoEngine, baseline_engine, renew
+from burnish.engines.dynamo import DynamoEngine, TrainingEngine, baseline_engine, renew
 from burnish.engines.exported import ExportEngine
 from burnish.engines.samples import as_when_tuned, importable
 from burnish.engines.varying import VaryingEngine
@@ -36,6 +36,8 @@ def hand_over(
 
 
 def dynamo_engine(model: Model, recipe: Recipe, pieces: Pieces | None = None) -> DynamoEngine:
+    if recipe.contract.trains:
+        return TrainingEngine(model, recipe, pieces)
     return (VaryingEngine if recipe.contract.ranges else DynamoEngine)(model, recipe, pieces)
 
 

@@ -3,44 +3,47 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from functools import cache
-from typing import Any, cast
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
 
-from burnish.core.device import Device
 from burnish.core.errors import BurnishError
-from burnish.core.joint import Joint, Pass
+from burnish.core.joint import Joint, Roots
 from burnish.core.plan import Plan, Spec
 from burnish.engines.runner import Runner
 from burnish.runtime import internals, operators
 from burnish.runtime.memory import conform
+from burnish.runtime.optimized import Miss
 from burnish.runtime.overlap import overlap_test
-from burnish.runtime.recipe import Graph
+from burnish.runtime.permission import permitting
+from burnish.runtime.recipe import Graph, Recipe
 
 DOUBLE_BACKWARD = (
     "Burnish's backward pass cannot be differentiated again, as `create_graph=True` asks. "
     "Call the original model for that part."
 )
+OTHER_ROOTS = "its backward pass starts from other results than were foreseen, and runs in PyTorch's operators"
 
 
 class Trainable:
-    """Called like the graph. It gives None for tensors that overlap."""
+    """Called like the graph. It gives None for tensors that overlap.
 
-    def __init__(self, joint: Joint, graphs: Mapping[str, Graph], device: Device) -> None:
-        forward, *backwards = (graphs[key] for key in joint.keys)
+    `listener` gives whoever must hear of the present call's misses.
+    """
+
+    def __init__(self, joint: Joint, recipe: Recipe, listener: Callable[[], Miss | None]) -> None:
+        self._joint, self._recipe, self._listener = joint, recipe, listener
+        forward, self._untuned = recipe.graphs[joint.key], recipe.graphs[joint.key_from(None)].plan
         plan = forward.plan
-        self._run, self._overlaps = Runner(forward, device, None, proven=True), overlap_test(plan)
-        self._primals, self._results = len(joint.primals), len(joint.results)
+        self._run, self._overlaps = Runner(forward, recipe.device, None, proven=True), overlap_test(plan)
         places = {name: at for at, name in enumerate((*plan.inputs, *plan.outputs))}
-        saved = list(dict.fromkeys(name for each in backwards for name in each.plan.inputs if name in places))
-        self._saved = [places[name] for name in saved]
-        self._passes = [_Back(joint, *each, saved, device) for each in zip(joint.passes, backwards, strict=True)]
-        differentiable = joint.passes[-1].tangents if joint.passes else {}
-        self._constant = [at for at in range(self._results) if at not in differentiable]
-        self._is_sole = _sole_users(plan, self._results)
+        self._saved = {name: places[name] for name in self._untuned.inputs if name in places}
+        self._constant = [at for at in range(len(joint.results)) if at not in joint.tangents]
+        self._is_sole = _sole_users(plan, len(joint.results))
+        self._permission = permitting(recipe.granted)
+        self._passes: dict[Roots, _Pass] = {}
 
     def __call__(self, *inputs: Tensor) -> Sequence[Tensor] | None:
         return None if self._overlaps and self._overlaps(inputs) else _Node.apply(self, *inputs)
@@ -48,48 +51,42 @@ class Trainable:
     def forward(self, context: Any, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
         made = self._run(inputs)
         values = (*inputs, *made)
-        context.save_for_backward(*[values[at] for at in self._saved])
+        context.save_for_backward(*[values[at] for at in self._saved.values()])
         # Autograd forbids writes to a view that a function returns. That matters only if the memory has another user.
         results = tuple(each.detach() if is_sole else each for each, is_sole in zip(made, self._is_sole, strict=False))
         context.mark_non_differentiable(*[results[at] for at in self._constant])
         context.set_materialize_grads(False)
+        context.miss = self._listener()
         return results
 
     def backward(self, context: Any, tangents: Sequence[Tensor | None]) -> list[Tensor | None]:
         given = {at: tangent for at, tangent in enumerate(tangents) if tangent is not None}
-        chosen = next(each for each in self._passes if each.way.tangents.keys() >= given.keys())
-        inputs = chosen.inputs(context.saved_tensors, given)
+        way = self._passes.get(roots := frozenset(given)) or self._passes.setdefault(roots, self._pass_from(roots))
+        if given and not way.is_tuned and context.miss:
+            context.miss(OTHER_ROOTS)
+        values = dict(zip(self._saved, context.saved_tensors, strict=True))
+        values |= {
+            name: _laid_out(given[at], self._untuned.specs[name])
+            for at, name in self._joint.tangents.items()
+            if at in given
+        }
+        inputs = [values[name] for name in way.plan.inputs]
+        del values
         internals.release_saved(context)
-        gradients = chosen.gradients(inputs, frozenset(given))
-        return [gradients.get(at) for at in range(self._primals)]
+        with self._permission:
+            made = dict(zip(way.plan.outputs, way.run(inputs), strict=True))
+        return [made.get(self._joint.gradients.get(at, "")) for at in range(len(self._joint.primals))]
+
+    def _pass_from(self, roots: Roots) -> _Pass:
+        tuned = self._recipe.graphs.get(self._joint.key_from(roots))
+        graph = tuned or Graph(self._joint.restricted(self._untuned, roots), frugal=True)
+        return _Pass(graph.plan, Runner(graph, self._recipe.device, None, proven=True, consuming=True), bool(tuned))
 
 
-class _Back:
-    """One pass. It serves some of its results alone too, with zeros for the others."""
-
-    def __init__(self, joint: Joint, way: Pass, graph: Graph, saved: Sequence[str], device: Device) -> None:
-        self.way, self._run = way, Runner(graph, device, None, proven=True, consuming=True)
-        self._saved = [saved.index(name) for name in graph.plan.inputs[: -len(way.tangents)]]
-        self._specs = {at: graph.plan.specs[name] for at, name in way.tangents.items()}
-
-        @cache
-        def unreached(given: frozenset[int]) -> list[int]:
-            """As in eager, these inputs get no gradient at all, and so an optimiser leaves them alone."""
-            reached = joint.following(way.tangents[at] for at in given)
-            others = joint.following(name for at, name in way.tangents.items() if at not in given) - reached
-            return [at for at, name in way.gradients.items() if name in others]
-
-        self._unreached = unreached
-
-    def inputs(self, saved: Sequence[Tensor], given: Mapping[int, Tensor]) -> list[Tensor]:
-        return [
-            *[saved[at] for at in self._saved],
-            *[_tangent(given.get(at), spec) for at, spec in self._specs.items()],
-        ]
-
-    def gradients(self, inputs: list[Tensor], given: frozenset[int]) -> dict[int, Tensor | None]:
-        found = dict(zip(self.way.gradients, self._run(inputs), strict=True))
-        return found | dict.fromkeys(self._unreached(given))
+class _Pass(NamedTuple):
+    plan: Plan
+    run: Runner
+    is_tuned: bool
 
 
 class _Node(torch.autograd.Function):
@@ -105,11 +102,9 @@ class _Node(torch.autograd.Function):
         return None, *context.trainable.backward(context, tangents)
 
 
-def _tangent(given: Tensor | None, spec: Spec) -> Tensor:
+def _laid_out(tangent: Tensor, spec: Spec) -> Tensor:
     shape, strides = cast(Any, (spec.shape, spec.strides))  # no size varies
-    if given is None:
-        return torch.empty_strided(shape, strides, dtype=spec.dtype, device=spec.device).zero_()
-    return conform(given.to_dense(), shape, strides, spec.dtype)
+    return conform(tangent.to_dense(), shape, strides, spec.dtype)
 
 
 def _sole_users(plan: Plan, results: int) -> list[bool]:

@@ -21,11 +21,12 @@ class Backward:
     """Back-propagates fixed random values from the results. No `grad` attribute is touched.
 
     Gradients are of the `weights` and of the arguments that need them. With `from_loss`, results that are single
-    numbers are taken for losses, and if there are any, the others have no part.
+    numbers are taken for losses, and if there are any, the others have no part. With `from_first`, only the first has.
     """
 
     weights: Mapping[str, Tensor]  # by the names under which their gradients are reported
     from_loss: bool = False
+    from_first: bool = False
     _tangents: dict[tuple[Any, ...], Tensor] = field(default_factory=dict)
 
     def run(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> tuple[Any, Gradients]:
@@ -35,7 +36,8 @@ class Backward:
         returned = recorded(function, args, kwargs)
         results = roots(returned)
         results = {path: leaf for path, leaf in results.items() if self.from_loss and not leaf.ndim} or results
-        return returned, propagated([(leaf, self._tangent(path, leaf)) for path, leaf in results.items()], sources)
+        chosen = [*results.items()][: 1 if self.from_first else None]
+        return returned, propagated([(leaf, self._tangent(path, leaf)) for path, leaf in chosen], sources)
 
     def shown(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> dict[str, Any]:
         """The same, for the judge."""

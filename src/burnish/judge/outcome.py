@@ -19,6 +19,7 @@ Form = dict[str, dict[str, str]]  # for each result by its name, all that must b
 OWN_MEMORY = "of its own"
 GRADIENT = "the gradient of "  # how the name of one begins
 
+_TWIN = "twin"  # another gradient in the same place. Autograd would let both `grad`s keep it, and add to it twice.
 _LAYOUT = ("strides", "memory")
 _FINGERPRINT_ROW = 1 << 10
 
@@ -61,11 +62,15 @@ def values(returned: Any) -> dict[str, Tensor]:
 def form(returned: Any, inputs: Sequence[Tensor]) -> Form:
     owners = {_memory(tensor): f"input {index}" for index, tensor in enumerate(inputs) if _memory(tensor)}
     described: Form = {}
+    gradients: dict[int, tuple[str, Tensor]] = {}  # by address
     for path, leaf in leaves(returned, "output"):
         if isinstance(leaf, Tensor):
             described[path] = _describe(leaf, owners.get(_memory(leaf)))
             if _memory(leaf):
                 owners.setdefault(_memory(leaf), path)
+            if is_gradient(path) and _memory(leaf):
+                name, first = gradients.setdefault(leaf.data_ptr(), (path, leaf))
+                described[path] |= {} if first is leaf else {_TWIN: name}
         else:
             is_constant = isinstance(leaf, int | str | Enum | torch.dtype | torch.device)
             described[path] = {"type": type(leaf).__name__, "value": repr(leaf) if is_constant else ""}
@@ -89,7 +94,9 @@ def difference(expected: Form, actual: Form) -> str | None:
         odd = min(expected.keys() ^ actual.keys())
         return f"{odd} is missing" if odd in expected else f"eager has no {odd}"
     for path, fact in differing(expected, actual):
-        found, value = actual[path].get(fact), expected[path][fact]
+        found, value = actual[path].get(fact), expected[path].get(fact)
+        if fact == _TWIN:
+            return f"{path} is a view of {found}, so accumulating into one would change the other"
         if (found, value) == ("NoneType", "Tensor"):
             return f"{path} is missing: it is None where eager has a tensor"
         if fact == "memory":
@@ -99,9 +106,11 @@ def difference(expected: Form, actual: Form) -> str | None:
 
 
 def differing(expected: Form, actual: Form) -> Iterator[tuple[str, str]]:
-    """Results, each with a fact that is not eager's. Autograd hides how a gradient lay in memory."""
+    """Results, each with a fact that is not eager's. Autograd lays a gradient out anew if it must."""
     for path, facts in expected.items():
-        hidden = _LAYOUT if is_gradient(path) else ()
+        hidden = (*_LAYOUT, _TWIN) if is_gradient(path) else ()
+        if _TWIN in actual[path] and _TWIN not in facts:
+            yield path, _TWIN
         yield from ((path, fact) for fact in facts if fact not in hidden and actual[path].get(fact) != facts[fact])
 
 

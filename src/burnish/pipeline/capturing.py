@@ -12,7 +12,7 @@ from torch import Tensor
 
 from burnish.capture import Exported, Inexpressible, Piece, Pieces, State, export
 from burnish.capture.split import Function
-from burnish.core.joint import Joint
+from burnish.core.joint import Joint, Roots
 from burnish.core.plan import Plan, digest
 from burnish.core.sizes import Sizes, Variant
 from burnish.core.tree import Flat, builder
@@ -39,6 +39,7 @@ class Site:
     share: float = 1.0  # of the search, for all the sites of its bucket
     elsewhere: list[tuple[Sizes, tuple[Tensor, ...]]] = field(default_factory=list)  # inputs at other sizes
     name: str = ""  # in training, its key among those of the joint graph that it was made from
+    untuned: dict[str, Plan] = field(default_factory=dict)  # that go into the recipe beside it, by their keys
 
     @property
     def key(self) -> str:
@@ -50,6 +51,7 @@ class JointSite:
     joint: Joint
     inputs: tuple[Tensor, ...]
     count: int = 0
+    passes: dict[Roots, int] = field(default_factory=dict)  # the backward ones that were met, with their counts
 
 
 @dataclass
@@ -108,7 +110,7 @@ def _by_dynamo(example: Example, frozen: bool) -> Captured:
         for site in captured.sites.values():
             site.count = 0
         for joint in captured.joints.values():
-            joint.count = 0
+            joint.count, joint.passes = 0, dict.fromkeys(joint.passes, 0)
         example.call(model)
     example.restore()
     note_obstacles(captured, pieces, failures)
@@ -134,10 +136,29 @@ def _recording(captured: Captured, piece: Piece) -> Function:
         if plan:
             captured.sites.setdefault(plan.key, Site(plan, _detached(inputs))).count += 1
         elif joint:
-            captured.joints.setdefault(joint.key, JointSite(joint, _detached(inputs))).count += 1
+            site = captured.joints.setdefault(joint.key, JointSite(joint, _detached(inputs)))
+            site.count += 1
+            return _Watched.apply(site, *piece.eager(*inputs))
         return piece.eager(*inputs)
 
     return record
+
+
+class _Watched(torch.autograd.Function):
+    """Notes which of a graph's results are given gradients."""
+
+    @staticmethod
+    def forward(context: Any, site: JointSite, *results: Tensor) -> tuple[Tensor, ...]:
+        context.site, aliases = site, _detached(results)
+        context.set_materialize_grads(False)
+        context.mark_non_differentiable(*(each for at, each in enumerate(aliases) if at not in site.joint.tangents))
+        return aliases
+
+    @staticmethod
+    def backward(context: Any, *tangents: Tensor | None) -> tuple[Tensor | None, ...]:
+        if roots := frozenset(at for at, tangent in enumerate(tangents) if tangent is not None):
+            context.site.passes[roots] = context.site.passes.get(roots, 0) + 1
+        return None, *tangents
 
 
 def _apart(tensors: Sequence[Tensor]) -> list[Tensor]:

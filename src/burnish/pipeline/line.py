@@ -35,7 +35,7 @@ from burnish.pipeline.tuning import Tuning, left_to_pytorch, tune, without_rewri
 from burnish.pipeline.unpadding import Unpadding
 from burnish.runtime.guards import Contract
 from burnish.runtime.optimized import Engine, Optimized
-from burnish.runtime.recipe import Export, Recipe
+from burnish.runtime.recipe import Export, Graph, Recipe
 from burnish.search import Store, ceilings, helpers
 
 _NO_TF32 = "A CPU has no TF32, so nothing is rounded to it."
@@ -177,6 +177,7 @@ def assembled(
     device, frozen = recipe.device, recipe.frozen
     frugal = frugal or recipe.contract.trains  # an arena would still be full when the saved values are most
     graphs = {site.key: measure.with_best_launch(plan, site, device, frozen, frugal) for site, plan in tuning.plans}
+    graphs |= {key: Graph(plan) for cut in tuning.cuts for key, plan in cut.site.untuned.items()}
     example.restore()
     exported = {key: site.exported for key, site in captured.sites.items() if site.exported}
     if not exported:

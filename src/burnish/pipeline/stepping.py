@@ -16,8 +16,7 @@ from torch.utils.checkpoint import CheckpointFunction, checkpoint
 from burnish.capture import State
 from burnish.capture.internals import without_saved_tensor_hooks
 from burnish.core.errors import BurnishError, first_line, is_out_of_memory
-from burnish.core.tree import Flat
-from burnish.judge import Backward
+from burnish.judge.gradients import Backward, roots
 from burnish.pipeline.example import Batch, Example
 
 
@@ -61,6 +60,10 @@ class TrainingExample(Example):
     def _use(self, batch: Batch | None) -> Use:
         return batch if isinstance(batch, Use) else self._step
 
+    def _run(self) -> Any:
+        with torch.enable_grad(), self._in_mode(self._step):
+            return super()._run()
+
     def _rehearse(self) -> None:
         super()._rehearse()
         try:
@@ -68,9 +71,7 @@ class TrainingExample(Example):
         except Exception as error:
             if is_out_of_memory(error):
                 raise
-            raise BurnishError(
-                f"With gradients on, the model fails on the example with {first_line(error)}."
-            ) from error
+            raise BurnishError(f"The model's backward pass fails on the example with {first_line(error)}.") from error
         if all(gradient is None for gradient in gradients.values()):
             raise BurnishError(
                 "There is nothing to train: no result depends on a weight or an argument that requires gradients."
@@ -80,8 +81,11 @@ class TrainingExample(Example):
     def _other_uses(self, returned: Any) -> Iterator[Use]:
         step = self._step
         assert step.backward
-        if len({tensor.ndim == 0 for tensor in Flat(returned).tensors if tensor.requires_grad}) > 1:
+        ranks = [root.ndim for root in roots(returned).values()]
+        if 0 < ranks.count(0) < len(ranks):
             yield replace(step, label="a step from all results", backward=replace(step.backward, from_loss=False))
+        if (ranks.count(0) or len(ranks)) > 1:
+            yield replace(step, label="a step from one result", backward=replace(step.backward, from_first=True))
         if self._other_modes:
             if self._modules and not any(module.training for module in self._modules):
                 yield replace(step, label="a step after train()", training=True)
@@ -120,4 +124,7 @@ class TrainingExample(Example):
 
 
 def _without_reentry(function: Callable[..., Any], preserve_rng_state: bool, *args: Any) -> Any:
-    return checkpoint(function, *args, use_reentrant=False, preserve_rng_state=preserve_rng_state)
+    """As with it, nothing inside gets a gradient unless an argument does."""
+    is_reached = any(isinstance(each, torch.Tensor) and each.requires_grad for each in args)
+    with torch.set_grad_enabled(is_reached and torch.is_grad_enabled()):
+        return checkpoint(function, *args, use_reentrant=False, preserve_rng_state=preserve_rng_state)

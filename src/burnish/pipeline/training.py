@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import islice
 
 import torch
 from torch import Tensor
@@ -18,12 +17,10 @@ from burnish.pipeline import peaks
 from burnish.pipeline.capturing import Captured, JointSite, Site
 from burnish.pipeline.example import Example
 from burnish.pipeline.measure import Stopwatch
-from burnish.pipeline.tuning import Cut, Tuning
+from burnish.pipeline.tuning import Tuning
 from burnish.runtime import memory
 from burnish.runtime.optimized import Engine, Guarded
 from burnish.runtime.recipe import Graph, Recipe
-
-_MOST_TUNED = 2  # ways to save; each has regions of its own, which share the budget
 
 Assembler = Callable[[Tuning], tuple[Recipe, Engine]]
 
@@ -36,14 +33,15 @@ class _Way:
 
 
 class Savings:
-    """The ways that are worth tuning. Under a limit on memory, those are the first that keep to it untuned."""
+    """The ways that are worth tuning. Each has regions of its own, which share the budget."""
 
     def __init__(self, example: Example, captured: Captured, most_bytes: int | None, assemble: Assembler) -> None:
         self._example, self._most_bytes, self._assemble = example, most_bytes, assemble
         self._joints, self._shared = list(captured.joints.values()), tuple(captured.sites.values())
         self.report = TrainingReport((), most_bytes)
-        ways = self._distinct([AUTOGRADS, FUSED, *(LEANER if most_bytes else ())]) if self._joints else iter(())
-        self._ways = list(islice(self._fitting(ways), _MOST_TUNED))
+        self._ways = (
+            list(self._distinct([FUSED, *LEANER] if most_bytes else [AUTOGRADS, FUSED])) if self._joints else []
+        )
 
     @property
     def sites(self) -> list[Site]:
@@ -76,28 +74,17 @@ class Savings:
                 saved = sum(each.count * _saved_bytes(group[0], len(each.joint.results)) for each, group in pairs)
                 yield _Way(saving, tuple(site for pair in pairs for site in self._sites(*pair)), saved)
 
-    def _sites(self, met: JointSite, plans: Sequence[Plan]) -> Iterator[Site]:
+    def _sites(self, met: JointSite, plans: tuple[Plan, Plan]) -> Iterator[Site]:
         """A backward plan's example is what the forward one saves, and random gradients."""
-        forward, device = plans[0], self._example.device
+        (forward, backward), joint, device = plans, met.joint, self._example.device
         made = Runner(Graph(forward, frugal=True), device, None)(met.inputs)
         self._example.restore()
         values = dict(zip((*forward.inputs, *forward.outputs), (*met.inputs, *made), strict=True))
-        for number, (name, plan) in enumerate(zip(met.joint.keys, plans, strict=True)):
-            values |= {each: _drawn(plan.specs[each]) for each in plan.inputs if each not in values}
-            yield Site(plan, tuple(values[each] for each in plan.inputs), met.count * (number < 2), name=name)
-
-    def _fitting(self, ways: Iterator[_Way]) -> Iterator[_Way]:
-        leanest: tuple[int, _Way] | None = None
-        for way in ways:
-            excess = self._excess(self._peak(self._untuned(way))) if self._most_bytes else 0
-            leanest = leanest if leanest and leanest[0] <= excess else (excess, way)
-            if not excess:
-                yield way
-        if leanest and leanest[0]:
-            yield leanest[1]
-
-    def _untuned(self, way: _Way) -> Tuning:
-        return Tuning(tuple(Cut.of(site, self._example.device) for site in (*self._shared, *way.sites)), {}, {})
+        yield Site(forward, met.inputs, met.count, name=joint.key, untuned={joint.key_from(None): backward})
+        for roots, count in met.passes.items():
+            plan = joint.restricted(backward, roots)
+            values |= {name: _drawn(plan.specs[name]) for name in plan.inputs if name not in values}
+            yield Site(plan, tuple(values[name] for name in plan.inputs), count, name=joint.key_from(roots))
 
     def _of(self, way: _Way, tuning: Tuning) -> Tuning:
         wanted = set(map(id, (*self._shared, *way.sites)))

@@ -16,11 +16,8 @@ from burnish.core.plan import Plan
 __all__ = ["AUTOGRADS", "FUSED", "LEANER", "Saving", "plans_of"]
 
 
-def plans_of(joint: Joint, saving: Saving, device: Device) -> list[Plan]:
-    """The forward plan, which returns the results and then what it saves; and a plan for each pass.
-
-    A pass takes primals, saved values and its tangents by their names, and returns its gradients.
-    """
+def plans_of(joint: Joint, saving: Saving, device: Device) -> tuple[Plan, Plan]:
+    """The forward plan returns the results, and then what it saves. The backward takes its inputs by their names."""
     # Checkpoints are known by the names of their values, which a change of layout does not keep.
     joint = replace(joint, plan=(with_least_masks if joint.checkpoints else arranged)(joint.plan, device))
     products = chunks.wide_products(joint.plan.between(joint.primals, joint.results))
@@ -30,4 +27,5 @@ def plans_of(joint: Joint, saving: Saving, device: Device) -> list[Plan]:
         ahead += early
     forward = joint.plan.between(joint.primals, (*joint.results, *ahead))
     unsaved = {name for product in products for name in chunks.wide_values(forward, product)}
-    return [chunks.in_chunks(plan, products) for plan in divided(joint, saving, device, ahead, unsaved)]
+    forward, backward = divided(joint, saving, device, ahead, unsaved)
+    return chunks.in_chunks(forward, products), chunks.in_chunks(backward, products)

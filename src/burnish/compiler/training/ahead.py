@@ -14,12 +14,14 @@ import torch
 
 from burnish.compiler.rewrite.graph import kind_of
 from burnish.compiler.training.chunks import Chunking, Inseparable
-from burnish.core.joint import Joint
+from burnish.core.joint import Joint, following
 from burnish.core.plan import Call, Plan, Ref
 
 # Linear in any one of these arguments, while the others stay.
 _LINEAR: dict[str, tuple[int, ...]] = dict.fromkeys(("mul", "mm"), (0, 1))
-_LINEAR |= dict.fromkeys(("div", "neg", "sum", "clone", "_to_copy", "slice_backward", "tanh_backward"), (0,))
+_LINEAR |= dict.fromkeys(
+    ("div", "neg", "sum", "clone", "zeros_like", "_to_copy", "slice_backward", "tanh_backward"), (0,)
+)
 _LINEAR |= dict.fromkeys(("_softmax_backward_data", "_log_softmax_backward_data"), (0,))
 # Linear in all of these together.
 _ADDITIVE = {"add": (0, 1), "sub": (0, 1), "where": (1, 2), "masked_fill": (0, 2), "scatter_add": (0, 3)}
@@ -29,19 +31,19 @@ _WIDE_IN_RANGE = (torch.float32, torch.bfloat16, torch.float64)
 
 def run_ahead(joint: Joint, product: str) -> tuple[Joint, list[str]]:
     """With the values that the forward pass must then compute and save. There are none if it cannot be done."""
-    plan, tangents = joint.plan, [name for each in joint.passes for name in each.tangents.values()]
+    plan, tangents = joint.plan, list(joint.tangents.values())
     if len(tangents) != 1 or plan.specs[tangents[0]].shape:
         return joint, []
     try:
         chunked = {call.writes for call in Chunking(plan, product).calls}
     except Inseparable:
         return joint, []
-    following = joint.following(tangents)
-    scaled = {name for writes in chunked for name in writes if name in following}
-    moved = [step for step in plan.between(plan.inputs, scaled).steps if not following.isdisjoint(step.writes)]
-    if not moved or not all(isinstance(call, Call) and _is_linear(call, following, plan) for call in moved):
+    backward = following(plan, tangents)
+    scaled = {name for writes in chunked for name in writes if name in backward}
+    moved = [step for step in plan.between(plan.inputs, scaled).steps if not backward.isdisjoint(step.writes)]
+    if not moved or not all(isinstance(call, Call) and _is_linear(call, backward, plan) for call in moved):
         return joint, []
-    tangent, names = tangents[0], {name: f"{name}_for_{product}" for name in following}
+    tangent, names = tangents[0], {name: f"{name}_for_{product}" for name in backward}
     place = {"dtype": plan.specs[tangent].dtype, "device": torch.device(plan.specs[tangent].device)}
     steps = [Call("aten.full.default", ((), 1.0), place, (names[tangent],))]
     writes = {step.writes for step in moved}
@@ -58,11 +60,11 @@ def run_ahead(joint: Joint, product: str) -> tuple[Joint, list[str]]:
     ]
 
 
-def _is_linear(call: Call, following: Collection[str], plan: Plan) -> bool:
+def _is_linear(call: Call, backward: Collection[str], plan: Plan) -> bool:
     if any(name not in plan.specs or plan.specs[name].dtype not in _WIDE_IN_RANGE for name in call.writes):
         return False
     kind = kind_of(call)
-    places = [at for at, argument in enumerate(call.args) if isinstance(argument, Ref) and argument.name in following]
+    places = [at for at, argument in enumerate(call.args) if isinstance(argument, Ref) and argument.name in backward]
     if kind in _ADDITIVE:
         terms = _ADDITIVE[kind]
         return set(places) <= set(terms) and all(at in places or _is_zero(call.args[at], plan) for at in terms)

@@ -18,6 +18,7 @@ import torch
 
 from burnish.compiler.rewrite.graph import kind_of, specs_of_results
 from burnish.compiler.training.separable import Cut, cuts_of
+from burnish.core.joint import following
 from burnish.core.plan import Call, Plan, Ref, Spec
 
 LEAST_BYTES = 4 << 20  # of a result; a smaller one may as well be held
@@ -96,11 +97,9 @@ class Chunking:
         others = [(at, call) for at, call in enumerate(self._steps) if at not in self._cuts]
         writer = _Writer(self._plan, self._dims, self._units)
         count = self._count()
-        following = {self._product}
-        for call in self.calls:
-            following.update(call.writes if following.intersection(call.reads) else ())
+        fed = following(self._plan, [self._product])
         # With all else before the product, whatever follows it joins its region.
-        order = sorted(self._cuts, key=lambda at: (self._steps[at].writes[0] in following, at))
+        order = sorted(self._cuts, key=lambda at: (self._steps[at].writes[0] in fed, at))
         for first, stop in pairwise(round(number * self._units / count) for number in range(count + 1)):
             writer.chunk([(self._steps[at], self._cuts[at]) for at in order], range(first, stop))
         writer.join()
@@ -173,6 +172,8 @@ class _Writer:
             self._origin = call.origin
             part = _reading(self._resized(call, cut, units), {name: names[name] for name in call.reads if name in cut})
             for name, new in zip(call.writes, self._add(part), strict=True):
+                if self.specs[new].shape != self._shape(name, cut, units):  # as when a chunk of one row is squeezed
+                    raise Inseparable
                 names[name] = new
                 if name in cut:
                     self._parts[name].append(self._stored(new))
@@ -216,10 +217,13 @@ class _Writer:
         names, result = list(call.given), call.writes[0]
         if result not in cut or not (places := [names.index(name) for name in _SIZES if name in names]):
             return call
-        shape, args = list(map(int, self.specs[result].shape)), list(call.args)
-        shape[cut[result]] = shape[cut[result]] // self._units * len(units)
-        args[places[0]] = tuple(shape)
+        args = list(call.args)
+        args[places[0]] = self._shape(result, cut, units)
         return replace(call, args=tuple(args))
+
+    def _shape(self, name: str, cut: Cut, units: range) -> tuple[int, ...]:
+        sizes = enumerate(map(int, self.specs[name].shape))
+        return tuple(size // self._units * len(units) if dim == cut.get(name) else size for dim, size in sizes)
 
     def _make(self, op: str, *args: Any, **kwargs: Any) -> str:
         return self._add(Call(f"aten.{op}", args, kwargs, ()))[0]

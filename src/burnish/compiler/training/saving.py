@@ -19,7 +19,7 @@ import torch
 
 from burnish.compiler.rewrite.graph import kind_of
 from burnish.core.device import Device
-from burnish.core.joint import Joint, Pass
+from burnish.core.joint import Joint, following
 from burnish.core.plan import Call, Plan, Ref, needed_steps
 from burnish.core.roofline import work
 
@@ -44,7 +44,9 @@ FUSED = Saving("what fuses into the backward kernels", 1)
 LEANER = (Saving("activations and norms", 8), Saving("whole stretches of layers", _ANY_PRICE, in_stretches=True))
 
 
-def divided(joint: Joint, saving: Saving, device: Device, ahead: Sequence[str], unsaved: Collection[str]) -> list[Plan]:
+def divided(
+    joint: Joint, saving: Saving, device: Device, ahead: Sequence[str], unsaved: Collection[str]
+) -> tuple[Plan, Plan]:
     """The forward pass also computes what is `ahead`, and saves none of `unsaved` if it can help that."""
     plan = joint.plan
     forward = _calls(needed_steps(plan.steps, (*joint.results, *ahead)))
@@ -54,32 +56,33 @@ def divided(joint: Joint, saving: Saving, device: Device, ahead: Sequence[str], 
         unsaved |= inside - leaving
     if saving.in_stretches:
         kept |= graph.at_narrow_places() - unsaved
+    else:  # as autograd keeps a weight's cast: an optimiser may change the weight, unseen, before the backward pass
+        kept |= following(plan, plan.weights) - following(plan, set(plan.inputs) - plan.weight_set) - unsaved
     saved = graph.saved(plan.outputs[len(joint.results) :], kept, unsaved, saving.price, device)
-    backwards = [_backward(plan, each, {*joint.primals, *saved}) for each in joint.passes]
-    wanted = {name for backward in backwards for name in backward.inputs}.difference(joint.results)
+    backward = _backward(joint, {*joint.primals, *saved})
+    wanted = set(backward.inputs).difference(joint.results)
     overwritten = (call.reads[0] for call in forward if call.op == "aten.copy_.default")
-    old = {name: f"{name}_old" for name in overwritten if any(name in each.inputs for each in backwards)}
+    old = {name: f"{name}_old" for name in overwritten if name in backward.inputs}
     steps = (*(Call("aten.clone.default", (Ref(name),), {}, (copy,)) for name, copy in old.items()), *forward)
     outputs = (*joint.results, *(name for name in saved if name in wanted), *old.values())
     specs = {**plan.specs, **{copy: plan.specs[name] for name, copy in old.items()}}
     whole = replace(plan, inputs=joint.primals, steps=steps, outputs=outputs, specs=specs)
-    return [whole.pruned(), *(backward.renamed(old) for backward in backwards)]
+    return whole.pruned(), backward.renamed(old)
 
 
 def _calls(steps: Iterable[object]) -> list[Call]:
     return [step for step in steps if isinstance(step, Call)]
 
 
-def _backward(plan: Plan, way: Pass, given: set[str]) -> Plan:
+def _backward(joint: Joint, given: set[str]) -> Plan:
     """What it computes again comes just before its first use, so that it is held for the shortest time."""
-    outputs, tangents = tuple(way.gradients.values()), tuple(way.tangents.values())
+    plan, outputs, tangents = joint.plan, tuple(joint.gradients.values()), tuple(joint.tangents.values())
     needed = _calls(plan.between((*given, *tangents), outputs).steps)
     writers = {name: call for call in needed for name in call.writes}
-    following, order = set(tangents), dict[tuple[str, ...], Call]()
+    backward, order = following(plan, tangents), dict[tuple[str, ...], Call]()
     for call in needed:
-        if following.isdisjoint(call.reads) and set(outputs).isdisjoint(call.writes):
+        if backward.isdisjoint(call.reads) and set(outputs).isdisjoint(call.writes):
             continue
-        following.update(call.writes)
         waiting, found = [call], {call.writes: call}
         while waiting:
             for earlier in filter(None, map(writers.get, waiting.pop().reads)):
