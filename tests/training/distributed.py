@@ -4,6 +4,7 @@ import copy
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 from torch import distributed
 from trainable import convnet
@@ -34,6 +35,8 @@ if __name__ == "__main__":
     twin, other = copy.deepcopy(model), copy.deepcopy(model)
     torch.manual_seed(1 + rank)
     batches = torch.randn(3, 2, 4, 3, 8, 8)
+    with pytest.raises(burnish.BurnishError, match="then wrap the result"):
+        burnish.optimize(torch.nn.parallel.DistributedDataParallel(convnet()), (batches[0, 0],), train=True)
     fast = burnish.optimize(model, (batches[0, 0],), train=True, force=True, on_miss="raise")
     assert fast.report.winner == "burnish"
     fast.save(folder / f"bundle {rank}")

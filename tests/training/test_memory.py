@@ -13,6 +13,7 @@ import burnish
 from burnish.compiler.rewrite.graph import kind_of
 from burnish.compiler.training import chunks
 from burnish.core.amount import bytes_of
+from burnish.pipeline import training
 
 ROWS, WIDTH, CLASSES = 256, 4, 256
 LOGITS = 4 * ROWS * CLASSES  # bytes
@@ -126,6 +127,12 @@ def test_elementwise_chains_are_computed_again_if_that_is_quicker(untuned):
     savings = untuned(model, x).report.training.savings
     assert sorted(each.saved_bytes for each in savings) == [32 * 64 * 4, 2 * 32 * 64 * 4]
     assert savings[0].seconds <= savings[1].seconds
+
+
+def test_no_product_is_computed_again_for_speed(untuned, monkeypatch):
+    monkeypatch.setattr(training, "AUTOGRADS", training.FUSED)
+    fast = untuned(nn.Sequential(nn.Linear(2, 64), nn.BatchNorm1d(64)), torch.randn(128, 2))
+    assert len(products(fast)) == 2
 
 
 class Stack(nn.ModuleList):

@@ -11,6 +11,7 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
+from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import CheckpointFunction, checkpoint
 
 from burnish.capture import State
@@ -34,6 +35,9 @@ class TrainingExample(Example):
         if torch.is_inference_mode_enabled():
             raise BurnishError("No gradient is recorded under `inference_mode`. Optimise for training outside it.")
         state = State(self.model)
+        if any(isinstance(module, DistributedDataParallel) for module in state.modules):
+            # Each rank would run it another number of times, and wait for the others for ever.
+            raise BurnishError("Optimise the model first, and then wrap the result in DistributedDataParallel.")
         self._modules, self._other_modes = state.modules, other_modes
         self._step = Use(self.args, self.kwargs, backward=Backward(state.leaves, from_loss=True))
 

@@ -41,7 +41,7 @@ class Saving:
 
 AUTOGRADS = Saving("nothing", 0)
 FUSED = Saving("what fuses into the backward kernels", 1)
-LEANER = (Saving("activations and norms", 8), Saving("whole stretches of layers", _ANY_PRICE, in_stretches=True))
+LEANER = (Saving("activations and norms", 3), Saving("whole stretches of layers", _ANY_PRICE, in_stretches=True))
 
 
 def divided(
@@ -172,7 +172,7 @@ class _Graph:
 
     def _traffic(self, name: str) -> int:
         """A value that the forward pass stores in any case has only to be read."""
-        is_stored = any(_reads_memory(reader) for reader in self._readers[name] if self._is_forward(reader))
+        is_stored = any(map(_reads_memory, [self._writers[name], *filter(self._is_forward, self._readers[name])]))
         return self._bytes(name) * (2 - is_stored)
 
     def _is_forward(self, call: Call) -> bool:
