@@ -41,7 +41,10 @@ class Saving:
 
 AUTOGRADS = Saving("nothing", 0)
 FUSED = Saving("what fuses into the backward kernels", 1)
-LEANER = (Saving("activations and norms", 3), Saving("whole stretches of layers", _ANY_PRICE, in_stretches=True))
+LEANER = (
+    Saving("activations, norms and thin products", 3),
+    Saving("whole stretches of layers", _ANY_PRICE, in_stretches=True),
+)
 
 
 def divided(
