@@ -219,7 +219,8 @@ def test_pytorch_finds_the_entry_point_with_no_import(tmp_path):
     (installed / "entry_points.txt").write_text("\n".join(lines))
     script = (
         f"import sys; sys.path[:0] = {[str(tmp_path), str(ROOT / 'src')]}; import torch\n"
-        "torch.compile(lambda x: x.sin(), backend='burnish')(torch.ones(2, requires_grad=True))"
+        "x = torch.ones(2, requires_grad=True)\n"
+        "torch.compile(lambda x: x.sin(), backend='burnish', options={'train': False})(x)"
     )
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
     assert "Burnish runs the original model" in done.stderr

@@ -67,8 +67,8 @@ def graph_of(
 
 def mark_origins(origin: Callable[[], str]) -> None:
     """Of the operators that have been traced since the last time."""
-    graph = get_proxy_mode().tracer.graph  # type: ignore[union-attr]
-    for node in takewhile(lambda node: "origin" not in node.meta, reversed(graph.nodes)):
+    mode = get_proxy_mode()  # there is none while PyTorch works out an operator's shapes
+    for node in takewhile(lambda node: "origin" not in node.meta, reversed(mode.tracer.graph.nodes) if mode else ()):
         node.meta["origin"] = origin()
 
 
