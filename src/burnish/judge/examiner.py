@@ -64,6 +64,7 @@ class Examiner:
             weights=frozenset(map(plan.inputs.index, plan.weights)),
             precision=problem.precision if self._device.type == "cuda" else Precision(bf16=problem.precision.bf16),
             block=memory.block_size(self._device),
+            room=memory.available(self._device),
         )
         is_cheap = sum(tensor.nbytes for tensor in tensors) <= _CHEAP_BYTES
         self._examples = [memory.copy(tensor) for tensor in tensors] if is_cheap else []

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache
 from typing import Any, TypeVar
 
@@ -13,6 +14,7 @@ from burnish.judge import internals
 from burnish.judge.internals import OpOverload
 
 Arguments = dict[str, Any]
+Draws = tuple[tuple[torch.Generator, Tensor], ...]
 T = TypeVar("T")
 
 # Sums of products, with the names of their two factors.
@@ -104,6 +106,34 @@ def is_random(op: OpOverload, arguments: Arguments) -> bool:
     if draws_for_dropout_only and not drops:
         return False
     return torch.Tag.nondeterministic_seeded in op.tags or (draws_for_dropout_only and is_backward(op))
+
+
+def draws(op: OpOverload, arguments: Arguments) -> Draws:
+    """The generators that it may draw from, as they are now."""
+    if torch.Tag.nondeterministic_seeded not in op.tags and op.namespace == "aten":
+        return ()
+    devices = {*(tensor.device for tensor in tensors(arguments)), *found(torch.device, arguments)}
+    cards = {
+        torch.cuda.current_device() if each.index is None else each.index for each in devices if each.type == "cuda"
+    }
+    generators = [
+        arguments.get("generator") or torch.default_generator,
+        *(torch.cuda.default_generators[at] for at in cards),
+    ]
+    return tuple((generator, generator.get_state()) for generator in generators)
+
+
+@contextmanager
+def generators_at(states: Draws) -> Iterator[None]:
+    """Afterwards they are as they were before."""
+    before = [(generator, generator.get_state()) for generator, _ in states]
+    try:
+        for generator, state in states:
+            generator.set_state(state)
+        yield
+    finally:
+        for generator, state in before:
+            generator.set_state(state)
 
 
 def written(op: OpOverload, arguments: Arguments) -> list[str]:

@@ -8,7 +8,8 @@ A view is the same view of the shadow, which makes aliasing and mutation come ou
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
+from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -16,18 +17,21 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from burnish.core.errors import is_out_of_memory
-from burnish.judge import attention, operators, widened
+from burnish.judge import attention, operators, piecewise, widened
 from burnish.judge.internals import Mode, OpOverload
 from burnish.judge.operators import Arguments
 from burnish.judge.rounding import Rounding
 
 
 class Oracle(Mode):
-    """Run a function inside it, then ask for the `truth` of its results. A `rounding` disturbs every operator."""
+    """Run a function inside it, then ask for the `truth` of its results. A `rounding` disturbs every operator.
 
-    def __init__(self, rounding: Rounding | None = None) -> None:
+    An operator on more than a `block` of elements runs in pieces on the shadows, if it can.
+    """
+
+    def __init__(self, rounding: Rounding | None = None, block: int | None = None) -> None:
         super().__init__()
-        self._rounding = rounding
+        self._rounding, self._block = rounding, block
         self._shadows: WeakKeyDictionary[UntypedStorage, tuple[torch.dtype, Tensor]] = WeakKeyDictionary()
         self._promised: WeakKeyDictionary[UntypedStorage, Callable[[], None]] = WeakKeyDictionary()
 
@@ -42,9 +46,12 @@ class Oracle(Mode):
             return op(**arguments)
         if not all(map(operators.is_plain, operands)):  # such as the nested tensors of a padded batch
             return op(**(self._rounding.jostled(op, arguments) if self._rounding else arguments))
-        with _same_draws(op, arguments):
-            wide = self._run_wide(op, arguments, operands)
-        result = op(**arguments)
+        draws = operators.draws(op, arguments)
+        is_ahead = self._block and not draws and not operators.written(op, arguments)  # pieces need the result's shape
+        result = op(**arguments) if is_ahead else None
+        with operators.generators_at(draws):  # so that the ordinary run draws the same numbers
+            wide = self._run_wide(op, arguments, operands, result)
+        result = result if is_ahead else op(**arguments)
         if wide is None:
             return result
         if isinstance(result, float | int):  # `item`: the function goes on from the true number
@@ -66,16 +73,16 @@ class Oracle(Mode):
             return
         self._start_shadow(saved)
         rows, rounding = attention.rows_of(self.truth(saved), query), self._rounding
-        wide, dtype = operators.mapped(Tensor, self.truth, arguments), query.dtype
+        wide, dtype, block = operators.mapped(Tensor, self.truth, arguments), query.dtype, self._block
 
         def fill() -> None:
             with rounding.standing_for(dtype) if rounding else nullcontext():
-                found = attention.logsumexp(wide)
+                found = piecewise.attended(attention.logsumexp, wide, block) if block else attention.logsumexp(wide)
             rows.copy_(found)
 
         self._promised[_storage(saved)] = fill
 
-    def _run_wide(self, op: OpOverload, arguments: Arguments, operands: list[Tensor]) -> Any:
+    def _run_wide(self, op: OpOverload, arguments: Arguments, operands: list[Tensor], ordinary: Any) -> Any:
         """The operator's result on the shadows, or None when the ordinary result is as good."""
         has_shadow = any(self._shadow(operand) is not None for operand in operands)
         inexact = [operand.dtype for operand in operands if operators.is_inexact(operand.dtype)]
@@ -91,7 +98,12 @@ class Oracle(Mode):
         try:
             if can_widen:
                 deciding = inexact[:1] if operators.is_backward(op) else inexact  # not the saved statistics
-                return self._run_promoted(op, arguments, max(deciding, key=_precision, default=torch.float32))
+                run = partial(self._run_promoted, op, dtype=max(deciding, key=_precision, default=torch.float32))
+                if self._block and operators.is_fused_attention(op):
+                    return piecewise.attended(run, arguments, self._block)
+                if self._block and isinstance(ordinary, Tensor):
+                    return piecewise.filled(run, op, arguments, ordinary, self._block)
+                return run(arguments)
         except Exception as error:  # mostly for want of a float64 kernel; any other fault shows again below
             if is_out_of_memory(error):
                 raise
@@ -171,20 +183,6 @@ def _cast(op: OpOverload, arguments: Arguments, wide: Arguments) -> Tensor:
     if target.is_floating_point and source != target and not widens:
         result.copy_(result.to(target))
     return result
-
-
-@contextmanager
-def _same_draws(op: OpOverload, arguments: Arguments) -> Iterator[None]:
-    """Winds the generators back afterwards, so that the ordinary run draws the same numbers."""
-    generators = []
-    if torch.Tag.nondeterministic_seeded in op.tags or op.namespace != "aten":
-        cards = {tensor.device.index for tensor in operators.tensors(arguments) if tensor.is_cuda}
-        generators = [arguments.get("generator") or torch.default_generator]
-        generators += [torch.cuda.default_generators[index] for index in cards]
-    states = [generator.get_state() for generator in generators]
-    yield
-    for generator, state in zip(generators, states, strict=True):
-        generator.set_state(state)
 
 
 def _wide(dtype: torch.dtype) -> torch.dtype:

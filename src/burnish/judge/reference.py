@@ -73,7 +73,8 @@ class Reference:
         self.cards = sorted({tensor.device.index for tensor in (*examples, *held.values()) if tensor.is_cuda})
         self._state = weights_of(model, with_unsaved=True)
         self._precision = precision or (Precision.current() if self.cards else Precision())
-        self._block = memory.block_size(torch.device("cuda", self.cards[0]) if self.cards else torch.device("cpu"))
+        device = torch.device("cuda", self.cards[0]) if self.cards else torch.device("cpu")
+        self._block, self._room = memory.block_size(device), memory.available(device)
         self.seed: int | None = None  # of the generators at each call; without it they are as the user left them
         self.restore()
 
@@ -87,6 +88,7 @@ class Reference:
             precision=self._precision,
             isolated=self._isolated,
             block=self._block,
+            room=self._room,
             names=[*self._names, *self.redrawn],
             state=self._state,
             keeps_triangles=self._keeps_triangles,

@@ -103,9 +103,9 @@ class Rounding(Mode):
         self._dtype, self._within = torch.float32, ""
         self.rewind()
 
-    def rewind(self) -> None:
-        """Before each slice, so that the two runs of a pair stay opposite."""
-        self._dice = random.Random(self._pair)
+    def rewind(self, step: int = 0) -> None:
+        """Before each slice, so that the two runs of a pair stay opposite; or before a step that may run again."""
+        self._dice = random.Random(self._pair + (step << 16))
 
     def run(self, op: OpOverload, arguments: Arguments, dtype: torch.dtype) -> Any:
         """An operator on float64 arguments that stand for ones of `dtype`."""

@@ -9,18 +9,20 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from burnish.judge import operators, outcome, slices, widened
+from burnish.judge import internals, memory, operators, outcome, slices, widened
 from burnish.judge.noise import Noise
 from burnish.judge.oracle import Oracle
 from burnish.judge.rounding import Rounding
 from burnish.judge.slices import Replay
 from burnish.judge.spans import Span, cut, cuts_along
 from burnish.judge.subject import Subject
-from burnish.judge.trace import Trace
+from burnish.judge.sweep import Sweep
+from burnish.judge.trace import Trace, Value
 
 TRUTH, PERMITTED = -1, -2  # the noisy runs count from 0
 
 _FINER = 4  # a slice that costs only its share is this much smaller than a block, so that it can have noise cheaply
+_ALWAYS_KEPT = 2  # noisy runs
 _KEPT_BLOCKS = 8  # of noisy runs that were computed whole, or of slices that several candidates need
 
 
@@ -28,7 +30,7 @@ class Runs:
     """Each is made when it is first asked for. `written` is the state that the function writes to, by name."""
 
     def __init__(self, subject: Subject, trace: Trace, results: dict[str, Tensor], written: dict[str, Tensor]) -> None:
-        self._subject, self._results, self._written = subject, results, written
+        self._subject, self._trace, self._results, self._written = subject, trace, results, written
         self._block = block = subject.block
         self._values = {name: trace.value(tensor) for name, tensor in results.items()}
         self._pieces = slices.pieces(trace, block // _FINER)
@@ -65,20 +67,59 @@ class Runs:
     def result(self, run: int, name: str, span: Span | None) -> Tensor:
         if self._pieces > 1:
             return self._replayed(run, name, span)
-        truths = self._whole.get(run) or self._run_whole(Oracle(self._rounding(run)))
-        if run < 2 or run * sum(truth.numel() for truth in truths.values()) <= _KEPT_BLOCKS * self._block:
+        truths = self._whole.get(run) or self._run_whole(self._rounding(run))
+        if run < _ALWAYS_KEPT or run * self._result_bytes <= self._room_for_runs:
             self._whole[run] = truths
         truth = truths.get(name)
         if truth is None or truth.shape != self._results[name].shape:  # it hangs on a choice that fell otherwise
             truth = self._results[name].detach()
-        return cut(truth, span)
+        return cut(truth, span).to(self._results[name].device)
 
-    def _run_whole(self, oracle: Oracle) -> dict[str, Tensor]:
+    def _run_whole(self, rounding: Rounding | None) -> dict[str, Tensor]:
+        oracle = Oracle(rounding, self._block if self._is_short_of_memory else None)
+
+        def truth(tensor: Tensor) -> Tensor:
+            with internals.unwatched():
+                found = oracle.truth(tensor)
+                return found.to("cpu" if self._is_short_of_memory else found.device, copy=bool(self._written))
+
         with self._subject.traced() as trace, widened.recurrences_step_by_step() if self._unfuses else nullcontext():
             with oracle, trace:
+                if self._is_short_of_memory and self._can_sweep:
+                    with internals.without_autocast():  # its casts are among the steps
+                        made = self._sweep.run(rounding.rewind if rounding else lambda step: None)
+                        truths = {name: truth(tensor) for name, tensor in made}
+                    return truths | {name: truth(tensor) for name, tensor in self._written.items()}
                 returned = self._subject.call()
-            truths = {name: oracle.truth(tensor) for name, tensor in (self._written | outcome.values(returned)).items()}
-            return {name: truth.clone() for name, truth in truths.items()} if self._written else truths
+            return {name: truth(tensor) for name, tensor in (self._written | outcome.values(returned)).items()}
+
+    @cached_property
+    def _sweep(self) -> Sweep:
+        return Sweep(self._trace, self._returned, self._subject.room)
+
+    @property
+    def _can_sweep(self) -> bool:
+        """A result that no step has made, such as a Python number, has a truth only when the function runs."""
+        return self._trace.is_repeatable and all(value.step for value in self._returned.values())
+
+    @property
+    def _returned(self) -> dict[str, Value]:
+        return {name: value for name, value in self._values.items() if name not in self._written}
+
+    @cached_property
+    def _is_short_of_memory(self) -> bool:
+        """Then large operators run in pieces, activations are made again, and the runs' results wait on the host."""
+        return self._sweep.plain_bytes + (_ALWAYS_KEPT + 2) * self._result_bytes > self._subject.room
+
+    @cached_property
+    def _result_bytes(self) -> int:
+        return sum(result.numel() for result in self._results.values()) * torch.float64.itemsize
+
+    @cached_property
+    def _room_for_runs(self) -> int:
+        if self._is_short_of_memory and any(result.is_cuda for result in self._results.values()):
+            return memory.available(torch.device("cpu")) - 2 * self._result_bytes
+        return _KEPT_BLOCKS * self._block * torch.float64.itemsize
 
     def _replayed(self, run: int, name: str, span: Span | None) -> Tensor:
         if (run, name, span) in self._parts:

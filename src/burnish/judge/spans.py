@@ -66,6 +66,8 @@ def needs_of(step: Step, value: Value, span: Span) -> Needs | None:
         return broadcast(step, value.shape, span)
     if name in ("_softmax_backward_data", "_log_softmax_backward_data"):
         return None if span.dim == arguments["dim"] % rank else {key: span, "output": span}
+    if name == "nll_loss_backward" and len(value.shape) == 2 and span.dim == 0:
+        return {"self": span, "target": span} | ({key: span} if rank else {})
     if operators.is_backward(step.op):
         return None
     if name in RESHAPES and "dtype" not in arguments:

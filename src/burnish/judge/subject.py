@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
@@ -24,6 +25,7 @@ class Subject:
     precision: Precision = field(default_factory=Precision)
     isolated: Callable[[], AbstractContextManager[Any]] = nullcontext  # around each call: puts Python's state back
     block: int = 1 << 25  # the most elements in a tensor whose truth is computed in one piece
+    room: int = sys.maxsize  # bytes of the device's memory that the truth may take
     names: Sequence[str] = ()  # of the inputs, for messages
     state: Mapping[str, Tensor] = field(default_factory=dict)  # other tensors that it may write to, for messages
     keeps_triangles: bool = False  # an argument's triangle of zeros, or its symmetry, is part of the problem

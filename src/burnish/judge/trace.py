@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
@@ -12,7 +13,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from burnish.judge import operators
 from burnish.judge.internals import Mode, OpOverload
-from burnish.judge.operators import Arguments
+from burnish.judge.operators import Arguments, Draws
 
 Place = tuple[torch.dtype, torch.Size, tuple[int, ...], int, bool]  # how a tensor reads its storage
 
@@ -33,6 +34,8 @@ class Step:
     op: OpOverload
     arguments: Arguments  # with values in place of tensors
     shapes: tuple[torch.Size, ...]  # of its results
+    nbytes: int = 0  # of those
+    draws: Draws = ()  # as they were before it
 
     @property
     def name(self) -> str:
@@ -53,13 +56,19 @@ class Trace(Mode):
     def __init__(self) -> None:
         super().__init__()
         self.steps: list[Step] = []
-        self.is_pure = True  # whether the steps can run again in any order and any number of times
+        self.is_repeatable = True  # whether the steps tell all that it did, so that they can run again in its place
+        self._is_free = True  # of draws, and of writes but for pointwise ones
         self._values = WeakIdKeyDictionary()
         self._fresh: WeakSet[UntypedStorage] = WeakSet()
         self._versions: WeakKeyDictionary[UntypedStorage, int] = WeakKeyDictionary()  # of what the steps computed
         self._places: WeakKeyDictionary[UntypedStorage, dict[Place, tuple[Value, int]]] = WeakKeyDictionary()
         self._saved: dict[UntypedStorage, tuple[Tensor, UntypedStorage]] = {}
         self._generators: list[tuple[torch.Generator, Tensor]] = []
+
+    @property
+    def is_pure(self) -> bool:
+        """Whether the steps can run again in any order, any number of times, and in slices."""
+        return self.is_repeatable and self._is_free
 
     @property
     def written(self) -> list[Tensor]:
@@ -79,15 +88,16 @@ class Trace(Mode):
             self._values[tensor] = self._newcomer(tensor)
         value, version = self._values[tensor]
         if version != self._version(tensor):  # it was written through an alias
-            self.is_pure = False
+            self.is_repeatable = False
         return value
 
     def handle(self, op: OpOverload, arguments: Arguments) -> Any:
         recorded = operators.mapped(Tensor, self.value, arguments)
         self._save(op, arguments)
+        draws = operators.draws(op, arguments)
         result = op(**arguments)
         results = operators.tensors(result)
-        step = Step(op, recorded, tuple(map(_shape, results)))
+        step = Step(op, recorded, tuple(map(_shape, results)), sum(map(_bytes, results)), draws)
         self.steps.append(step)
         if step.name == "lift_fresh":
             self._fresh.update(_storages(results))
@@ -107,24 +117,31 @@ class Trace(Mode):
         if self._version(tensor) is not None:
             if known := self._places.get(tensor.untyped_storage(), {}).get(_place(tensor)):
                 return known
-            self.is_pure = False
+            self.is_repeatable = False
         return Value(_shape(tensor), tensor.dtype, given=tensor), self._version(tensor)
 
     def _version(self, tensor: Tensor) -> int | None:
         return self._versions.get(tensor.untyped_storage()) if operators.is_plain(tensor) else None
 
+    def _fills_its_storage(self, tensor: Tensor) -> bool:
+        return self._version(tensor) is not None and tensor.nbytes == tensor.untyped_storage().nbytes()
+
     def _save(self, op: OpOverload, arguments: Arguments) -> None:
         keys = operators.written(op, arguments)
         targets = operators.tensors([arguments[key] for key in keys])
-        is_once = operators.is_random(op, arguments) or operators.is_recurrences_backward(op)
-        if is_once or torch.Tag.inplace_view in op.tags:
-            self.is_pure = False
-        for tensor in targets:  # such as `y += x`, for which a new y would have done as well
-            is_replaced = keys == ["self"] and operators.is_pointwise(op) and self._version(tensor) is not None
-            if is_replaced and tensor.nbytes == tensor.untyped_storage().nbytes():
-                self._versions[tensor.untyped_storage()] += 1
+        if operators.is_recurrences_backward(op) or torch.Tag.inplace_view in op.tags:
+            self.is_repeatable = False
+        if operators.is_random(op, arguments) or (targets and not operators.is_pointwise(op)):
+            self._is_free = False
+        for tensor in targets:
+            if not operators.is_plain(tensor):
+                self.is_repeatable = False
+            elif tensor.untyped_storage() not in self._fresh:
+                self._is_free = False
+            elif isinstance(arguments.get("self"), Tensor) and keys == ["self"] and self._fills_its_storage(tensor):
+                self._versions[tensor.untyped_storage()] += 1  # as in `y += x`, a new tensor would have done as well
             else:
-                self.is_pure = False
+                self.is_repeatable = False
         for tensor in filter(operators.is_plain, targets):
             storage = tensor.untyped_storage()
             if storage not in self._fresh and storage not in self._saved:
@@ -135,6 +152,10 @@ class Trace(Mode):
 
 def _shape(tensor: Tensor) -> torch.Size:
     return torch.Size() if tensor.is_nested else tensor.shape
+
+
+def _bytes(tensor: Tensor) -> int:
+    return math.prod(_shape(tensor)) * tensor.itemsize
 
 
 def _place(tensor: Tensor) -> Place:
