@@ -9,8 +9,9 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+import burnish
 from burnish.core.precision import Precision
-from burnish.judge import check_callables, memory
+from burnish.judge import check_callables, memory, outcome
 from burnish.judge.gradients import Backward
 from burnish.judge.noise import Noise
 from burnish.judge.oracle import Oracle
@@ -302,3 +303,21 @@ def test_two_gradients_may_be_one_tensor_but_not_two_views_of_it():
     candidates = {views: lambda *args, views=views: shown(Sum.apply, *args, views) for views in (False, True)}
     verdicts = check_callables(lambda *args: shown(lambda x, a, b: x + a + b, *args), candidates, args)
     assert verdicts[False].passed and "is a view of the gradient of input 1" in verdicts[True].reason
+
+
+@pytest.mark.parametrize(
+    "first, second, overlap",
+    [(slice(4), 3, True), (slice(3), 3, False), ((..., slice(4)), (..., slice(4, 8)), False), (2, slice(1, 4), True)],
+)
+def test_a_gradient_may_share_a_storage_with_another_but_no_element(first, second, overlap):
+    def form(*gradients):
+        return outcome.form(outcome.Named({outcome.GRADIENT + str(at): x for at, x in enumerate(gradients)}), [])
+
+    whole = torch.randn(4, 8)
+    parts = whole[first], whole[second]
+    assert bool(outcome.difference(form(*map(torch.clone, parts)), form(*parts))) == overlap
+
+
+def test_a_complex_constant_may_be_in_the_backward_pass():
+    x = torch.randn(8, 8, requires_grad=True)
+    assert burnish.check(lambda x: torch.exp(1j * x).real, lambda x: torch.exp(x * 1j).real, (x,), backward=True).passed

@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.utils.parametrizations import spectral_norm
 
 from burnish.core.device import Device
 from burnish.judge import outcome, peak_bytes
@@ -75,6 +76,7 @@ LAYERS = {
     "dropout": lambda: Attending(0.25),
     "batch norm": lambda: Widening(nn.BatchNorm1d(256)),
     "state": lambda: Widening(Drifting()),
+    "state written twice through out=": lambda: Widening(spectral_norm(nn.Linear(256, 256), n_power_iterations=2)),
     "a write to a slice": lambda: Widening(Patching()),
 }
 
@@ -153,3 +155,23 @@ def test_a_python_number_has_its_truth(device):
     assert runs_of(subject)[0].result(TRUTH, "output", None).item() == pytest.approx(
         x.double().exp().sum().item(), 1e-7
     )
+
+
+def test_a_number_that_passes_through_python_keeps_its_budget(device):
+    x = torch.randn(64, 64, device=device) + 1000
+    subject = replace(Reference(lambda x: (x - x.mean().item()).tanh(), [x], {}).subject, room=1)
+    expectation, exact = Expectation(subject), (x.double() - x.double().mean()).tanh().float()
+    assert expectation.grade(expectation.form, {"output": exact}).fault is None
+
+
+@pytest.mark.parametrize(
+    "function", [lambda x, y: (x.exp() * y, x), lambda x, y: x.exp() + y, lambda x, y: torch.exp(1j * x).real * y]
+)
+def test_results_and_views_that_no_step_made_do_not_stop_a_sweep(function, device):
+    inputs = [torch.randn(64, 64, device=device, requires_grad=True) for _ in range(2)]
+    backward = Backward({})
+    roomy = Reference(lambda *inputs: backward.shown(function, *inputs), inputs, {}).subject
+    (plain, results), (lean, _) = runs_of(roomy), runs_of(replace(roomy, room=1))
+    assert lean._can_sweep and lean._is_short_of_memory
+    for key in results:
+        torch.testing.assert_close(lean.result(TRUTH, key, None), plain.result(TRUTH, key, None), rtol=1e-9, atol=0)

@@ -229,6 +229,21 @@ def test_only_the_results_that_are_used_give_gradients(untuned):
         assert fast.fallbacks[OTHER_ROOTS] == misses
 
 
+@pytest.mark.filterwarnings("ignore::burnish.FallbackWarning")
+@pytest.mark.parametrize("used", [0, 1])
+def test_weights_with_one_gradient_accumulate_apart(untuned, used):
+    def results(model, x):
+        a, b = model.first.weight, model.second.weight
+        return ((a + b) * x).sin(), (a * b * x).cos()
+
+    model, x = Wrapped(results), torch.randn(8, 8)
+    twin, fast = copy.deepcopy(model), untuned(model, x, on_miss="fallback")
+    for each in (twin, fast) * 3:
+        each(x)[used].sum().backward()
+    assert fast.report.winner == "burnish"
+    assert_close(*([layer.weight.grad for layer in each.children()] for each in (model, twin)))
+
+
 def test_an_unused_result_brings_no_nan(untuned):
     model, x = Wrapped(lambda model, x: four_results(model, x)[1::3]), torch.randn(4, 8)
     assert_same_step(untuned(model, x), model, x, loss=lambda results: results[0].sum())

@@ -42,12 +42,14 @@ class Joint:
         """
         given = following(backward, (self.tangents[at] for at in roots))
         absent = following(backward, (name for at, name in self.tangents.items() if at not in roots)) - given
-        steps, specs = list[Step](), dict(backward.specs)
+        steps, specs, kept = list[Step](), dict(backward.specs), _behind_outputs(backward)
         for step in (step for step in backward.steps if absent.isdisjoint(step.writes)):
             if not (zeros := [name for name in step.reads if name in absent]):
                 steps.append(step)
             elif term := _remaining_term(step, zeros, backward):
-                steps.append(Call("aten.alias.default", (Ref(term),), {}, step.writes))
+                # Autograd would adopt a view as a `grad`, and then add to memory that is another's too.
+                op = "aten.clone.default" if step.writes[0] in kept else "aten.alias.default"
+                steps.append(Call(op, (Ref(term),), {}, step.writes))
             else:
                 names = {name: f"{name}_for_{step.writes[0]}" for name in zeros}
                 for old, new in names.items():
@@ -68,6 +70,15 @@ def following(plan: Plan, names: Iterable[str]) -> set[str]:
     for step in plan.steps:
         if not found.isdisjoint(step.reads):
             found.update(step.writes)
+    return found
+
+
+def _behind_outputs(plan: Plan) -> set[str]:
+    """The outputs, and what they are views of."""
+    found = set(plan.outputs)
+    for step in reversed(plan.steps):
+        if isinstance(step, Call) and step.is_view and not found.isdisjoint(step.writes):
+            found.update(step.reads)
     return found
 
 

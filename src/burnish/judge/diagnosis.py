@@ -32,6 +32,7 @@ _BY_FACT = {
     "device": "an output allocated on another device",
     "strides": "a transposed or sliced view, where eager gives a new tensor",
     "memory": "an operation in place, or an input or a view returned where eager copies",
+    outcome.TWIN: "a missing `clone` where two inputs have the same gradient",
 }
 
 

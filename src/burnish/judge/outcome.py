@@ -19,7 +19,7 @@ Form = dict[str, dict[str, str]]  # for each result by its name, all that must b
 OWN_MEMORY = "of its own"
 GRADIENT = "the gradient of "  # how the name of one begins
 
-_TWIN = "twin"  # another gradient in the same place. Autograd would let both `grad`s keep it, and add to it twice.
+TWIN = "twin"  # another gradient that overlaps it. Autograd would let both `grad`s keep it, and add to it twice.
 _LAYOUT = ("strides", "memory")
 _FINGERPRINT_ROW = 1 << 10
 
@@ -62,15 +62,17 @@ def values(returned: Any) -> dict[str, Tensor]:
 def form(returned: Any, inputs: Sequence[Tensor]) -> Form:
     owners = {_memory(tensor): f"input {index}" for index, tensor in enumerate(inputs) if _memory(tensor)}
     described: Form = {}
-    gradients: dict[int, tuple[str, Tensor]] = {}  # by address
+    gradients: dict[int, dict[str, Tensor]] = {}  # by their memory
     for path, leaf in leaves(returned, "output"):
         if isinstance(leaf, Tensor):
             described[path] = _describe(leaf, owners.get(_memory(leaf)))
             if _memory(leaf):
                 owners.setdefault(_memory(leaf), path)
             if is_gradient(path) and _memory(leaf):
-                name, first = gradients.setdefault(leaf.data_ptr(), (path, leaf))
-                described[path] |= {} if first is leaf else {_TWIN: name}
+                others = gradients.setdefault(_memory(leaf), {})
+                if twin := next((name for name, other in others.items() if _overlap(leaf, other)), None):
+                    described[path][TWIN] = twin
+                others[path] = leaf
         else:
             is_constant = isinstance(leaf, int | str | Enum | torch.dtype | torch.device)
             described[path] = {"type": type(leaf).__name__, "value": repr(leaf) if is_constant else ""}
@@ -95,7 +97,7 @@ def difference(expected: Form, actual: Form) -> str | None:
         return f"{odd} is missing" if odd in expected else f"eager has no {odd}"
     for path, fact in differing(expected, actual):
         found, value = actual[path].get(fact), expected[path].get(fact)
-        if fact == _TWIN:
+        if fact == TWIN:
             return f"{path} is a view of {found}, so accumulating into one would change the other"
         if (found, value) == ("NoneType", "Tensor"):
             return f"{path} is missing: it is None where eager has a tensor"
@@ -108,9 +110,9 @@ def difference(expected: Form, actual: Form) -> str | None:
 def differing(expected: Form, actual: Form) -> Iterator[tuple[str, str]]:
     """Results, each with a fact that is not eager's. Autograd lays a gradient out anew if it must."""
     for path, facts in expected.items():
-        hidden = (*_LAYOUT, _TWIN) if is_gradient(path) else ()
-        if _TWIN in actual[path] and _TWIN not in facts:
-            yield path, _TWIN
+        hidden = (*_LAYOUT, TWIN) if is_gradient(path) else ()
+        if TWIN in actual[path] and TWIN not in facts:
+            yield path, TWIN
         yield from ((path, fact) for fact in facts if fact not in hidden and actual[path].get(fact) != facts[fact])
 
 
@@ -137,6 +139,16 @@ def _describe(tensor: Tensor, owner: str | None) -> dict[str, str]:
     if not _memory(tensor):
         return facts
     return facts | {"strides": strides(tensor), "memory": f"shared with {owner}" if owner else OWN_MEMORY}
+
+
+def _overlap(a: Tensor, b: Tensor) -> bool:
+    """Of two objects that autograd may adopt. It copies one with gaps, so only the first element of that counts."""
+
+    def end(tensor: Tensor) -> int:
+        is_dense = torch.empty_like(tensor, device="meta").stride() == tensor.stride()
+        return tensor.data_ptr() + (tensor.nbytes if is_dense else 1)
+
+    return a is not b and a.data_ptr() < end(b) and b.data_ptr() < end(a)
 
 
 def _memory(tensor: Tensor) -> int:

@@ -45,7 +45,9 @@ class Runs:
         self._whole: dict[int, dict[str, Tensor]] = {}
         self._replays: dict[int, tuple[Oracle, Rounding | None, Replay]] = {}
         self._parts: dict[tuple[int, str, Span | None], Tensor] = {}
-        self._room = _KEPT_BLOCKS * subject.block * torch.float64.itemsize if subject.is_shared else 0  # bytes
+        self._left_for_parts = (
+            _KEPT_BLOCKS * subject.block * torch.float64.itemsize if subject.is_shared else 0
+        )  # bytes
 
     @property
     def is_separable(self) -> bool:
@@ -68,7 +70,7 @@ class Runs:
         if self._pieces > 1:
             return self._replayed(run, name, span)
         truths = self._whole.get(run) or self._run_whole(self._rounding(run))
-        if run < _ALWAYS_KEPT or run * self._result_bytes <= self._room_for_runs:
+        if run < _ALWAYS_KEPT or run * self._result_bytes <= self._most_for_runs:
             self._whole[run] = truths
         truth = truths.get(name)
         if truth is None or truth.shape != self._results[name].shape:  # it hangs on a choice that fell otherwise
@@ -97,10 +99,15 @@ class Runs:
     def _sweep(self) -> Sweep:
         return Sweep(self._trace, self._returned, self._subject.room)
 
-    @property
+    @cached_property
     def _can_sweep(self) -> bool:
-        """A result that no step has made, such as a Python number, has a truth only when the function runs."""
-        return self._trace.is_repeatable and all(value.step for value in self._returned.values())
+        """What passes outside the steps, as a Python float does, has a truth only when the function itself runs."""
+        steps = self._trace.steps
+        read = (value for step in steps if step.name == "_local_scalar_dense" for value in step.operands)
+        if not self._trace.is_repeatable or any(each.dtype.is_floating_point or each.dtype.is_complex for each in read):
+            return False
+        known = {*map(self._trace.value, self._subject.inputs), *(value for step in steps for value in step.operands)}
+        return all(value.step or value in known for value in self._returned.values())
 
     @property
     def _returned(self) -> dict[str, Value]:
@@ -116,7 +123,7 @@ class Runs:
         return sum(result.numel() for result in self._results.values()) * torch.float64.itemsize
 
     @cached_property
-    def _room_for_runs(self) -> int:
+    def _most_for_runs(self) -> int:
         if self._is_short_of_memory and any(result.is_cuda for result in self._results.values()):
             return memory.available(torch.device("cpu")) - 2 * self._result_bytes
         return _KEPT_BLOCKS * self._block * torch.float64.itemsize
@@ -133,8 +140,8 @@ class Runs:
         with torch.no_grad(), oracle:
             part = replay.part(self._values[name], span)
         truth = oracle.truth(part)
-        if (size := truth.untyped_storage().nbytes()) <= self._room:
-            self._parts[run, name, span], self._room = truth, self._room - size
+        if (size := truth.untyped_storage().nbytes()) <= self._left_for_parts:
+            self._parts[run, name, span], self._left_for_parts = truth, self._left_for_parts - size
         return truth
 
     def _independent_spans(self) -> dict[str, list[Span]]:

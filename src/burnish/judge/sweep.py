@@ -7,13 +7,14 @@ from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property, partial
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from burnish.judge import operators, piecewise
 from burnish.judge.recomputing import Graph
 from burnish.judge.trace import Step, Trace, Value
 
-_WIDE = 8  # bytes of a shadow's element
+_WIDE = torch.float64.itemsize
 _TEMPORARIES = 6  # of a noisy operator, each as large as its largest tensor
 _SHARES = 8  # of the room; a stretch makes one, and may need two others to be made again
 
@@ -23,7 +24,7 @@ class Sweep:
 
     def __init__(self, trace: Trace, results: Mapping[str, Value], room: int) -> None:
         self._trace, self._results, self._room = trace, results, room
-        steps = [step for step in trace.steps if not operators.is_view(step.op)]
+        steps = [step for step in trace.steps if not step.is_view]
         sources = {step: {*filter(None, (_base(value).step for value in step.operands))} for step in steps}
         self._graph = Graph(sources, {step: step.nbytes + _WIDE * sum(map(math.prod, step.shapes)) for step in steps})
 
@@ -60,8 +61,8 @@ class Sweep:
         def meets_state(step: Step) -> bool:
             updated = operators.written(step.op, step.arguments) if "batch_norm" in step.name else []
             values = operators.found(Value, [item for key, item in step.arguments.items() if key not in updated])
-            given = [tensor for value in values if (tensor := _given(value)) is not None and operators.is_plain(tensor)]
-            return any(tensor.untyped_storage() in changing for tensor in given)
+            owners = (value.owner for value in values if value.owner is not None)
+            return any(operators.is_plain(owner) and owner.untyped_storage() in changing for owner in owners)
 
         return self._graph.order(self._room // _SHARES, [*filter(meets_state, self._graph.sources)])
 
@@ -70,7 +71,7 @@ def _made(step: Step, held: Mapping[Step, list[Tensor]], writes_state: bool) -> 
     """What else it does in place, it does to a copy: the old value may be needed again."""
     arguments: dict[str, Any] = operators.mapped(Value, partial(_tensor, held), step.arguments)
     for key in operators.written(step.op, arguments):
-        if not writes_state or any(_given(value) is None for value in operators.found(Value, step.arguments[key])):
+        if not writes_state or any(value.owner is None for value in operators.found(Value, step.arguments[key])):
             arguments[key] = operators.mapped(Tensor, Tensor.clone, arguments[key])
     with operators.generators_at(step.draws):
         return operators.tensors(step.op(**arguments))
@@ -82,20 +83,13 @@ def _tensor(held: Mapping[Step, list[Tensor]], value: Value) -> Tensor:
     if step is None:
         assert value.given is not None
         return value.given
-    if not operators.is_view(step.op):
+    if not step.is_view:
         return held[step][value.position]
     views = step.op(**operators.mapped(Value, partial(_tensor, held), step.arguments))
     return operators.tensors(views)[value.position]
 
 
 def _base(value: Value) -> Value:
-    while value.step and operators.is_view(value.step.op):
+    while value.step and value.step.is_view:
         value = value.step.operands[0]
     return value
-
-
-def _given(value: Value) -> Tensor | None:
-    """The tensor from outside in whose memory a value lies, behind any views and writes."""
-    while (step := (value := _base(value)).step) and operators.written(step.op, step.arguments) == ["self"]:
-        value = step.operands[0]
-    return value.given

@@ -27,6 +27,7 @@ class Value:
     given: Tensor | None = None
     step: Step | None = None
     position: int = 0
+    owner: Tensor | None = None  # the tensor from outside in whose memory it lies, behind any views and writes
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,6 +45,11 @@ class Step:
     @property
     def operands(self) -> list[Value]:
         return operators.found(Value, self.arguments)
+
+    @property
+    def is_view(self) -> bool:
+        """Of another value. The conjugate of a Python number is not."""
+        return operators.is_view(self.op) and bool(self.operands)
 
     def run(self, arguments: Arguments) -> Any:
         """What it does in place, it does to a copy."""
@@ -105,8 +111,11 @@ class Trace(Mode):
             new = _storages(results) - _storages(operators.tensors(arguments))
             self._fresh.update(new)
             self._versions.update(dict.fromkeys(new, 0))
+        sources = dict(zip(map(_storage, operators.tensors(arguments)), step.operands, strict=True))
         for position, tensor in enumerate(results):
-            value = Value(_shape(tensor), tensor.dtype, step=step, position=position)
+            source = sources.get(_storage(tensor)) if operators.is_plain(tensor) else None
+            owner = source.owner if source else None
+            value = Value(_shape(tensor), tensor.dtype, step=step, position=position, owner=owner)
             self._values[tensor] = value, (version := self._version(tensor))
             if version is not None:
                 self._places.setdefault(tensor.untyped_storage(), {})[_place(tensor)] = value, version
@@ -118,7 +127,7 @@ class Trace(Mode):
             if known := self._places.get(tensor.untyped_storage(), {}).get(_place(tensor)):
                 return known
             self.is_repeatable = False
-        return Value(_shape(tensor), tensor.dtype, given=tensor), self._version(tensor)
+        return Value(_shape(tensor), tensor.dtype, given=tensor, owner=tensor), self._version(tensor)
 
     def _version(self, tensor: Tensor) -> int | None:
         return self._versions.get(tensor.untyped_storage()) if operators.is_plain(tensor) else None
@@ -160,6 +169,10 @@ def _bytes(tensor: Tensor) -> int:
 
 def _place(tensor: Tensor) -> Place:
     return tensor.dtype, tensor.shape, tensor.stride(), int(tensor.storage_offset()), tensor.is_conj()
+
+
+def _storage(tensor: Tensor) -> UntypedStorage | None:
+    return tensor.untyped_storage() if operators.is_plain(tensor) else None
 
 
 def _storages(tensors: list[Tensor]) -> set[UntypedStorage]:

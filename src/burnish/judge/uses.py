@@ -41,8 +41,8 @@ def operator(step: Step) -> str:
 
 def _hands_on(step: Step) -> bool:
     if step.name not in ("_to_copy", "clone"):
-        return operators.is_view(step.op)
-    source = step.operands[0].dtype
+        return step.is_view
+    source = step.operands[0].dtype if step.operands else None
     return source in INTEGERS and (step.arguments.get("dtype") or source) in INTEGERS
 
 
