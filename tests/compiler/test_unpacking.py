@@ -1,3 +1,7 @@
+import re
+from dataclasses import replace
+from pathlib import Path
+
 import pytest
 import torch
 from compiling import TARGETS, check, compiled, left_to_pytorch
@@ -10,6 +14,7 @@ from burnish.core.formats import FORMATS, format_of
 from burnish.core.plan import Launch
 from burnish.quant.layers import PackedEmbedding, PackedLinear
 from burnish.quant.quantiser import packed
+from burnish.runtime import gpu
 
 
 def layer(format, target, lines=70, width=256, dtype=torch.float32):
@@ -24,8 +29,14 @@ def layer(format, target, lines=70, width=256, dtype=torch.float32):
 def checked(function, x, tensors, target, recipe=None):
     choose = recipe and (lambda problem: compile_problem(problem, Settings(recipe)))
     plan = check(function, [x, *tensors], target, choose=choose, frozen=True, weights=range(1, 1 + len(tensors)))
-    assert not left_to_pytorch(runtime.hoist(plan)[1])
+    prepare, steady = runtime.hoist(plan)
+    assert not left_to_pytorch(steady)
+    assert all(torch.Size(plan.specs[name].shape).numel() <= tensors_size(tensors) for name in prepare.outputs)
     return plan
+
+
+def tensors_size(tensors):
+    return sum(tensor.numel() for tensor in tensors)
 
 
 def largest_result(plan):
@@ -56,10 +67,39 @@ def test_an_embedding_unpacks_only_its_rows(format, target):
     assert largest_result(checked(function, torch.tensor([[69, 0, 33]]), tensors, target)) <= 3 * 96
 
 
+@pytest.mark.parametrize("target", TARGETS[1:])
+@pytest.mark.parametrize("format, width", [("int4", 640), ("int4/32", 160), ("fp8", 320), ("nvfp4", 400)])
+@pytest.mark.parametrize("swap", [False, True])
+def test_scales_meet_their_groups_whichever_side_the_codes_are_on(format, width, swap, target):
+    def choose(problem):
+        kernel = compile_problem(problem, Settings("unpacked")).kernels[0]
+        schedule = replace(kernel.program.schedule, swap=swap, depth=32, split=0)
+        return compile_problem(problem, Settings("unpacked", schedules={kernel.name: schedule}))
+
+    function, tensors = layer(format, target, width=width, dtype=torch.bfloat16)
+    operands = [torch.randn(5, width).bfloat16(), *tensors]
+    check(function, operands, target, choose=choose, frozen=True, weights=range(1, len(operands)))
+
+
+def built(format, rows):
+    function, tensors = layer(format, "interpreter", 1024, 3584, torch.bfloat16)
+    operands = [torch.randn(rows, 3584).bfloat16(), *tensors]
+    return compiled(function, operands, "interpreter", frozen=True, weights=range(1, len(operands)))
+
+
 @pytest.mark.parametrize("rows", [1, 16])
 @pytest.mark.parametrize("format", ["int4", "int3", "nf4", "nvfp4"])
 def test_it_builds_for_a_card_with_no_spills(format, rows):
-    function, tensors = layer(format, "interpreter", 1024, 3584, torch.bfloat16)
-    operands = [torch.randn(rows, 3584).bfloat16(), *tensors]
-    plan = compiled(function, operands, "interpreter", frozen=True, weights=range(1, len(operands)))
-    assert not any(each.spilled_bytes for each in runtime.resources(plan, H100).values())
+    assert not any(each.spilled_bytes for each in runtime.resources(built(format, rows), H100).values())
+
+
+@pytest.mark.parametrize("rows", [1, 16])
+@pytest.mark.parametrize("format", ["int4", "int8", "nvfp4"])
+def test_no_unpacked_tile_passes_through_shared_memory(format, rows):
+    """The words may, the vector, and the sum of all codes' products."""
+    plan = built(format, rows)
+    launch = next(step for step in plan.steps if isinstance(step, Launch))
+    program = Path(gpu.build(gpu.job_for(launch, plan, H100), H100)["binary"]).with_suffix(".ttgir").read_text()
+    moved = re.findall(r"ttg\.(?:convert_layout|local_alloc) %\w+ : \(?tensor<([\dx]+)xb?f\d", program)
+    words = re.search(r"= arith\.andi .* : tensor<([\dx]+)xi32", program)[1]
+    assert moved.count(words) <= 1

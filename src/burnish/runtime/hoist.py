@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
+
+import torch
 
 from burnish.core.plan import Call, Launch, Plan, Step
 from burnish.runtime.limits import extents
@@ -20,7 +23,8 @@ def hoist(plan: Plan) -> tuple[Plan, Plan]:
     early: list[Step] = []
     late: list[Step] = []
     for step in plan.steps:
-        if constant.issuperset(step.reads) and private.isdisjoint(step.writes) and _is_repeatable(step, plan):
+        is_constant = constant.issuperset(step.reads) and private.isdisjoint(step.writes)
+        if is_constant and _is_repeatable(step, plan) and not _unpacks(step, plan):
             constant.update(step.writes)
             early.append(step)
         else:
@@ -57,3 +61,13 @@ def _is_repeatable(step: Step, plan: Plan) -> bool:
     if isinstance(step, Launch):
         return not any(isinstance(size, str) for size in (*extents(step.grid), *step.sizes))
     return not step.has_effects
+
+
+def _unpacks(step: Step, plan: Plan) -> bool:
+    """Whether a kernel spreads words of low-bit codes out. To keep the result would be to hold them at full size."""
+    if not isinstance(step, Launch) or all(plan.specs[name].dtype != torch.int32 for name in step.reads):
+        return False
+    read, written = (
+        sum(math.prod(map(int, plan.specs[name].shape)) for name in names) for names in (step.reads, step.writes)
+    )
+    return written > read

@@ -7,6 +7,7 @@ from itertools import takewhile
 
 from burnish.compiler.emit.triton_dot import Dots
 from burnish.compiler.emit.triton_scan import Scans
+from burnish.compiler.emit.triton_tables import Tables
 from burnish.compiler.emit.triton_values import COMBINERS, is_wide, literal, type_of
 from burnish.compiler.emit.writer import first_position, grouped, trip_limits
 from burnish.compiler.ir.index import Index
@@ -54,7 +55,7 @@ def emit(program: Program, name: str) -> str:
     return Triton(program).source(name)
 
 
-class Triton(Scans, Dots):
+class Triton(Scans, Dots, Tables):
     _is_rare = False  # whether this is code that few tiles run
 
     def source(self, name: str) -> str:

@@ -17,6 +17,7 @@ from burnish.compiler.ir.nest import Store
 from burnish.compiler.ir.node import Node, find, walk
 from burnish.compiler.ir.values import Code, Const, Load, Lookup, Mask, Op, Position, Value
 from burnish.compiler.lower.narrowing import ROUNDINGS
+from burnish.compiler.matvec import streams_codes
 from burnish.compiler.schedule.tiling import elements
 from burnish.compiler.tiles import Loop, Program, Var, operands, statements
 
@@ -271,6 +272,10 @@ class Values(Writer):
 def _in_memory_order(program: Program) -> list[Axis]:
     """The axes of the main frame. Where Triton sees no contiguous one, it lays its threads along the first."""
     nest = program.nest
+    if streams_codes(nest):
+        # Threads then lie along the groups for the words as for the vector, or each unpacked tile would be transposed.
+        axes = program.tiled(nest.axes)
+        return [*sorted(axes[:-1], key=lambda axis: axis not in nest.reduced), *axes[-1:]]
     if not nest.matmuls:
         return program.tiled(nest.axes)
     axes = program.tiled(nest.matmuls[0].reduce.free)

@@ -180,6 +180,8 @@ class GpuMatmuls(Model):
             yield replace(schedule, registers=0 if schedule.registers else MOST_SUMS)
             yield replace(schedule, warps=4, tma=has_boxes, resident=2 * self.device.cores)
             yield replace(schedule, columns=256, stages=4, registers=0)
+        if _unpacks(nest.matmuls[0]):  # few rows fill a warpgroup's instruction only as its second operand
+            yield replace(schedule, swap=not schedule.swap)
         if has_boxes and is_looped:
             yield replace(schedule, tma=not schedule.tma)
         if schedule.resident or (is_looped and programs(tilings) > 2 * resident):

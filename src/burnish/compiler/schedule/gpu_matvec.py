@@ -17,6 +17,7 @@ TILE_BYTES = 1 << 15  # so that several programs share a multiprocessor, and som
 LONGEST_WHOLE = 1 << 16  # bytes of a line. A tile of whole ones can be fetched before the vector is known.
 LOOPED = 2048  # terms
 MOST_PADDED = 1.25
+WORDS_A_LOAD = 4  # With as many of the vector for each thread, the two are laid out alike, and no tile changes threads.
 FEWEST_LINES = 2  # of the matrices, that share each element of the vector
 
 
@@ -52,11 +53,12 @@ class GpuMatvecs(GpuLoops):
         if streams_codes(nest) and length > MOST_PADDED * volume(summed).high:  # idle lanes unpack all the same
             depth = min(length, LOOPED // 4)
         line_bytes = depth * term_bytes
-        unpacking = 2 if streams_codes(nest) else 1  # takes as many registers again
-        columns = max(TILE_BYTES // unpacking // line_bytes, FEWEST_LINES // len(matrices), 1)
+        columns = max(TILE_BYTES // line_bytes, FEWEST_LINES // len(matrices), 1)
+        if streams_codes(nest):  # unpacking takes as many registers again
+            columns = 1 << max(THREAD_BYTES // 2 // (WORDS_A_LOAD * term_bytes), 1).bit_length() - 1
         schedule = Schedule(columns=power_of_two_above(columns), depth=depth, lanewise=True)
         while schedule.columns > 1 and self._programs(nest, schedule) < 2 * self.device.cores:
             schedule = scaled(schedule, columns=0.5)
-        thread_bytes = THREAD_BYTES // (unpacking if depth == length else 4)
-        threads = schedule.columns * line_bytes // thread_bytes
+        threads = schedule.columns * line_bytes // (THREAD_BYTES // (1 if depth == length else 4))
+        threads = depth // WORDS_A_LOAD if streams_codes(nest) else threads
         return replace(schedule, warps=min(power_of_two_above(max(threads // LANES_IN_A_WARP, 1)), 16))
