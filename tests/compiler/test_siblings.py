@@ -60,3 +60,41 @@ def test_a_norm_over_long_columns_takes_two_passes_on_a_gpu():
     plan = traced(lambda x: (x - x.mean(0)).relu(), [torch.empty(50_000, 256)], "interpreter")
     (problem,) = problems(plan, "interpreter")[1]
     assert passes(Compiler().propose(problem)[0].plan) == 2
+
+
+def gate_backward(gradient, gate, up):
+    return gradient * torch.nn.functional.silu(gate), aten.silu_backward(gradient * up, gate)
+
+
+def launches(plan):
+    return sum(isinstance(step, Launch) for step in plan.steps)
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_both_gradients_of_a_gate_are_one_kernel(target):
+    assert launches(check(gate_backward, [torch.randn(3, 111, 130) for _ in range(3)], target)) == 1
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_both_gradients_of_a_gate_are_a_products_epilogue(target):
+    def backward(gradient, weight, gate, up):
+        return gate_backward((gradient @ weight).view_as(gate), gate, up)
+
+    tensors = [torch.randn(shape) for shape in ((256, 16), (16, 160), (2, 128, 160), (2, 128, 160))]
+    plan = check(backward, tensors, target)
+    large = {name for step in plan.steps if isinstance(step, Launch) for name in step.writes}
+    assert sum(torch.Size(plan.specs[name].shape).numel() == 256 * 160 for name in large) == 2
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, y: (x.exp(), (x.T * y).contiguous()),
+        lambda x, y: (x.exp(), x.flip(0) * y, x.roll(1, 1).sin()),
+        lambda x, y: (first := x.exp(), first.sum(0) * x, x[:, :96] * y[:, :96]),
+        lambda x, y: (x.T.exp(), x * y, x.view(96, -1) + 1, (x > y).long(), x.cos(), x.sin()),
+    ],
+)
+def test_results_that_lie_or_read_otherwise_keep_their_values(function, target):
+    check(function, [torch.randn(192, 192) for _ in range(2)], target)

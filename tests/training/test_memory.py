@@ -10,9 +10,12 @@ from torch.utils.checkpoint import checkpoint
 from trainable import Block, assert_same_step
 
 import burnish
+from burnish.compiler import partition
 from burnish.compiler.rewrite.graph import kind_of
 from burnish.compiler.training import chunks
 from burnish.core.amount import bytes_of
+from burnish.core.device import Device
+from burnish.core.problem import Region
 from burnish.pipeline import training
 
 ROWS, WIDTH, CLASSES = 256, 4, 256
@@ -168,3 +171,31 @@ def test_a_limit_on_memory_is_kept_or_refused(untuned):
 @pytest.mark.parametrize(("text", "count"), [("12GB", 12 * 10**9), (" 1.5 mib", 3 << 19), ("300", 300), (7, 7)])
 def test_amounts_of_memory(text, count):
     assert bytes_of(text, "It") == count
+
+
+class Gated(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gate, self.up, self.down = (
+            nn.Linear(*sides, bias=False) for sides in ((128, 192), (128, 192), (192, 128))
+        )
+
+    def forward(self, x):
+        wide = x.float()
+        normal = (wide * wide.square().mean(-1, keepdim=True).rsqrt()).to(x.dtype)
+        return x + self.down(F.silu(self.gate(normal)) * self.up(normal))
+
+
+def test_a_gated_stack_stores_only_what_its_products_need(untuned, monkeypatch):
+    """Its residual stream is saved, not added up again, and no activation leaves a region in float32."""
+    monkeypatch.setattr(training, "AUTOGRADS", training.FUSED)
+    model = nn.Sequential(*(Gated() for _ in range(4))).bfloat16()
+    fast = untuned(model, torch.randn(256, 128, dtype=torch.bfloat16, requires_grad=True))
+
+    def stored(plan):
+        regions = (part for part in partition(plan, Device.of("cpu")) if isinstance(part, Region))
+        specs = [plan.specs[name] for region in regions for name in region.writes]
+        assert {spec.dtype for spec in specs if math.prod(spec.shape) >= 256 * 128} == {torch.bfloat16}
+        return sum(spec.shape == (256, 192) for spec in specs)
+
+    assert [stored(plan) for plan in plans(fast)[:2]] == [4 * 3, 4 * 2]

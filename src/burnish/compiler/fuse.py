@@ -17,14 +17,14 @@ from burnish.compiler.ir.node import Node, find, rewrite, walk
 from burnish.compiler.ir.values import Buffer, Fallback, Load, Reduce, Value, padded
 from burnish.compiler.lining import turned, unpadded
 from burnish.compiler.matvec import in_every_program, in_parts
-from burnish.compiler.siblings import with_sums_beside
+from burnish.compiler.siblings import with_elements_beside, with_sums_beside
 from burnish.compiler.spans import hidden_terms, looks_holed, with_spans
 
 Point = dict[Axis, Index]
 
 TWICE = "_twice"  # after a nest's name: the choice between storing it and computing it for each reader
 SPANS = "_spans"  # and for a chain, whether it leaves out the terms that are hidden
-BESIDE = "_beside"  # for a sum across rows, whether it joins a kernel that reads the same
+BESIDE = "_beside"  # whether it joins a kernel that only reads the same
 HOLES = "_holes"  # also between the first that counts and the last
 
 
@@ -73,7 +73,12 @@ def fuse(
         choices.append(name)
         return advice != (name in against)
 
+    def joins(host: Nest, guest: Nest) -> bool:
+        return host.name not in apart and guest.name not in apart and is_chosen(guest.name + BESIDE, True)
+
     for nest in reversed(nests):
+        if nest.reduces:  # which can move into only one reader
+            kernels = with_elements_beside(kernels, joins)
         readers = [kernel for kernel in kernels if set(kernel.reads) & set(nest.writes)]
         producer = Nest(_needed(nest.stores, readers, outputs))
         is_free = bool(readers) and nest.name not in apart
@@ -88,7 +93,7 @@ def fuse(
         elif producer.stores:
             kernels.insert(0, producer)
     finished: list[Nest] = []
-    arranged = list(map(advisor.arranged, kernels))
+    arranged = list(map(advisor.arranged, with_elements_beside(kernels, joins)))
     for kernel in with_sums_beside(
         arranged, lambda sums, both: advisor.has_room(both) and is_chosen(sums.name + BESIDE, True)
     ):

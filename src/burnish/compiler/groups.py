@@ -75,7 +75,7 @@ def grown_forwards(
     """Each call joins a group that it reads from, if it can. That makes epilogues, in a valid order."""
     used = {name for step in plan.steps for name in step.reads} | set(plan.outputs)
     pinned, readings, spread = _addressed_directly(plan), _readings(plan), _spread(plan)
-    line = _Line()
+    line, deferred = _Line(), _deferred(plan, readings)
     views: dict[str, Call] = {}
     lowerings: dict[str, Lowering | None] = {}  # a model's layers repeat the same calls
     epoch = 0
@@ -104,11 +104,12 @@ def grown_forwards(
             new.products.update(call.writes if matmuls else ())
             if widths := [volume(nest.axes).high for nest in alone.nests if nest.reduces and not matmuls]:
                 new.widths[call.writes[0]] = max(widths)
-        sizes = {source_of(name, views): _elements(name, plan) for name in call.reads if lowered and not matmuls}
+        sizes = {source_of(name, views): elements_of(name, plan) for name in call.reads if lowered and not matmuls}
         # Work on one part of a product is no epilogue of it. It is left to be a prologue of whatever reads it.
         divided = {name for name in sizes if _is_divided(readings[name]) and line.has_product(name, spread)}
         sizes = {name: n for name, n in sizes.items() if name not in divided}
-        line.add(new, {} if sizes and _enlarges(call, new.sources, plan) else _drawing(sizes, readings))
+        follows_its_reader = sizes and (call.writes[0] in deferred or _enlarges(call, new.sources, plan))
+        line.add(new, {} if follows_its_reader else _drawing(sizes, readings))
     return line.groups, views
 
 
@@ -157,15 +158,36 @@ class _Line:
         return True
 
 
-def _elements(name: str, plan: Plan) -> int:
+def elements_of(name: str, plan: Plan) -> int:
     return buffer_of(plan, name).elements.typical if name in plan.specs else 0
 
 
 def _enlarges(call: Call, sources: Iterable[str], plan: Plan) -> bool:
     """As a join, a broadcast or a fill does. It goes with its reader, so that only the smaller values are stored."""
-    largest = max((_elements(name, plan) for name in sources), default=0)
+    largest = max((elements_of(name, plan) for name in sources), default=0)
     is_filled = kind_of(call).endswith("_like") or call.op == LEVELS
-    return is_filled or any(_elements(name, plan) > largest for name in call.writes)
+    return is_filled or any(elements_of(name, plan) > largest for name in call.writes)
+
+
+def _deferred(plan: Plan, readings: Mapping[str, Sized]) -> set[str]:
+    """Functions of one result of the plan, such as a saved gate, that one call combines with a later product.
+
+    Made beside that result, each would be stored as well.
+    """
+    calls = [step for step in plan.steps if isinstance(step, Call)]
+    views = {name: call for call in calls if call.is_view for name in call.writes}
+    stored = {source_of(name, views) for name in plan.outputs}
+    products = {call.writes[0]: at for at, call in enumerate(calls) if kind_of(call) in _MATMULS}
+    functions: dict[str, int] = {}
+    found: set[str] = set()
+    for at, call in enumerate(calls):
+        if torch.Tag.pointwise in call.operator.tags:
+            sources = {source_of(name, views) for name in call.reads}
+            last = max((products.get(name, -1) for name in sources), default=-1)
+            found.update(name for name in sources if functions.get(name, last) < last)
+            if len(sources) == 1 and sources <= stored and len(readings.get(call.writes[0], ())) == 1:
+                functions[call.writes[0]] = at
+    return found - stored
 
 
 def _drawing(sizes: Mapping[str, int], readings: Mapping[str, Sized]) -> Mapping[str, int]:
@@ -199,7 +221,7 @@ def _spread(plan: Plan) -> set[str]:
     calls = (step for step in plan.steps if isinstance(step, Call) and torch.Tag.pointwise in step.operator.tags)
     pairs = ((source_of(name, views), call.writes[0]) for call in calls for name in call.reads)
     products = {step.writes[0] for step in plan.steps if isinstance(step, Call) and vector_of(step, plan)}
-    return {name for name, result in pairs if name in products and _elements(result, plan) > _elements(name, plan)}
+    return {name for name, result in pairs if name in products and elements_of(result, plan) > elements_of(name, plan)}
 
 
 def _is_divided(parts: Sequence[str | None]) -> bool:

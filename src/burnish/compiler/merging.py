@@ -1,17 +1,20 @@
-"""The reasons for which groups of calls become one: a prologue, a rewrite, or a chain."""
+"""The reasons for which groups of calls become one: a prologue, a shared operand, a rewrite, or a chain."""
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 
+from burnish.compiler.abreast import BRIEF
 from burnish.compiler.chains import is_chain, is_narrow
-from burnish.compiler.groups import Group, region_of
+from burnish.compiler.groups import MOST_READERS, Group, elements_of, region_of
 from burnish.compiler.ir.index import product
 from burnish.compiler.rewrite import CLEARLY_LESS, Rewritten, partners, rewritten
 from burnish.core.device import Device
 from burnish.core.plan import Call, Plan
 from burnish.core.problem import Problem
+
+NEAR = 3  # groups apart. From further off, a result would wait long in memory.
 
 
 def joined_to_consumers(groups: list[Group]) -> list[Group]:
@@ -29,6 +32,26 @@ def joined_to_consumers(groups: list[Group]) -> list[Group]:
         for name in group.sources:
             readers.setdefault(name, set()).add(owner)
     return kept[::-1]
+
+
+def joined_to_siblings(plan: Plan, groups: list[Group]) -> list[Group]:
+    """Elementwise work joins an earlier group that reads a value of its size too, so that one kernel may do both."""
+    readers: dict[str, list[Group]] = defaultdict(list)
+    for group in groups:
+        for name in sorted(group.sources - group.writes):
+            readers[name].append(group)
+    owners = {group: group for group in groups}
+    for guest in [group for group in groups if group.lowered and not group.matmuls and not group.widths]:
+        sizes = {elements_of(name, plan) for name in guest.writes}
+        whole = (name for name in sorted(guest.sources) if elements_of(name, plan) == max(sizes) > BRIEF)
+        shared = [readers[name] for name in whole if guest in readers[name] and len(readers[name]) <= MOST_READERS]
+        for host in (owners[other] for others in shared for other in others[: others.index(guest)][-1:]):
+            is_near = 0 < groups.index(guest) - groups.index(host) <= NEAR
+            if is_near and host.can_take(guest) and (merger := merged(groups, [host, guest])):
+                both, groups = merger
+                owners = {old: both if new in (host, guest) else new for old, new in owners.items()}
+                break
+    return groups
 
 
 def joined_for_rewrites(

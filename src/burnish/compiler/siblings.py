@@ -1,6 +1,7 @@
-"""Lets a sum across rows ride along with another kernel that reads the same rows.
+"""Lets a kernel ride along with another that reads the same, though neither needs the other.
 
-That is the shape of a norm's backward pass: a result for each row, and the weights' gradients summed over all of them.
+That is the shape of backward passes. A gate's has a gradient for each factor. A norm's has a result for each row, and
+the weights' gradients summed over all of them.
 """
 
 from __future__ import annotations
@@ -8,9 +9,24 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from burnish.compiler.axes import step
-from burnish.compiler.ir.index import Axis, Index
-from burnish.compiler.ir.nest import Nest
+from burnish.compiler.ir.index import Axis, Division, Index
+from burnish.compiler.ir.nest import Nest, volume
+from burnish.compiler.ir.node import find
 from burnish.compiler.ir.values import Load
+
+MOST_STORES = 4  # of elementwise kernels that become one
+
+
+def with_elements_beside(kernels: Sequence[Nest], is_wanted: Callable[[Nest, Nest], bool]) -> list[Nest]:
+    """Elementwise kernels join, if their results lie alike. `is_wanted` is asked about the earlier and the later."""
+    kernels = list(kernels)
+    for guest in list(filter(_is_elementwise, kernels)):
+        for host in filter(_is_elementwise, kernels[: kernels.index(guest)]):
+            both = _at_the_same_places(host, guest)
+            if both and (order := _in_order(kernels, host, guest, both)) and is_wanted(host, guest):
+                kernels = order
+                break
+    return kernels
 
 
 def with_sums_beside(kernels: Sequence[Nest], is_wanted: Callable[[Nest, Nest], bool]) -> list[Nest]:
@@ -26,9 +42,32 @@ def with_sums_beside(kernels: Sequence[Nest], is_wanted: Callable[[Nest, Nest], 
     return kernels
 
 
+def _is_special(nest: Nest) -> bool:
+    is_added = any(store.accumulate for store in nest.stores)
+    return type(nest) is not Nest or bool(nest.matmuls or nest.scanned or nest.bases) or is_added
+
+
+def _is_elementwise(nest: Nest) -> bool:
+    """Whether it fills its results, in the same order, with no reduction."""
+    offset, count = nest.stores[0].offset, volume(nest.axes)
+    fills = all(s.offset is offset and s.buffer.elements is count and not s.mask.margins for s in nest.stores)
+    return fills and not nest.reduces and not _is_special(nest) and all(map(offset.stride, nest.axes))
+
+
+def _at_the_same_places(host: Nest, guest: Nest) -> Nest | None:
+    """Both as one nest, if they then read a whole tensor alike and need no more divisions."""
+    is_alike = volume(host.axes) is volume(guest.axes) and not set(host.reads).isdisjoint(guest.reads)
+    if not is_alike or len(host.stores) + len(guest.stores) > MOST_STORES or _needs(guest, host):
+        return None
+    offset, own = host.stores[0].offset, guest.stores[0].offset
+    moved = guest.substituted({axis: offset // (own.stride(axis) or 1) % axis.extent for axis in guest.axes})
+    is_shared = any(_is_whole(load, host.axes) for load in set(host.loads) & set(moved.loads))
+    is_simple = moved.stores[0].offset is offset and len(find([moved], Division)) <= len(find([guest], Division))
+    return Nest(host.stores + moved.stores) if is_shared and is_simple else None
+
+
 def _is_plain(nest: Nest) -> bool:
-    is_special = nest.matmuls or nest.scanned or nest.bases or any(store.accumulate for store in nest.stores)
-    return type(nest) is Nest and len(nest.axes) == 2 and not is_special
+    return len(nest.axes) == 2 and not _is_special(nest)
 
 
 def _sums_across_rows(nest: Nest) -> bool:

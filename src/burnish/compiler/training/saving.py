@@ -104,6 +104,8 @@ class _Graph:
     def __init__(self, plan: Plan, forward: Sequence[Call]) -> None:
         self._plan, self._forward = plan, forward
         self._writers = {name: call for call in forward for name in call.writes}
+        stages = accumulate(not call.is_view and _reads_memory(call) for call in forward)  # no kernel spans two
+        self._stages = {name: stage for call, stage in zip(forward, stages, strict=True) for name in call.writes}
         self._sources: dict[str, str] = {}  # of each view
         self._readers: dict[str, list[Call]] = defaultdict(list)  # of a value or of any view of it
         for call in _calls(plan.steps):
@@ -175,8 +177,9 @@ class _Graph:
 
     def _traffic(self, name: str) -> int:
         """A value that the forward pass stores in any case has only to be read."""
-        is_stored = any(map(_reads_memory, [self._writers[name], *filter(self._is_forward, self._readers[name])]))
-        return self._bytes(name) * (2 - is_stored)
+        calls = [self._writers[name], *filter(self._is_forward, self._readers[name])]
+        waits = len({self._stages[write] for call in calls for write in call.writes}) > 1  # as a residual stream does
+        return self._bytes(name) * (2 - (waits or any(map(_reads_memory, calls))))
 
     def _is_forward(self, call: Call) -> bool:
         return not call.writes or call.writes[0] in self._writers
