@@ -72,16 +72,16 @@ def packed(codes: Tensor, bits: int) -> Tensor:
 
 def unpacked(words: Tensor, bits: int) -> Tensor:
     """Bytes may be the words, for a width that divides them."""
-    unit, words = Unit.of(bits, 8 * words.dtype.itemsize), words.int()
+    unit, words = Unit.of(bits, width := 8 * words.dtype.itemsize), words.int()
     if unit.codes == 1:
         return words
-    words = words.contiguous().unflatten(-1, (unit.words, -1))
-    word, bit = (torch.tensor([divmod(at * bits, 32) for at in range(unit.codes)], device=words.device).int()).T
-    bit = bit[:, None]
-    if unit.words == 1:
-        return (words >> bit).bitwise_and_((1 << bits) - 1).flatten(-2)
-    pairs = words[..., word, :].long() & 0xFFFFFFFF | words.roll(-1, -2)[..., word, :].long() << 32
-    return (pairs >> bit).int().bitwise_and_((1 << bits) - 1).flatten(-2)
+    words, parts = words.contiguous().unflatten(-1, (unit.words, -1)), []
+    for word in range(unit.words):
+        first = -word * width % bits  # where the first code begins that begins in this word
+        parts.append(words[..., word, None, :] >> torch.arange(first, width, bits, device=words.device).int()[:, None])
+        if low := (width - first) % bits:  # so many bits of the last one are here, and the others in the next word
+            parts[-1][..., -1, :].bitwise_and_((1 << low) - 1).bitwise_or_(words[..., word + 1, :] << low)
+    return (torch.cat(parts, -2) if parts[1:] else parts[0]).bitwise_and_((1 << bits) - 1).flatten(-2)
 
 
 def _levels(words: Tensor, table: Tensor | None, after: Tensor, bits: int, rule: str, dtype: torch.dtype) -> Tensor:
