@@ -1,11 +1,13 @@
-"""Sums across rows share the kernel that reads the same rows."""
+"""Kernels that only read the same become one."""
 
 import pytest
 import torch
-from compiling import TARGETS, check, placed, problems, traced
+from compiling import TARGETS, check, compiled, placed, problems, traced
 
+from burnish import runtime
 from burnish.compiler import Compiler
 from burnish.compiler.compile import Settings, compile_problem
+from burnish.core.device import H100
 from burnish.core.plan import Launch
 
 aten = torch.ops.aten
@@ -98,3 +100,12 @@ def test_both_gradients_of_a_gate_are_a_products_epilogue(target):
 )
 def test_results_that_lie_or_read_otherwise_keep_their_values(function, target):
     check(function, [torch.randn(192, 192) for _ in range(2)], target)
+
+
+def test_an_epilogue_with_both_gradients_does_not_spill():
+    def backward(gradient, weight, gate, up):
+        return gate_backward(gradient @ weight, gate, up)
+
+    shapes = (8192, 2048), (2048, 8192), (8192, 8192), (8192, 8192)
+    plan = compiled(backward, [torch.empty(shape, dtype=torch.bfloat16) for shape in shapes], "interpreter")
+    assert [each.spilled_bytes for each in runtime.resources(plan, H100).values()] == [0]

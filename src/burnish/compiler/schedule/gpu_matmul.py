@@ -163,12 +163,13 @@ class GpuMatmuls(Model):
         depth = 64 if on_tensor_cores and operand_bytes(matmul) <= 4 else 32
         depth = max(min(depth, MOST_TERMS // len(matmul.products)), SMALLEST_DOT)
         is_shallow = len(matmul.products) == 1 and volume(matmul.reduce.axes).typical <= FEW_TERMS
+        is_crowded = _has_crowded_epilogue(nest)
         for rows in sides[-4:]:
-            for columns in sides[-4:] if is_shallow else sides:
+            for columns in sides[-4:] if is_shallow or is_crowded else sides:
                 option = Schedule(rows, columns, depth, split, group=8, stages=4)
                 tilings = self.tilings(nest, option)
                 area = elements(tilings, bands.rows + bands.columns)
-                option = replace(option, warps=8 if area * len(matmul.products) > 128 * 128 else 4)
+                option = replace(option, warps=8 if area * max(len(matmul.products), 1 + is_crowded) > 128 * 128 else 4)
                 yield option if self.fits(nest, option) else replace(option, stages=3)
 
     def _matmul_moves(self, nest: Nest, schedule: Schedule) -> Iterator[Schedule]:
@@ -209,6 +210,12 @@ def _scatters(nest: Nest) -> bool:
     batch = [axis for axis in matmul.reduce.free - matmul.rows - matmul.columns if axis.extent.typical >= SMALLEST_DOT]
     whole = (store for store in nest.stores if store.free >= matmul.reduce.free)
     return any(step(store.offset, axis) == 1 for store in whole for axis in batch)
+
+
+def _has_crowded_epilogue(nest: Nest) -> bool:
+    """Whether it reads several tiles as large as its own. Those take the registers of as many sums again."""
+    tile = nest.matmuls[0].rows | nest.matmuls[0].columns
+    return sum(isinstance(node, Load) and node.free >= tile for node in nest.epilogue) > 1
 
 
 def _has_odd_rows(nest: Nest) -> bool:
