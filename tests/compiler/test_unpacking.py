@@ -4,10 +4,11 @@ from pathlib import Path
 
 import pytest
 import torch
-from compiling import TARGETS, check, compiled, left_to_pytorch
+from compiling import TARGETS, check, compiled, left_to_pytorch, problems, traced
 from quantised import as_function
 
 from burnish import runtime
+from burnish.compiler import Compiler
 from burnish.compiler.compile import Settings, compile_problem
 from burnish.core.device import H100
 from burnish.core.formats import FORMATS, format_of
@@ -79,6 +80,29 @@ def test_scales_meet_their_groups_whichever_side_the_codes_are_on(format, width,
     function, tensors = layer(format, target, width=width, dtype=torch.bfloat16)
     operands = [torch.randn(5, width).bfloat16(), *tensors]
     check(function, operands, target, choose=choose, frozen=True, weights=range(1, len(operands)))
+
+
+@pytest.mark.parametrize("target", TARGETS[:2])
+def test_the_kernel_that_unpacks_for_many_rows_is_tuned(target):
+    function, tensors = layer("int4", target, 256, 256, torch.bfloat16)
+    plan = traced(function, [torch.randn(1024, 256).bfloat16(), *tensors], target, weights=range(1, 1 + len(tensors)))
+    (problem,) = problems(plan, target, frozen=True)[1]
+    first = Compiler().propose(problem)[0]
+    alike = (
+        each.plan for each in Compiler().neighbours(problem, first) if len(each.plan.steps) == len(first.plan.steps)
+    )
+    assert any(
+        plan.kernels[0] != first.plan.kernels[0] and plan.kernels[1:] == first.plan.kernels[1:] for plan in alike
+    )
+
+
+def test_a_lookup_by_frozen_indices_is_still_done_once():
+    def function(x, table, indices):
+        return x @ torch.nn.functional.embedding(indices, table).tanh().sort(-1)[0]
+
+    operands = [torch.randn(8, 256), torch.randn(16, 256), torch.randint(16, (256,), dtype=torch.int32)]
+    plan = compiled(function, operands, "interpreter", frozen=True, weights=[1, 2])
+    assert len(runtime.hoist(plan)[1].kernels) == 1
 
 
 def built(format, rows):

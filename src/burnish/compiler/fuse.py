@@ -77,7 +77,7 @@ def fuse(
         return host.name not in apart and guest.name not in apart and is_chosen(guest.name + BESIDE, True)
 
     for nest in reversed(nests):
-        if nest.reduces:  # which can move into only one reader
+        if nest.reduces:  # it moves into one reader and is stored for the rest, so they had best be one
             kernels = with_elements_beside(kernels, joins)
         readers = [kernel for kernel in kernels if set(kernel.reads) & set(nest.writes)]
         producer = Nest(_needed(nest.stores, readers, outputs))

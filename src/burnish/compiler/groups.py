@@ -175,16 +175,16 @@ def _deferred(plan: Plan, readings: Mapping[str, Sized]) -> set[str]:
     Made beside that result, each would be stored as well.
     """
     calls = [step for step in plan.steps if isinstance(step, Call)]
-    views = {name: call for call in calls if call.is_view for name in call.writes}
+    views = _views(plan)
     stored = {source_of(name, views) for name in plan.outputs}
     products = {call.writes[0]: at for at, call in enumerate(calls) if kind_of(call) in _MATMULS}
-    functions: dict[str, int] = {}
+    functions: dict[str, int] = {}  # with their places
     found: set[str] = set()
     for at, call in enumerate(calls):
         if torch.Tag.pointwise in call.operator.tags:
             sources = {source_of(name, views) for name in call.reads}
-            last = max((products.get(name, -1) for name in sources), default=-1)
-            found.update(name for name in sources if functions.get(name, last) < last)
+            last_product = max((products[name] for name in sources & products.keys()), default=-1)
+            found.update(name for name in sources & functions.keys() if functions[name] < last_product)
             if len(sources) == 1 and sources <= stored and len(readings.get(call.writes[0], ())) == 1:
                 functions[call.writes[0]] = at
     return found - stored
@@ -195,6 +195,10 @@ def _drawing(sizes: Mapping[str, int], readings: Mapping[str, Sized]) -> Mapping
     largest = [name for name, n in sizes.items() if n == max(sizes.values())]
     seldom_read = {name: sizes[name] for name in largest if len(readings[name]) <= MOST_READERS}
     return sizes if len(seldom_read) == len(largest) else dict.fromkeys(sizes, 0) | seldom_read
+
+
+def _views(plan: Plan) -> dict[str, Call]:
+    return {name: step for step in plan.steps if isinstance(step, Call) and step.is_view for name in step.writes}
 
 
 def _readings(plan: Plan) -> dict[str, list[str | None]]:
@@ -217,7 +221,7 @@ def _readings(plan: Plan) -> dict[str, list[str | None]]:
 
 def _spread(plan: Plan) -> set[str]:
     """The products with a vector that elementwise calls broadcast."""
-    views = {name: step for step in plan.steps if isinstance(step, Call) and step.is_view for name in step.writes}
+    views = _views(plan)
     calls = (step for step in plan.steps if isinstance(step, Call) and torch.Tag.pointwise in step.operator.tags)
     pairs = ((source_of(name, views), call.writes[0]) for call in calls for name in call.reads)
     products = {step.writes[0] for step in plan.steps if isinstance(step, Call) and vector_of(step, plan)}

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 
 from burnish.compiler.abreast import BRIEF
@@ -36,22 +36,21 @@ def joined_to_consumers(groups: list[Group]) -> list[Group]:
 
 def joined_to_siblings(plan: Plan, groups: list[Group]) -> list[Group]:
     """Elementwise work joins an earlier group that reads a value of its size too, so that one kernel may do both."""
-    readers: dict[str, list[Group]] = defaultdict(list)
-    for group in groups:
-        for name in sorted(group.sources - group.writes):
-            readers[name].append(group)
-    owners = {group: group for group in groups}
-    for guest in [group for group in groups if group.lowered and not group.matmuls and not group.widths]:
-        sizes = {elements_of(name, plan) for name in guest.writes}
-        whole = (name for name in sorted(guest.sources) if elements_of(name, plan) == max(sizes) > BRIEF)
-        shared = [readers[name] for name in whole if guest in readers[name] and len(readers[name]) <= MOST_READERS]
-        for host in (owners[other] for others in shared for other in others[: others.index(guest)][-1:]):
-            is_near = 0 < groups.index(guest) - groups.index(host) <= NEAR
-            if is_near and host.can_take(guest) and (merger := merged(groups, [host, guest])):
-                both, groups = merger
-                owners = {old: both if new in (host, guest) else new for old, new in owners.items()}
+    readers = Counter(name for group in groups for name in group.sources - group.writes)
+    line: list[Group] = []
+    for guest in groups:
+        line.append(guest)
+        if not guest.lowered or guest.matmuls or guest.widths:
+            continue
+        size = max(elements_of(name, plan) for name in guest.writes)
+        whole = {name for name in guest.sources if elements_of(name, plan) == size and readers[name] <= MOST_READERS}
+        near = line[-NEAR - 1 :]
+        for host in reversed(near[:-1]) if size > BRIEF else ():
+            is_sibling = not whole.isdisjoint(host.sources - host.writes) and host.can_take(guest)
+            if is_sibling and (merger := merged(near, [host, guest])):
+                line[-NEAR - 1 :] = merger[1]
                 break
-    return groups
+    return line
 
 
 def joined_for_rewrites(

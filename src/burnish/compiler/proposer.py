@@ -17,7 +17,7 @@ from burnish.compiler.recurrence import Recurrence
 from burnish.compiler.rewrite import rewritten
 from burnish.compiler.schedule import Schedule
 from burnish.compiler.spellings import forms
-from burnish.core.plan import Call
+from burnish.core.plan import Call, unpacks
 from burnish.core.problem import Candidate, Problem
 
 # A kernel with less than this share of the heaviest one's weight is not worth tuning.
@@ -130,11 +130,11 @@ def _weight(nest: Nest) -> float:
 
 
 def _at_each_call(problem: Problem, compiled: Compiled) -> Iterator[Scheduled]:
-    """The kernels that read more than frozen weights."""
+    """The kernels that read more than frozen weights, or unpack them."""
     fixed, kernels = set(problem.reference.weights if problem.frozen else ()), iter(compiled.kernels)
     for step in compiled.plan.steps:
         kernel = None if isinstance(step, Call) else next(kernels)
-        if problem.frozen and fixed.issuperset(step.reads):
+        if problem.frozen and fixed.issuperset(step.reads) and not unpacks(step, compiled.plan):
             fixed.update(step.writes)
         elif kernel:
             yield kernel

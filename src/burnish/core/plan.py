@@ -7,6 +7,7 @@ is a plan that also launches kernels, and the result is the graph with each regi
 from __future__ import annotations
 
 import hashlib
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property, reduce
@@ -255,6 +256,16 @@ def needed_steps(steps: Iterable[Step], outputs: Iterable[str]) -> tuple[Step, .
             needed.update(step.reads)
             kept.append(step)
     return tuple(reversed(kept))
+
+
+def unpacks(step: Step, plan: Plan) -> bool:
+    """Whether a kernel spreads low-bit codes out. Freezing leaves that in each call, so that they stay small."""
+    if not isinstance(step, Launch) or not step.reads:
+        return False
+    shapes = {name: plan.specs[name].shape for name in (*step.reads, *step.writes)}
+    sizes = {name: math.prod(size for size in shape if isinstance(size, int)) for name, shape in shapes.items()}
+    largest = max(step.reads, key=sizes.__getitem__)
+    return plan.specs[largest].dtype == torch.int32 and any(sizes[name] > sizes[largest] for name in step.writes)
 
 
 def op_names(plan: Plan) -> tuple[str, ...]:

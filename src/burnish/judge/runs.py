@@ -45,9 +45,7 @@ class Runs:
         self._whole: dict[int, dict[str, Tensor]] = {}
         self._replays: dict[int, tuple[Oracle, Rounding | None, Replay]] = {}
         self._parts: dict[tuple[int, str, Span | None], Tensor] = {}
-        self._left_for_parts = (
-            _KEPT_BLOCKS * subject.block * torch.float64.itemsize if subject.is_shared else 0
-        )  # bytes
+        self._bytes_for_parts = _KEPT_BLOCKS * subject.block * torch.float64.itemsize if subject.is_shared else 0
 
     @property
     def is_separable(self) -> bool:
@@ -70,7 +68,7 @@ class Runs:
         if self._pieces > 1:
             return self._replayed(run, name, span)
         truths = self._whole.get(run) or self._run_whole(self._rounding(run))
-        if run < _ALWAYS_KEPT or run * self._result_bytes <= self._most_for_runs:
+        if run < _ALWAYS_KEPT or run * self._result_bytes <= self._bytes_for_runs:
             self._whole[run] = truths
         truth = truths.get(name)
         if truth is None or truth.shape != self._results[name].shape:  # it hangs on a choice that fell otherwise
@@ -123,7 +121,7 @@ class Runs:
         return sum(result.numel() for result in self._results.values()) * torch.float64.itemsize
 
     @cached_property
-    def _most_for_runs(self) -> int:
+    def _bytes_for_runs(self) -> int:
         if self._is_short_of_memory and any(result.is_cuda for result in self._results.values()):
             return memory.available(torch.device("cpu")) - 2 * self._result_bytes
         return _KEPT_BLOCKS * self._block * torch.float64.itemsize
@@ -140,8 +138,8 @@ class Runs:
         with torch.no_grad(), oracle:
             part = replay.part(self._values[name], span)
         truth = oracle.truth(part)
-        if (size := truth.untyped_storage().nbytes()) <= self._left_for_parts:
-            self._parts[run, name, span], self._left_for_parts = truth, self._left_for_parts - size
+        if (size := truth.untyped_storage().nbytes()) <= self._bytes_for_parts:
+            self._parts[run, name, span], self._bytes_for_parts = truth, self._bytes_for_parts - size
         return truth
 
     def _independent_spans(self) -> dict[str, list[Span]]:

@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import replace
 
-import torch
-
-from burnish.core.plan import Call, Launch, Plan, Step
+from burnish.core.plan import Call, Launch, Plan, Step, unpacks
 from burnish.runtime.limits import extents
 from burnish.runtime.operators import is_builtin, mutated, sources
 
@@ -24,7 +21,7 @@ def hoist(plan: Plan) -> tuple[Plan, Plan]:
     late: list[Step] = []
     for step in plan.steps:
         is_constant = constant.issuperset(step.reads) and private.isdisjoint(step.writes)
-        if is_constant and _is_repeatable(step, plan) and not _unpacks(step, plan):
+        if is_constant and _is_repeatable(step, plan) and not unpacks(step, plan):
             constant.update(step.writes)
             early.append(step)
         else:
@@ -61,13 +58,3 @@ def _is_repeatable(step: Step, plan: Plan) -> bool:
     if isinstance(step, Launch):
         return not any(isinstance(size, str) for size in (*extents(step.grid), *step.sizes))
     return not step.has_effects
-
-
-def _unpacks(step: Step, plan: Plan) -> bool:
-    """Whether a kernel spreads words of low-bit codes out. To keep the result would be to hold them at full size."""
-    if not isinstance(step, Launch) or all(plan.specs[name].dtype != torch.int32 for name in step.reads):
-        return False
-    read, written = (
-        sum(math.prod(map(int, plan.specs[name].shape)) for name in names) for names in (step.reads, step.writes)
-    )
-    return written > read

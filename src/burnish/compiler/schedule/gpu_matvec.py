@@ -50,15 +50,26 @@ class GpuMatvecs(GpuLoops):
         length = math.prod(power_of_two_above(axis.extent.high) for axis in summed)
         term_bytes = sum(matrix.buffer.dtype.itemsize for matrix in matrices)
         depth = length if length * term_bytes <= LONGEST_WHOLE else min(length, LOOPED)
-        if streams_codes(nest) and length > MOST_PADDED * volume(summed).high:  # idle lanes unpack all the same
-            depth = min(length, LOOPED // 4)
+        if streams_codes(nest):
+            is_padded = length > MOST_PADDED * volume(summed).high  # idle lanes unpack all the same
+            return self._for_codes(nest, min(length, LOOPED // 4) if is_padded else depth, term_bytes)
         line_bytes = depth * term_bytes
         columns = max(TILE_BYTES // line_bytes, FEWEST_LINES // len(matrices), 1)
-        if streams_codes(nest):  # unpacking takes as many registers again
-            columns = 1 << max(THREAD_BYTES // 2 // (WORDS_A_LOAD * term_bytes), 1).bit_length() - 1
-        schedule = Schedule(columns=power_of_two_above(columns), depth=depth, lanewise=True)
+        schedule = self._filling(nest, power_of_two_above(columns), depth)
+        return _with_threads(schedule, schedule.columns * line_bytes // (THREAD_BYTES // (1 if depth == length else 4)))
+
+    def _for_codes(self, nest: Nest, depth: int, term_bytes: int) -> Schedule:
+        most = THREAD_BYTES // 2 // (WORDS_A_LOAD * term_bytes)  # unpacking takes as many registers again
+        columns = max(power_of_two_above(most + 1) // 2, 1)  # rounded down
+        return _with_threads(self._filling(nest, columns, depth), depth // WORDS_A_LOAD)
+
+    def _filling(self, nest: Nest, columns: int, depth: int) -> Schedule:
+        """With fewer columns, if the card would not be full."""
+        schedule = Schedule(columns=columns, depth=depth, lanewise=True)
         while schedule.columns > 1 and self._programs(nest, schedule) < 2 * self.device.cores:
             schedule = scaled(schedule, columns=0.5)
-        threads = schedule.columns * line_bytes // (THREAD_BYTES // (1 if depth == length else 4))
-        threads = depth // WORDS_A_LOAD if streams_codes(nest) else threads
-        return replace(schedule, warps=min(power_of_two_above(max(threads // LANES_IN_A_WARP, 1)), 16))
+        return schedule
+
+
+def _with_threads(schedule: Schedule, threads: int) -> Schedule:
+    return replace(schedule, warps=min(power_of_two_above(max(threads // LANES_IN_A_WARP, 1)), 16))
