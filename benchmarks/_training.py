@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from burnish import pipeline
 from burnish.core.device import Device
 from burnish.core.errors import first_line
-from burnish.judge import interleave, peak_bytes, speedup
+from burnish.judge import hold, interleave, peak_bytes, speedup
 from burnish.judge.timing import Evictor, rounds
 from burnish.pipeline.peaks import shown as shown_bytes
 from burnish.runtime.graphs import held_bytes
@@ -102,12 +102,13 @@ class Sides:
 
     def timed(self, seconds: float, on_device: bool = False) -> dict:
         """`on_device` adds the card's own time, for steps so short that the host may be what a caller waits for."""
-        timings = interleave(self._steps, self._device, seconds)
+        with hold(self._device):
+            timings = interleave(self._steps, self._device, seconds)
         result = {"seconds": {name: each.seconds for name, each in timings.items()}}
         if ours := timings.pop("burnish", None):
             result["speedups"] = {name: vars(speedup(each, ours)) for name, each in timings.items()}
         if on_device and self._device.kind == "cuda":
-            with self._attempt("the card's clock"):
+            with self._attempt("the card's clock"), hold(self._device):
                 busy = rounds(list(self._steps.values()), _busy_clock(self._device), seconds)
                 result["device_seconds"] = {name: each.seconds for name, each in zip(self._steps, busy, strict=True)}
         facts = {"peak_bytes": self.peaks, "distances": self._distances, "failures": self._failures}

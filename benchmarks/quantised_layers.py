@@ -17,7 +17,7 @@ from torch import nn
 from burnish import Weights, pipeline
 from burnish.core.device import Device
 from burnish.core.formats import FORMATS
-from burnish.judge import interleave
+from burnish.judge import hold, interleave
 from burnish.quant.quantiser import quantise
 
 SIDES = [(3584, 4608), (3584, 3584), (3584, 2 * 18944), (18944, 3584)]
@@ -71,8 +71,10 @@ def main() -> None:
         twins = {format: twins.get(format) or quantise(model, Weights(format))[0]}
         inputs = [torch.randn(int(batch), layer.in_features, **like) for layer in model]
         fast = pipeline.run(twins[format], (inputs,), None, options)
-        sides = {name: replayed(layers, inputs) for name, layers in rivals.items()} | {"burnish": partial(fast, inputs)}
-        times = {name: each.seconds * BLOCKS / flags.blocks for name, each in interleave(sides, device, 0.5).items()}
+        with hold(device):
+            sides = {name: replayed(layers, inputs) for name, layers in rivals.items()}
+            timings = interleave(sides | {"burnish": partial(fast, inputs)}, device, 0.5)
+        times = {name: each.seconds * BLOCKS / flags.blocks for name, each in timings.items()}
         regions = [{"seconds": each.seconds, "rejections": each.rejections} for each in fast.report.regions]
         results.add(case, {"seconds": times, "regions": regions, "notes": fast.report.notes})
         print(case, "; ".join(f"{name} {1e3 * seconds:.3f} ms" for name, seconds in times.items()), flush=True)
