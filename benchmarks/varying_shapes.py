@@ -5,7 +5,8 @@
 
 Weights are random, and rows are padded to random lengths. On a GPU the model is in bfloat16. The baselines run bare,
 with the same dimensions marked as dynamic, and are warm at each shape before it is timed. Best PyTorch is the fastest
-of them at that shape. Burnish's first call at each shape is timed too: nothing may be built for it.
+of them at that shape. Burnish's first call at each shape is timed too: nothing may be built for it. While it is tuned
+it races eager alone.
 """
 
 from __future__ import annotations
@@ -24,14 +25,13 @@ from typing import Any
 import torch
 from transformers import BertConfig, BertModel
 
-import burnish
+from burnish import pipeline
 from burnish.capture import compiled
 from burnish.core.device import Device
 from burnish.core.home import home
 from burnish.core.plan import Spec
 from burnish.judge import hold, interleave
 from burnish.judge.timing import WallClock
-from burnish.pipeline import versions
 from burnish.pipeline.entrants import autotuning
 from burnish.runtime.recipe import Baseline
 
@@ -86,8 +86,8 @@ def measure(flags: argparse.Namespace) -> dict[str, Any]:
     dynamic = "batch={}..{}, length={}..{}".format(*flags.batch, *flags.length)
     start = time.perf_counter()
     example = batch_of(flags.batch[0], min(flags.length[1], 4 * flags.length[0]), flags.device)
-    options = {"budget": flags.budget, "frozen": not flags.live, "on_miss": "raise"}
-    fast = burnish.optimize(model, (), example, dynamic=dynamic, force=flags.force, **options)
+    terms = {"frozen": not flags.live, "force": flags.force, "on_miss": "raise", "against": "eager"}
+    fast = pipeline.run(model, (), example, pipeline.Options(flags.budget, dynamic=dynamic, **terms))
     tuning_seconds = time.perf_counter() - start
     middle = batch_of(sum(flags.batch) // 4 + 1, sum(flags.length) // 4 + 1, flags.device)
     others = rivals(model, middle, flags)
@@ -126,7 +126,7 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--budget", default="60")
     parser.add_argument("--live", action="store_true")
-    parser.add_argument("--force", action="store_true", help="as in `optimize`, which then skips its own race")
+    parser.add_argument("--force", action="store_true", help="as in `optimize`")
     parser.add_argument("--max-autotune", action="store_true")
     parser.add_argument("--out", type=Path)
     flags = parser.parse_args()
@@ -134,7 +134,10 @@ def main() -> None:
     print({key: value for key, value in result.items() if key != "rows"})
     if flags.out:
         words = sys.argv[1 : sys.argv.index("--out")]
-        setting = {"command": shlex.join(["python", "benchmarks/varying_shapes.py", *words]), "versions": versions()}
+        setting = {
+            "command": shlex.join(["python", "benchmarks/varying_shapes.py", *words]),
+            "versions": pipeline.versions(),
+        }
         flags.out.write_text(json.dumps(setting | result, indent=1) + "\n")
 
 

@@ -3,8 +3,8 @@
 from burnish.judge.callables import check_callables, depends_on_input
 from burnish.judge.footprint import peak_bytes
 from burnish.judge.gradients import Backward
-from burnish.judge.lock import hold, meter, released
-from burnish.judge.memory import TOO_LITTLE_MEMORY
+from burnish.judge.lock import hold, make_way, meter, released, sharing
+from burnish.judge.memory import TOO_LITTLE_MEMORY, bytes_to_judge
 from burnish.judge.timing import interleave, speedup
 from burnish.judge.trial import Judge, Trial
 from burnish.judge.varying import Elsewhere, VaryingTrial
@@ -17,13 +17,16 @@ __all__ = [
     "Judge",
     "Trial",
     "VaryingTrial",
+    "bytes_to_judge",
     "check_callables",
     "depends_on_input",
     "hold",
     "interleave",
+    "make_way",
     "meter",
     "peak_bytes",
     "released",
+    "sharing",
     "speedup",
     "warm_up_checks",
 ]

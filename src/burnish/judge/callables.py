@@ -13,6 +13,7 @@ from burnish.core.precision import Precision
 from burnish.core.verdict import Verdict
 from burnish.judge import memory, outcome
 from burnish.judge.examination import Examination
+from burnish.judge.lock import make_way
 from burnish.judge.reference import Function, Reference, weights_of
 
 _SEED = 1000  # not the search's draws, which a finalist has been selected to pass
@@ -73,7 +74,7 @@ def _check(
 ) -> dict[str, Verdict]:
     subject = replace(reference.subject, is_shared=len(candidates) > 1, has_own_floats=own_floats)
     examination = Examination(subject, seed)
-    waiting = list(candidates)
+    waiting, cards = list(candidates), {tensor.device for tensor in subject.inputs if tensor.is_cuda}
     try:
         for _ in examination.draws():
             for name in waiting:
@@ -81,6 +82,8 @@ def _check(
             waiting = [name for name in waiting if examination.is_open(name) and name not in own_inputs_only]
             if not waiting:
                 break
+            for card in cards:
+                make_way(card)
     finally:
         if reference.redrawn:
             reference.restore()

@@ -1,98 +1,160 @@
-"""One process at a time on a GPU, so that what is timed has the card alone."""
+"""Several processes on one GPU. What is timed has the card alone, and small checks run side by side."""
 
 from __future__ import annotations
 
+import fcntl
 import os
 import tempfile
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from enum import IntEnum
 from pathlib import Path
 
 import torch
-from filelock import BaseFileLock, FileLock
 
 from burnish.core.device import Device
 from burnish.judge import memory
 
-_POLL_SECONDS = 0.005
+Where = Device | torch.device | str
+
+_SMALL = 1 / 20  # of a card's memory
+
+
+class _Use(IntEnum):
+    NONE = 0
+    SHARED = 1
+    ALONE = 2
 
 
 class _Meter(threading.local):
-    """The seconds that this thread has waited for cards, and has held them."""
+    """The seconds that this thread has waited for cards, and has had one alone."""
 
     waited = 0.0
     _held = 0.0
-    _since: float | None = None
+    since: float | None = None
 
     @property
     def held(self) -> float:
-        return self._held + (0.0 if self._since is None else time.monotonic() - self._since)
+        return self._held + (0.0 if self.since is None else time.monotonic() - self.since)
 
-    def take(self, lock: BaseFileLock) -> None:
-        start = time.monotonic()
-        lock.acquire(poll_interval=_POLL_SECONDS)
-        if lock.lock_counter == 1:
-            self._since = time.monotonic()
-            self.waited += self._since - start
-
-    def give(self, lock: BaseFileLock, force: bool = False) -> None:
-        lock.release(force=force)
-        if not lock.is_locked:
-            self._held, self._since = self.held, None
+    def stop(self) -> None:
+        self._held, self.since = self.held, None
 
 
 meter = _Meter()
 
 
+class _Claim:
+    """One thread's on one card. Whoever waits for the card keeps a gate shut, or sharers would never let it in."""
+
+    def __init__(self, card: str) -> None:
+        self.use = _Use.NONE
+        self._path = Path(tempfile.gettempdir()) / f"burnish-{os.getuid()}-{card}"
+        self._locks = ExitStack()
+
+    def become(self, use: _Use) -> None:
+        self._locks.close()
+        if self.use is _Use.ALONE:
+            meter.stop()
+        self.use = _Use.NONE
+        if use is _Use.NONE:
+            return
+        start = time.monotonic()
+        with _locked(f"{self._path}.gate", fcntl.LOCK_EX):
+            way = fcntl.LOCK_EX if use is _Use.ALONE else fcntl.LOCK_SH
+            self._locks.enter_context(_locked(f"{self._path}.lock", way))
+        self.use, now = use, time.monotonic()
+        meter.waited += now - start
+        if use is _Use.ALONE:
+            meter.since = now
+
+
+class _Claims(threading.local):
+    def __init__(self) -> None:
+        self._by_card: dict[str, _Claim] = {}
+
+    def on(self, device: Where) -> _Claim | None:
+        card = _card(device)
+        return None if card is None else self._by_card.setdefault(card, _Claim(card))
+
+
+_claims = _Claims()
+
+
 @contextmanager
-def hold(device: Device | torch.device | str) -> Iterator[None]:
+def hold(device: Where) -> Iterator[None]:
     """Waits for the card, and keeps other processes off it. Re-entrant; does nothing for a CPU."""
-    lock = _lock(device)
-    if lock is None:
+    with _at_least(_Use.ALONE, device):
         yield
-        return
-    meter.take(lock)
-    try:
-        yield
-        if lock.lock_counter == 1:
-            _drain(device)
-    finally:
-        meter.give(lock)
 
 
 @contextmanager
-def released(device: Device | torch.device | str) -> Iterator[None]:
-    """Lends the card, and its cached memory, to others during long work on the CPU. Does nothing outside `hold`."""
-    lock = _lock(device)
-    if lock is None or not lock.is_locked:
+def sharing(device: Where, most_bytes: int) -> Iterator[None]:
+    """For work that is not timed. It may have company if it needs little memory, unless it is inside `hold`."""
+    is_small = _card(device) is not None and most_bytes <= _SMALL * _memory(device)
+    with _at_least(_Use.SHARED if is_small else _Use.ALONE, device):
+        yield
+
+
+def make_way(device: Where) -> None:
+    """Between the steps of shared work: lets in anyone who waits to have the card alone."""
+    if (claim := _claims.on(device)) and claim.use is _Use.SHARED:
+        _drain(device)
+        claim.become(_Use.SHARED)
+
+
+@contextmanager
+def released(device: Where) -> Iterator[None]:
+    """Lends the card, and its cached memory, to others during long work on the CPU. Does nothing outside a claim."""
+    claim = _claims.on(device)
+    if claim is None or (before := claim.use) is _Use.NONE:
         yield
         return
-    depth = lock.lock_counter
     _drain(device)
     memory.release()
-    meter.give(lock, force=True)
+    claim.become(_Use.NONE)
     try:
         yield
     finally:
-        for _ in range(depth):
-            meter.take(lock)
+        claim.become(before)
 
 
-def _lock(device: Device | torch.device | str) -> BaseFileLock | None:
-    card = _card(device)
-    if card is None:
-        return None
-    return FileLock(Path(tempfile.gettempdir()) / f"burnish-{os.getuid()}-{card}.lock", is_singleton=True)
+@contextmanager
+def _at_least(use: _Use, device: Where) -> Iterator[None]:
+    claim = _claims.on(device)
+    if claim is None or (before := claim.use) >= use:
+        yield
+        return
+    try:
+        claim.become(use)
+        yield
+        _drain(device)
+    finally:
+        claim.become(before)
 
 
-def _card(device: Device | torch.device | str) -> str | None:
+@contextmanager
+def _locked(path: str, way: int) -> Iterator[None]:
+    with os.fdopen(os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)) as file:
+        fcntl.flock(file, way)
+        try:
+            yield
+        finally:
+            fcntl.flock(file, fcntl.LOCK_UN)  # closing is not enough once a child has been forked
+
+
+def _card(device: Where) -> str | None:
     """A name on which all processes agree, whatever their CUDA_VISIBLE_DEVICES."""
     where = torch.device(str(device))
     return str(torch.cuda.get_device_properties(where).uuid) if where.type == "cuda" else None
 
 
-def _drain(device: Device | torch.device | str) -> None:
+def _memory(device: Where) -> int:
+    return torch.cuda.get_device_properties(str(device)).total_memory
+
+
+def _drain(device: Where) -> None:
     if torch.cuda.is_initialized():
         torch.cuda.synchronize(str(device))

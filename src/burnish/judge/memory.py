@@ -19,6 +19,7 @@ from burnish.runtime.memory import KERNEL_ALIGNMENT
 TOO_LITTLE_MEMORY = "There is too little memory to judge it. Free some, or use smaller inputs."
 
 _BYTES_TO_JUDGE = 320  # for each element of a slice: float64 shadows, noise, and the comparison's temporaries
+_COPIES_TO_JUDGE = 10  # of what the reference holds: the example, the draw, the candidate's values, and float64 shadows
 _M_PERTURB = -6  # from glibc's malloc.h
 
 
@@ -108,6 +109,11 @@ def block_size(device: torch.device) -> int:
     """The most elements whose truth is computed in one piece. A CPU is quicker with small ones."""
     most = 1 << 26 if device.type == "cuda" else 1 << 22
     return max(1 << 20, min(most, available(device) // _BYTES_TO_JUDGE))
+
+
+def bytes_to_judge(held: int, results: int) -> int:
+    """Roughly, for a reference that holds so many bytes, and returns so many elements."""
+    return _COPIES_TO_JUDGE * held + _BYTES_TO_JUDGE * results
 
 
 def release() -> None:

@@ -14,7 +14,7 @@ from torch import Tensor
 from burnish.core.assessment import Activity, Isolation, Launched, Limits
 from burnish.core.device import Device
 from burnish.core.errors import BuildError
-from burnish.core.plan import Plan
+from burnish.core.plan import Launch, Plan
 from burnish.core.problem import Problem
 from burnish.core.verdict import Finding, Timing, Verdict
 from burnish.judge import memory
@@ -22,6 +22,7 @@ from burnish.judge.breakdown import completed
 from burnish.judge.builders import Builders, built
 from burnish.judge.examiner import Examiner
 from burnish.judge.fault import SLOWEST, Fault
+from burnish.judge.lock import make_way, sharing
 from burnish.judge.memory import Layout
 from burnish.judge.runner import Runner, Way
 from burnish.judge.sandbox import Sandbox
@@ -29,6 +30,7 @@ from burnish.judge.settings import Settings
 from burnish.judge.shared import Shared
 from burnish.judge.timing import synchronize
 from burnish.judge.worker import Worker
+from burnish.runtime.memory import span
 
 T = TypeVar("T")
 
@@ -131,11 +133,12 @@ class Trial:
         if unfit := self._unfit(plan):
             return unfit
         try:
-            if self._reference_seconds is None:
-                self._open_bench()
-            with self._checking(plan):
-                self._examine(plan)
-                return self._ask_examiner(Examiner.verdict)
+            with sharing(self._judge.device, _bytes_to_check(self.problem.reference)):
+                if self._reference_seconds is None:
+                    self._open_bench()
+                with self._checking(plan):
+                    self._examine(plan)
+                    return self._ask_examiner(Examiner.verdict)
         except Fault as fault:
             reason = memory.TOO_LITTLE_MEMORY if fault.cause == "memory" else f"The check itself {fault.account}."
             return Verdict("inconclusive", reason)
@@ -231,6 +234,7 @@ class Trial:
         while self._ask_examiner(Examiner.advance):
             if self._stands("banded"):
                 self._stands("repeated")
+            make_way(self._judge.device)
         was_timed = self._runner.is_ready and self._ask_runner(Runner.has_timed, self._number, plan.key)
         if was_timed and self._ask_examiner(Examiner.advance_to_timed):
             self._stands("timed")
@@ -271,6 +275,13 @@ class _Blamed(Exception):
 
     def __init__(self, fault: Fault, key: str | None) -> None:
         self.fault, self.key = fault, key
+
+
+def _bytes_to_check(reference: Plan) -> int:
+    made = [name for step in reference.steps if isinstance(step, Launch) or not step.is_view for name in step.writes]
+    held = sum(span(reference.specs[name]) for name in (*reference.inputs, *made) if name in reference.specs)
+    results = [reference.specs[name] for name in reference.outputs if name in reference.specs]
+    return memory.bytes_to_judge(held, sum(span(spec) // spec.dtype.itemsize for spec in results))
 
 
 def _verdict(fault: Fault) -> Verdict:

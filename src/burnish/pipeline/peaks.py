@@ -9,9 +9,10 @@ from typing import Any
 from burnish.capture import State
 from burnish.core.plan import Plan
 from burnish.core.sizes import pinned
-from burnish.judge import peak_bytes
+from burnish.core.tree import Flat
+from burnish.judge import bytes_to_judge, peak_bytes
 from burnish.pipeline.entrants import Entrant
-from burnish.pipeline.example import Example
+from burnish.pipeline.example import Batch, Example
 from burnish.runtime import hoist, internals, occupancy
 from burnish.runtime.recipe import Recipe
 
@@ -36,6 +37,18 @@ def limit(example: Example) -> int | None:
     eagers = _peak_beside_workspaces(example, example.model)
     example.restore()
     return None if eagers is None else tolerated(eagers)
+
+
+def of_check(example: Example, batch: Batch) -> int:
+    """What the last check will need of a card, going by one call of the model."""
+    if example.device.kind != "cuda":
+        return 0
+    returned: list[Any] = []
+    example.restore()
+    peak = peak_bytes(lambda: returned.append(example.call(example.model, batch)), example.device) or 0
+    given = State((example.model, batch.args, batch.kwargs)).tensors.values()
+    held = peak + sum(tensor.numel() * tensor.itemsize for tensor in given)
+    return bytes_to_judge(held, sum(tensor.numel() for tensor in Flat(returned).tensors))
 
 
 def tolerated(eagers: int) -> int:

@@ -18,7 +18,7 @@ from burnish.core.report import BatchReport, Contender
 from burnish.core.sizes import volume
 from burnish.core.verdict import Speedup, Timing, Verdict
 from burnish.engines import baseline_engine, baseline_model
-from burnish.judge import check_callables, interleave, released, speedup
+from burnish.judge import check_callables, interleave, released, sharing, speedup
 from burnish.pipeline import peaks
 from burnish.pipeline.entrants import Entrant, Fault, autotuning
 from burnish.pipeline.entrants import baselines as baselines
@@ -275,18 +275,20 @@ class Race:
         bare = [name for name, entrant in entrants.items() if entrant.is_bare]  # only their values must be right
         undrawn = bare if batch in self._drawn else list(entrants)
         precision = Precision.permitted(self._options.precision, example.device.kind)
-        example.restore()
         try:
-            return check_callables(
-                example.examined(reference, batch),
-                calls,
-                batch.args,
-                batch.kwargs,
-                own_inputs_only=undrawn,
-                any_layout=bare,
-                precision=precision,
-                own_floats=self._options.own_floats,
-            )
+            most_bytes = peaks.of_check(example, batch)
+            example.restore()
+            with released(example.device), sharing(example.device, most_bytes):
+                return check_callables(
+                    example.examined(reference, batch),
+                    calls,
+                    batch.args,
+                    batch.kwargs,
+                    own_inputs_only=undrawn,
+                    any_layout=bare,
+                    precision=precision,
+                    own_floats=self._options.own_floats,
+                )
         except Exception as error:  # the model is known to run, but not every one does under the judge's eye
             return dict.fromkeys(calls, Verdict("inconclusive", f"it stopped with {first_line(error)}."))
 

@@ -213,11 +213,14 @@ class _Search:
         return totals
 
     def _verify(self) -> bool:
-        for number, contest in enumerate(self.pending, 1):
-            if contest.verify(is_late=not self._seconds_left):
-                self._tell(f"checked the best of region {number} of {len(self.pending)}")
-                return True
-        return False
+        """One check for each that needs it. A check claims as much of the card as it needs."""
+        has_checked = False
+        with released(self.device):
+            for number, contest in enumerate(self.pending, 1):
+                if contest.verify(is_late=not self._seconds_left):
+                    self._tell(f"checked the best of region {number} of {len(self.pending)}")
+                    has_checked = True
+        return has_checked
 
     def _start(self, wave: Wave) -> Builds:
         """Before the card is asked for again, so that the compilers work while others hold it."""
