@@ -336,6 +336,14 @@ def test_two_passes_are_the_next_offer_where_the_model_asks_for_a_rounding(funct
     assert [offer.settings["recipe"] for offer in Compiler().propose(problem)[:2]] == ["chained", second]
 
 
+@pytest.mark.parametrize(("width", "tf32", "is_first"), [(96, False, True), (192, False, False), (192, True, True)])
+def test_a_chain_whose_tile_is_too_low_for_a_warp_group_is_the_second_offer(width, tf32, is_first):
+    tensors = [torch.zeros(shape) for shape in [(8192, width), (width, 4 * width), (4 * width, width)]]
+    plan = traced(lambda x, up, down: F.gelu(x @ up) @ down, tensors, "interpreter")
+    _, (problem,) = problems(plan, "interpreter", tf32=tf32)
+    assert [offer.settings["recipe"] for offer in Compiler().propose(problem)].index("chained") == (not is_first)
+
+
 def one_query(q, k, v, bias):
     k, v = (each.repeat_interleave(q.shape[1] // each.shape[1], 1) for each in (k, v))
     return (q @ k.mT * 0.2 + bias).softmax(-1) @ v

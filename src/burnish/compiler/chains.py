@@ -11,15 +11,18 @@ from functools import lru_cache
 import torch
 
 from burnish.compiler.fuse import fuse
-from burnish.compiler.ir.nest import volume
+from burnish.compiler.ir.nest import Nest, volume
 from burnish.compiler.keyed import Keyed
 from burnish.compiler.lower import Lowering, Unsupported, lower
 from burnish.compiler.lower.recipe import Recipe
 from burnish.compiler.lower.site import Tensor
 from burnish.compiler.schedule import model_of
+from burnish.compiler.schedule.gpu_chain import WARPGROUP_ROWS
 from burnish.compiler.schedule.tiling import WIDEST_LINK
 from burnish.core.device import Device
 from burnish.core.plan import Call, Plan
+from burnish.core.precision import Precision
+from burnish.core.problem import Problem
 
 CHAINED = Recipe("chained")
 TWICE = Recipe("chained_twice")
@@ -41,17 +44,25 @@ def is_narrow(matmuls: Sequence[tuple[Tensor, Tensor]]) -> bool:
 
 
 def is_chain(plan: Plan, device: Device) -> bool:
-    return _is_chain(Keyed(plan.key, plan), device)
+    return _chain(Keyed(plan.key, plan), device, Precision()) is not None
+
+
+def is_cramped(plan: Plan, problem: Problem) -> bool:
+    """Whether it is a chain of many rows whose tile has no room for a warp group's. Two kernels are then quicker."""
+    chain = _chain(Keyed(plan.key, plan), problem.device, problem.precision) if problem.device.kind == "cuda" else None
+    if chain is None or volume(chain.matmuls[0].rows).typical < WARPGROUP_ROWS:
+        return False
+    return model_of(problem.device).default(chain).rows < WARPGROUP_ROWS
 
 
 @lru_cache(256)
-def _is_chain(question: Keyed[Plan], device: Device) -> bool:
-    plan, lowering = question.value, Lowering(device, recipe=CHAINED)
+def _chain(question: Keyed[Plan], device: Device, precision: Precision) -> Nest | None:
+    plan, lowering = question.value, Lowering(device, precision, recipe=CHAINED)
     try:
         nests = lower(plan, lowering)
     except Unsupported:
-        return False
+        return None
     if len(lowering.matmuls) != 2 or not is_narrow(lowering.matmuls):
-        return False
+        return None
     kernels = fuse(nests, plan.outputs, lowering.apart, model_of(device)).kernels
-    return any(kernel.inner and volume(kernel.matmuls[0].columns).high <= WIDEST_LINK for kernel in kernels)
+    return next((one for one in kernels if one.inner and volume(one.matmuls[0].columns).high <= WIDEST_LINK), None)

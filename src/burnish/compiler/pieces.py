@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 
-from burnish.compiler.chains import chain_recipes, is_chain
+from burnish.compiler.chains import chain_recipes, is_chain, is_cramped
 from burnish.compiler.groups import vector_of
 from burnish.compiler.keyed import Keyed, keyed
 from burnish.compiler.lower.recipe import Recipe
@@ -27,6 +27,7 @@ class Pieces:
     parts: tuple[Call | Problem, ...]  # in order, and in the plan's names
     together: tuple[Call | Plan, ...] = ()  # the same work, if its products can also share kernels
     joint_recipes: tuple[str, ...] = ()  # for that
+    is_likelier_apart: bool = False
 
     @cached_property
     def _products(self) -> dict[int, list[str]]:
@@ -40,7 +41,8 @@ class Pieces:
     def options(self) -> list[list[str]]:
         """What `Settings.recipe` may be, and then each of `Settings.other_recipes`."""
         largest, *rest = list(self._products.values()) or [["direct"]]
-        return [list(dict.fromkeys([*self.joint_recipes, *largest])), *rest]
+        leading = largest[:1] if self.is_likelier_apart else []
+        return [list(dict.fromkeys([*leading, *self.joint_recipes, *largest])), *rest]
 
     def recipes(self, first: str, others: Sequence[str]) -> tuple[str, ...]:
         """One for each product. One that is left out follows the first if it is like it, or else takes its own best."""
@@ -84,7 +86,8 @@ def _pieces(question: Keyed[Problem], rules: tuple[str, ...]) -> Pieces:
     parts = (*early, *(part if isinstance(part, Call) else replace(problem, reference=part) for part in rest))
     specs = {name: spec for part in (*rest, plan) if isinstance(part, Plan) for name, spec in part.specs.items()}
     joint = tuple(map(str, _joint_recipes(problem, whole)))
-    return Pieces(replace(plan, specs=specs), parts, (*early, whole) if joint else (), joint)
+    together = (*early, whole) if joint else ()
+    return Pieces(replace(plan, specs=specs), parts, together, joint, bool(joint) and is_cramped(whole, problem))
 
 
 def _joint_recipes(problem: Problem, whole: Plan) -> list[Recipe]:
