@@ -366,3 +366,18 @@ def test_a_long_chain_of_views_and_decompositions_compiles():
         return x
 
     assert not left_to_pytorch(check(function, [floats(4, 6)], "cpp"))
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_the_slopes_of_gelu_and_silu_are_right_everywhere_and_need_no_slow_function(target):
+    def slopes(g, x):
+        gelu, silu = torch.ops.aten.gelu_backward, torch.ops.aten.silu_backward
+        return gelu(g, x), gelu(g, x, approximate="tanh"), silu(g, x)
+
+    far = torch.logspace(1, 15, 200)
+    x = torch.cat([torch.linspace(-12, 12, 4001), far, -far, torch.tensor([math.nan, math.inf, -math.inf])])
+    tensors = placed([torch.ones_like(x), x], target)
+    plan = compiled(slopes, tensors, target)
+    for ours, truth in zip(run(plan, tensors, target), slopes(*(each.double() for each in tensors)), strict=True):
+        torch.testing.assert_close(ours.double(), truth, rtol=0, atol=2e-6, equal_nan=True)
+    assert not any(slow in kernel.source for kernel in plan.kernels for slow in ("erf", "div_rn", "libdevice.exp"))

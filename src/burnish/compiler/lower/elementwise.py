@@ -35,6 +35,7 @@ Formula = Callable[..., Value]
 # log(erfc(t / sqrt(2))) / t. It keeps falling beyond the range of the fit, so `t` needs no bound.
 _TAIL = (-0.7978853, -0.31829888, -0.036387578, 0.004895991, -9.491808e-5, -1.2904986e-4, 2.7294436e-5, -1.9650033e-6)
 _SHORT_TAIL = (-0.7968192, -0.32156307, -0.033366298, 0.0039815553, -2.1311421e-4)  # 13 bits, for results of 16
+_SLOPE, _CUBIC = 2 * math.sqrt(2 / math.pi), 0.044715  # of the other GELU; (1 + tanh(u)) / 2 is the sigmoid of 2u
 # log1p(e) / e, up to one.
 _LOG1P = (1, -0.49999648, 0.3332132, -0.24857154, 0.19153616, -0.1375371, 0.07920336, -0.030065017, 0.005364618)
 # tanh(x) / x in powers of x * x, up to 0.625.
@@ -104,6 +105,10 @@ def _ratio(a: Operand, b: Value) -> Value:
     return op("fast_quotient", a, b)
 
 
+def _sigmoid(x: Value) -> Value:
+    return _ratio(1, 1 + _exp(-x))
+
+
 FORMULAS: dict[str, Formula] = {
     **{name: partial(op, name) for name in ["exp", "expm1", "log", "log1p", "erf", "sin", "cos", "sqrt"]},
     "add": lambda a, b, alpha=1: op("add", a, b * alpha),
@@ -125,7 +130,7 @@ FORMULAS: dict[str, Formula] = {
     "hardtanh": lambda x, min_val=-1, max_val=1: _clamp(x, min_val, max_val),
     "relu": lambda x: op("max", x, 0),
     "leaky_relu": lambda x, negative_slope=0.01: where(x > 0, x, x * negative_slope),
-    "sigmoid": lambda x: _ratio(1, 1 + _exp(-x)),
+    "sigmoid": _sigmoid,
     "silu": lambda x: _ratio(x, 1 + _exp(-x)),
     "hardsigmoid": lambda x: _clamp(x + 3, 0, 6) * (1 / 6),
     "hardswish": lambda x: x * _clamp(x + 3, 0, 6) * (1 / 6),
@@ -141,10 +146,27 @@ for _name in ["floor", "ceil", "trunc", "round"]:
 
 def _gelu(site: Site, x: Value, approximate: str = "none") -> Value:
     if approximate == "tanh":
-        slope = -2 * math.sqrt(2 / math.pi)  # (1 + tanh(u)) / 2 is the sigmoid of 2u
-        return _ratio(x, 1 + _exp(x * _polynomial(x * x, (slope, 0.044715 * slope))))
-    tail = 0.5 * _exp(abs(x) * _polynomial(abs(x), _TAIL if site.dtype == FLOAT else _SHORT_TAIL))
-    return x * where(x < 0, tail, 1 - tail)
+        return _ratio(x, 1 + _exp(x * _polynomial(x * x, (-_SLOPE, _CUBIC * -_SLOPE))))
+    return x * _normal_below(x, _TAIL if site.dtype == FLOAT else _SHORT_TAIL)
+
+
+def _normal_below(x: Value, fit: Sequence[float]) -> Value:
+    tail = 0.5 * _exp(abs(x) * _polynomial(abs(x), fit))
+    return where(x < 0, tail, 1 - tail)
+
+
+# PyTorch decomposes these two into erf, exact exponentials and divisions, which are slow in a matmul's epilogue.
+@arithmetic("gelu_backward")
+def gelu_backward(gradient: Value, x: Value, approximate: str = "none") -> Value:
+    if approximate == "tanh":
+        share = _sigmoid(x * _polynomial(x * x, (_SLOPE, _CUBIC * _SLOPE)))
+        return gradient * (share + x * (share * (1 - share)) * _polynomial(x * x, (_SLOPE, 3 * _CUBIC * _SLOPE)))
+    return gradient * (_normal_below(x, _TAIL) + x * _exp(x * x * -0.5) * (2 * math.pi) ** -0.5)
+
+
+@arithmetic("silu_backward")
+def silu_backward(gradient: Value, x: Value) -> Value:
+    return gradient * _sigmoid(x) * (1 + x * (1 - _sigmoid(x)))
 
 
 @arithmetic("elu")
