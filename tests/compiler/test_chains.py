@@ -1,5 +1,6 @@
 import math
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -418,3 +419,12 @@ def test_exact_weights_leave_only_the_last_rounding(dtype, target):
         return (run(plan, tensors, target)[0] - truth).norm()
 
     assert error("chained_exact") < 1.05 * (truth.to(dtype) - truth).norm() < 0.7 * error("chained")
+
+
+def test_no_move_shares_the_columns_of_a_chain_that_has_no_loop():
+    tensors = [torch.zeros(1, 12, 128, 64, dtype=torch.bfloat16) for _ in range(3)]
+    _, (problem,) = problems(traced(lambda q, k, v: (q @ k.mT).softmax(-1) @ v, tensors, "interpreter"), "interpreter")
+    (kernel,) = compile_problem(problem, Settings("chained")).kernels
+    schedule = partial(replace, kernel.program.schedule, stages=2)
+    fits = [kernel.fits(problem.device, schedule(depth=depth, columns=32)) for depth in (64, 128)]
+    assert fits == [True, False]

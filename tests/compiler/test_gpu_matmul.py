@@ -269,3 +269,14 @@ def test_all_that_an_operand_is_computed_from_fits_shared_memory():
     plan = compiled(function, large((256, 2048), (256, 2048), (16, 2048)), "interpreter")
     (used,) = runtime.resources(plan, H100).values()
     assert used.shared_bytes <= H100.local_bytes
+
+
+@pytest.mark.parametrize("target", GPU_TARGETS)
+def test_a_norm_after_a_few_rows_does_not_keep_programs_from_sharing_the_depth(target):
+    def function(x, weight):
+        return F.rms_norm(F.linear(x, weight), (len(weight),))
+
+    plan = compiled(function, [x.bfloat16() for x in large((64, 8192), (2048, 8192))], "interpreter")
+    assert "tl.sum" not in source(plan)
+    assert "tl.range(128)" not in source(plan)
+    check(function, placed([torch.randn(rows, 4096).bfloat16() for rows in (20, 96)], target), target)

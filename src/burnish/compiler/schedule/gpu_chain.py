@@ -10,7 +10,14 @@ from burnish.compiler.ir.node import find
 from burnish.compiler.ir.values import Load
 from burnish.compiler.schedule.gpu_matmul import GpuMatmuls, operand_bytes
 from burnish.compiler.schedule.model import scaled
-from burnish.compiler.schedule.tiling import LANES_IN_A_WARP, Schedule, elements, power_of_two_above, programs
+from burnish.compiler.schedule.tiling import (
+    LANES_IN_A_WARP,
+    WIDEST_LINK,
+    Schedule,
+    elements,
+    power_of_two_above,
+    programs,
+)
 
 MOST_SUMS = 192  # of both matmuls, in one thread's registers
 WARPGROUP_ROWS = 64
@@ -53,6 +60,8 @@ class GpuChains(GpuMatmuls):
             elements(tilings, load.free) * load.buffer.dtype.itemsize for load in _beside_the_scores(nest)
         )
         is_plain = not (schedule.unroll or schedule.swap or schedule.tma or schedule.overlap) and schedule.warps <= 8
+        # Triton 3.6 has miscompiled part of the columns with all of the depth, into an access out of bounds.
+        is_plain &= tilings[outer.depth].is_looped or columns >= min(volume(outer.columns).high, WIDEST_LINK)
         return is_plain and sums <= MOST_SUMS * schedule.warps * LANES_IN_A_WARP and staged <= self.device.local_bytes
 
     def _chain_moves(self, nest: Nest, schedule: Schedule) -> Iterator[Schedule]:

@@ -70,6 +70,9 @@ class GpuMatmuls(Model):
             schedule = small
         elif paired := self._in_pairs(nest, schedule):
             return paired
+        if _unpacks(matmul) and volume(matmul.rows).typical <= SMALLEST_DOT:
+            # As the first operand, codes stay in registers. With two stages, more programs hide each other's waits.
+            return replace(schedule, swap=True, stages=2)
         schedule = self._staged(nest, schedule)
         if matmul.is_tf32:
             # Only the matrix unit's first operand may come from registers, where transposing it costs nothing.
@@ -126,8 +129,8 @@ class GpuMatmuls(Model):
         return self._staged(nest, deeper) if is_even and has_trips and has_room else schedule
 
     def _pays(self, producer: Nest, kernel: Nest) -> bool:
-        """An epilogue is quicker in a kernel of its own if it scatters, or if its whole rows leave too few tiles."""
-        if producer.matmuls and not kernel.prologue and _scatters(kernel):
+        """An epilogue is quicker in a kernel of its own if it scatters, or if it leaves too few programs."""
+        if producer.matmuls and not kernel.prologue and (_scatters(kernel) or self._prevents_split(producer, kernel)):
             return False
         if producer.matmuls and not kernel.prologue and kernel.held:
             alone = self.arranged(producer)
@@ -135,6 +138,14 @@ class GpuMatmuls(Model):
             if self._clocks(kernel) > self._clocks(alone) + apart:
                 return False
         return super()._pays(producer, kernel)
+
+    def _prevents_split(self, producer: Nest, kernel: Nest) -> bool:
+        """An epilogue that reduces needs whole sums, so multiprocessors could no longer share a long depth."""
+        if len(kernel.reduces) <= len(producer.reduces):
+            return False
+        alone = self.arranged(producer)
+        whole = self._best_matmul(alone, LINE_OVERHEAD)
+        return self._split_in_depth(alone, whole).split != whole.split
 
     def _clocks(self, nest: Nest) -> float:
         """Roughly, of a matmul's main loop."""

@@ -18,6 +18,7 @@ LONGEST_WHOLE = 1 << 16  # bytes of a line. A tile of whole ones can be fetched 
 LOOPED = 2048  # terms
 MOST_PADDED = 1.25
 WORDS_A_LOAD = 4  # With as many of the vector for each thread, the two are laid out alike, and no tile changes threads.
+MOST_CODED_LINES = 4  # in a program. More leave too few programs to hide the waits of a long line.
 FEWEST_LINES = 2  # of the matrices, that share each element of the vector
 
 
@@ -60,7 +61,7 @@ class GpuMatvecs(GpuLoops):
 
     def _for_codes(self, nest: Nest, depth: int, term_bytes: int) -> Schedule:
         most = THREAD_BYTES // 2 // (WORDS_A_LOAD * term_bytes)  # unpacking takes as many registers again
-        columns = max(power_of_two_above(most + 1) // 2, 1)  # rounded down
+        columns = min(max(power_of_two_above(most + 1) // 2, 1), MOST_CODED_LINES)  # rounded down
         return _with_threads(self._filling(nest, columns, depth), depth // WORDS_A_LOAD)
 
     def _filling(self, nest: Nest, columns: int, depth: int) -> Schedule:
