@@ -3,7 +3,7 @@
     python benchmarks/quantised_layers.py [--case int4x1 int4x16 nf4x1 ...] [--blocks 2] [--out FILE]
 
 A case is a format and a batch. The weights are random, and the blocks together are far larger than the L2 cache.
-On a GPU the rivals are replayed as CUDA graphs.
+On a GPU all sides are replayed as CUDA graphs.
 """
 
 import argparse
@@ -41,8 +41,8 @@ def pytorchs_int4(layer: nn.Linear):
     return lambda x: torch._weight_int4pack_mm(x, words, GROUP, scales)
 
 
-def replayed(layers, inputs):
-    work = partial(Layers.forward, layers, inputs)
+def replayed(call, inputs):
+    work = partial(call, inputs)
     if not inputs[0].is_cuda:
         return work
     work()
@@ -64,7 +64,7 @@ def main() -> None:
     results = Results(flags.out, "low-bit-layers", device, {"blocks": flags.blocks, "budget": flags.budget}, [])
     like = {"dtype": torch.bfloat16, "device": flags.device}
     model = Layers(nn.Linear(*sides, bias=False, **like) for sides in SIDES * flags.blocks).eval()
-    rivals, twins = {"bfloat16": model, "PyTorch's int4": [*map(pytorchs_int4, model)]}, {}
+    rivals, twins = {"bfloat16": model, "PyTorch's int4": partial(Layers.forward, [*map(pytorchs_int4, model)])}, {}
     options = pipeline.Options(flags.budget, frozen=True, on_miss="raise", force=True)
     for case in (case for case in flags.case if case not in results):
         format, _, batch = case.rpartition("x")
@@ -72,8 +72,8 @@ def main() -> None:
         inputs = [torch.randn(int(batch), layer.in_features, **like) for layer in model]
         fast = pipeline.run(twins[format], (inputs,), None, options)
         with hold(device):
-            sides = {name: replayed(layers, inputs) for name, layers in rivals.items()}
-            timings = interleave(sides | {"burnish": partial(fast, inputs)}, device, 0.5)
+            sides = {name: replayed(call, inputs) for name, call in (rivals | {"burnish": fast}).items()}
+            timings = interleave(sides, device, 0.5)
         times = {name: each.seconds * BLOCKS / flags.blocks for name, each in timings.items()}
         regions = [{"seconds": each.seconds, "rejections": each.rejections} for each in fast.report.regions]
         results.add(case, {"seconds": times, "regions": regions, "notes": fast.report.notes})
