@@ -7,7 +7,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from burnish.judge import hold, lock, make_way, released, sharing
+from burnish.judge import hold, in_company, lock, released
+from burnish.judge.lock import make_way
 
 CARD_BYTES = 2000
 
@@ -60,20 +61,26 @@ def test_only_a_card_has_a_lock(device):
         assert claim is None if device == "cpu" else claim.use is lock._Use.ALONE
 
 
-def test_only_small_work_has_company(others_may):
-    with sharing("cuda", CARD_BYTES // 20):
-        assert others_may() == "share"
+@pytest.mark.parametrize(("share", "meanwhile"), [(1 / 20, "share"), (1 / 10, "wait")])
+def test_only_small_work_has_company(share, meanwhile, others_may):
+    def work():
         with hold("cuda"):
             assert others_may() == "wait"
         with released("cuda"):
             assert others_may() == "hold"
-        assert others_may() == "share"
-    with sharing("cuda", CARD_BYTES // 10):
-        make_way("cuda")
-        assert others_may() == "wait"
-    with hold("cuda"), sharing("cuda", 0):
+        make_way()
+        return others_may()
+
+    with hold("cuda"):
+        assert in_company("cuda", share * CARD_BYTES, work, lambda _: False) == meanwhile
         assert others_may() == "wait"
     assert others_may() == "hold"
+
+
+def test_work_that_lacked_memory_in_company_is_done_once_more_alone(others_may):
+    seen = []
+    in_company("cuda", 0, lambda: seen.append(others_may()), lambda _: True)
+    assert seen == ["share", "wait"]
 
 
 def test_a_sharer_makes_way_for_one_who_waits_to_time(others_may):
@@ -83,14 +90,16 @@ def test_a_sharer_makes_way_for_one_who_waits_to_time(others_may):
         with hold("cuda"):
             events.append("timed")
 
-    with sharing("cuda", 0):
+    def work():
         (thread := threading.Thread(target=timer)).start()
         while others_may("gate") != "wait":
             time.sleep(0.001)
         events.append("drew")
-        make_way("cuda")
+        make_way()
         events.append("drew again")
-    thread.join()
+        return thread
+
+    in_company("cuda", 0, work, lambda _: False).join()
     assert events == ["drew", "timed", "drew again"]
 
 
@@ -105,8 +114,7 @@ def test_the_meter_tells_holding_from_waiting_lending_and_sharing(others_may, mo
     monkeypatch.setattr(fcntl, "flock", lambda file, way: (spend(50 * (way != fcntl.LOCK_UN)), flock(file, way)))
     with hold("cuda"), hold("cuda"):
         spend(1)
-        with released("cuda"), sharing("cuda", 0):
-            spend(10)
+        in_company("cuda", 0, lambda: spend(10), lambda _: False)
         spend(2)
     spend(1000)
     assert (meter.held, meter.waited) == (3, 300)

@@ -10,10 +10,12 @@ import torch
 from handmade import Target, call, cpp, triton
 
 import burnish
+from burnish.capture import trace
 from burnish.core.plan import Launch
 from burnish.core.problem import Problem
 from burnish.core.verdict import Timing
 from burnish.judge import TOO_LITTLE_MEMORY, Judge
+from burnish.judge.trial import _bytes_to_check
 
 LANES = "i = tl.arange(0, 32)"
 KERNELS = {
@@ -215,3 +217,9 @@ os.kill(os.getpid(), 9)
     while states() and time.monotonic() < deadline:
         time.sleep(0.1)
     assert not states()
+
+
+def test_the_memory_for_a_check_counts_the_scores_of_fused_attention():
+    heads = [torch.empty(1, 16, 8192, 64, dtype=torch.bfloat16) for _ in range(3)]
+    plan = trace(torch.nn.functional.scaled_dot_product_attention, *heads)
+    assert _bytes_to_check(plan) > 8 * 16 * 8192**2

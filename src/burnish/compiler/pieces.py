@@ -86,7 +86,7 @@ def _pieces(question: Keyed[Problem], rules: tuple[str, ...]) -> Pieces:
     parts = (*early, *(part if isinstance(part, Call) else replace(problem, reference=part) for part in rest))
     specs = {name: spec for part in (*rest, plan) if isinstance(part, Plan) for name, spec in part.specs.items()}
     joint = tuple(map(str, _joint_recipes(problem, whole)))
-    together = (*early, whole) if joint else ()
+    together: tuple[Call | Plan, ...] = (*early, whole) if joint else ()
     return Pieces(replace(plan, specs=specs), parts, together, joint, bool(joint) and is_cramped(whole, problem))
 
 

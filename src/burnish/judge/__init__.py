@@ -3,7 +3,7 @@
 from burnish.judge.callables import check_callables, depends_on_input
 from burnish.judge.footprint import peak_bytes
 from burnish.judge.gradients import Backward
-from burnish.judge.lock import hold, make_way, meter, released, sharing
+from burnish.judge.lock import hold, in_company, meter, released
 from burnish.judge.memory import TOO_LITTLE_MEMORY, bytes_to_judge
 from burnish.judge.timing import interleave, speedup
 from burnish.judge.trial import Judge, Trial
@@ -21,12 +21,11 @@ __all__ = [
     "check_callables",
     "depends_on_input",
     "hold",
+    "in_company",
     "interleave",
-    "make_way",
     "meter",
     "peak_bytes",
     "released",
-    "sharing",
     "speedup",
     "warm_up_checks",
 ]

@@ -74,7 +74,7 @@ def _check(
 ) -> dict[str, Verdict]:
     subject = replace(reference.subject, is_shared=len(candidates) > 1, has_own_floats=own_floats)
     examination = Examination(subject, seed)
-    waiting, cards = list(candidates), {tensor.device for tensor in subject.inputs if tensor.is_cuda}
+    waiting = list(candidates)
     try:
         for _ in examination.draws():
             for name in waiting:
@@ -82,8 +82,7 @@ def _check(
             waiting = [name for name in waiting if examination.is_open(name) and name not in own_inputs_only]
             if not waiting:
                 break
-            for card in cards:
-                make_way(card)
+            make_way()
     finally:
         if reference.redrawn:
             reference.restore()

@@ -7,16 +7,18 @@ import os
 import tempfile
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from enum import IntEnum
 from pathlib import Path
+from typing import TypeVar
 
 import torch
 
 from burnish.core.device import Device
 from burnish.judge import memory
 
+T = TypeVar("T")
 Where = Device | torch.device | str
 
 _SMALL = 1 / 20  # of a card's memory
@@ -47,10 +49,10 @@ meter = _Meter()
 
 
 class _Claim:
-    """One thread's on one card. Whoever waits for the card keeps a gate shut, or sharers would never let it in."""
+    """One thread's use of one card. Whoever waits for it keeps a gate shut, or sharers would never let it in."""
 
-    def __init__(self, card: str) -> None:
-        self.use = _Use.NONE
+    def __init__(self, card: str, device: Where) -> None:
+        self.device, self.use = device, _Use.NONE
         self._path = Path(tempfile.gettempdir()) / f"burnish-{os.getuid()}-{card}"
         self._locks = ExitStack()
 
@@ -73,11 +75,11 @@ class _Claim:
 
 class _Claims(threading.local):
     def __init__(self) -> None:
-        self._by_card: dict[str, _Claim] = {}
+        self.by_card: dict[str, _Claim] = {}
 
     def on(self, device: Where) -> _Claim | None:
         card = _card(device)
-        return None if card is None else self._by_card.setdefault(card, _Claim(card))
+        return None if card is None else self.by_card.setdefault(card, _Claim(card, device))
 
 
 _claims = _Claims()
@@ -90,19 +92,26 @@ def hold(device: Where) -> Iterator[None]:
         yield
 
 
-@contextmanager
-def sharing(device: Where, most_bytes: int) -> Iterator[None]:
-    """For work that is not timed. It may have company if it needs little memory, unless it is inside `hold`."""
-    is_small = _card(device) is not None and most_bytes <= _SMALL * _memory(device)
-    with _at_least(_Use.SHARED if is_small else _Use.ALONE, device):
-        yield
+def in_company(device: Where, most_bytes: int, work: Callable[[], T], lacked_memory: Callable[[T], bool]) -> T:
+    """Does untimed work beside others' if it should need little memory. If not, or if it lacked some, it does it alone.
+
+    Meanwhile any `hold` of the caller's is given up.
+    """
+    if _card(device) is not None and most_bytes <= _SMALL * _memory(device):
+        with released(device), _at_least(_Use.SHARED, device):
+            result = work()
+        if not lacked_memory(result):
+            return result
+    with hold(device):
+        return work()
 
 
-def make_way(device: Where) -> None:
-    """Between the steps of shared work: lets in anyone who waits to have the card alone."""
-    if (claim := _claims.on(device)) and claim.use is _Use.SHARED:
-        _drain(device)
-        claim.become(_Use.SHARED)
+def make_way() -> None:
+    """Between the steps of work in company: lets in anyone who waits to have the card alone."""
+    for claim in _claims.by_card.values():
+        if claim.use is _Use.SHARED:
+            _drain(claim.device)
+            claim.become(_Use.SHARED)
 
 
 @contextmanager

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any, Self, TypeVar
 
 import torch
@@ -14,7 +16,7 @@ from torch import Tensor
 from burnish.core.assessment import Activity, Isolation, Launched, Limits
 from burnish.core.device import Device
 from burnish.core.errors import BuildError
-from burnish.core.plan import Launch, Plan
+from burnish.core.plan import Launch, Plan, Step
 from burnish.core.problem import Problem
 from burnish.core.verdict import Finding, Timing, Verdict
 from burnish.judge import memory
@@ -22,7 +24,7 @@ from burnish.judge.breakdown import completed
 from burnish.judge.builders import Builders, built
 from burnish.judge.examiner import Examiner
 from burnish.judge.fault import SLOWEST, Fault
-from burnish.judge.lock import make_way, sharing
+from burnish.judge.lock import hold, in_company, make_way
 from burnish.judge.memory import Layout
 from burnish.judge.runner import Runner, Way
 from burnish.judge.sandbox import Sandbox
@@ -48,7 +50,7 @@ class Judge:
 
     def __init__(self, device: Device | torch.device | str, patience: float = 30.0, isolated: bool = False) -> None:
         self.device = device if isinstance(device, Device) else Device.of(device)
-        self.patience = patience
+        self.patience, self.is_isolated = patience, isolated
         self._sandbox = sandbox = Sandbox(Limits(patience, _BUILD_PATIENCE * patience)) if isolated else None
         self.isolation = sandbox.isolation if sandbox else Isolation("none")
         self._builders = Builders(sandbox) if sandbox else None
@@ -132,13 +134,20 @@ class Trial:
         """On the user's inputs, then on fresh draws of arguments and weights."""
         if unfit := self._unfit(plan):
             return unfit
+        if self._judge.is_isolated:  # another's kernel may never leave the card
+            with hold(self._judge.device):
+                return self._check(plan)
+        work, most_bytes = partial(self._check, plan), _bytes_to_check(self.problem.reference)
+        return in_company(self._judge.device, most_bytes, work, lambda found: found.reason == memory.TOO_LITTLE_MEMORY)
+
+    def _check(self, plan: Plan) -> Verdict:
         try:
-            with sharing(self._judge.device, _bytes_to_check(self.problem.reference)):
-                if self._reference_seconds is None:
+            if self._reference_seconds is None:
+                with hold(self._judge.device):  # it times the reference
                     self._open_bench()
-                with self._checking(plan):
-                    self._examine(plan)
-                    return self._ask_examiner(Examiner.verdict)
+            with self._checking(plan):
+                self._examine(plan)
+                return self._ask_examiner(Examiner.verdict)
         except Fault as fault:
             reason = memory.TOO_LITTLE_MEMORY if fault.cause == "memory" else f"The check itself {fault.account}."
             return Verdict("inconclusive", reason)
@@ -234,7 +243,7 @@ class Trial:
         while self._ask_examiner(Examiner.advance):
             if self._stands("banded"):
                 self._stands("repeated")
-            make_way(self._judge.device)
+            make_way()
         was_timed = self._runner.is_ready and self._ask_runner(Runner.has_timed, self._number, plan.key)
         if was_timed and self._ask_examiner(Examiner.advance_to_timed):
             self._stands("timed")
@@ -281,7 +290,16 @@ def _bytes_to_check(reference: Plan) -> int:
     made = [name for step in reference.steps if isinstance(step, Launch) or not step.is_view for name in step.writes]
     held = sum(span(reference.specs[name]) for name in (*reference.inputs, *made) if name in reference.specs)
     results = [reference.specs[name] for name in reference.outputs if name in reference.specs]
-    return memory.bytes_to_judge(held, sum(span(spec) // spec.dtype.itemsize for spec in results))
+    elements = sum(span(spec) // spec.dtype.itemsize for spec in results)
+    return memory.bytes_to_judge(held, elements + sum(_scores(step, reference) for step in reference.steps))
+
+
+def _scores(step: Step, plan: Plan) -> int:
+    """Of fused attention. They are in no tensor, but the truth needs them."""
+    if isinstance(step, Launch) or "scaled_dot_product" not in step.op:
+        return 0
+    query, key = (plan.specs[step.given[name].name].shape for name in ("query", "key"))
+    return math.prod(size for size in (*query[:-1], key[-2]) if isinstance(size, int))
 
 
 def _verdict(fault: Fault) -> Verdict:

@@ -18,7 +18,7 @@ from burnish.core.report import BatchReport, Contender
 from burnish.core.sizes import volume
 from burnish.core.verdict import Speedup, Timing, Verdict
 from burnish.engines import baseline_engine, baseline_model
-from burnish.judge import check_callables, interleave, released, sharing, speedup
+from burnish.judge import TOO_LITTLE_MEMORY, check_callables, in_company, interleave, released, speedup
 from burnish.pipeline import peaks
 from burnish.pipeline.entrants import Entrant, Fault, autotuning
 from burnish.pipeline.entrants import baselines as baselines
@@ -275,20 +275,22 @@ class Race:
         bare = [name for name, entrant in entrants.items() if entrant.is_bare]  # only their values must be right
         undrawn = bare if batch in self._drawn else list(entrants)
         precision = Precision.permitted(self._options.precision, example.device.kind)
-        try:
-            most_bytes = peaks.of_check(example, batch)
+
+        def check() -> dict[str, Verdict]:
             example.restore()
-            with released(example.device), sharing(example.device, most_bytes):
-                return check_callables(
-                    example.examined(reference, batch),
-                    calls,
-                    batch.args,
-                    batch.kwargs,
-                    own_inputs_only=undrawn,
-                    any_layout=bare,
-                    precision=precision,
-                    own_floats=self._options.own_floats,
-                )
+            return check_callables(
+                example.examined(reference, batch),
+                calls,
+                batch.args,
+                batch.kwargs,
+                own_inputs_only=undrawn,
+                any_layout=bare,
+                precision=precision,
+                own_floats=self._options.own_floats,
+            )
+
+        try:
+            return in_company(example.device, peaks.of_check(example, batch), check, _lacked_memory)
         except Exception as error:  # the model is known to run, but not every one does under the judge's eye
             return dict.fromkeys(calls, Verdict("inconclusive", f"it stopped with {first_line(error)}."))
 
@@ -345,6 +347,10 @@ class Race:
         """Once the pools of graphs that are gone have been given back."""
         self._example.free_memory()
         return held_bytes() if self._example.device.kind == "cuda" else 0
+
+
+def _lacked_memory(verdicts: Mapping[str, Verdict]) -> bool:
+    return any(verdict.reason == TOO_LITTLE_MEMORY for verdict in verdicts.values())
 
 
 def _records_later(recipe: Recipe) -> bool:
