@@ -20,7 +20,7 @@ from burnish.judge.trace import Step, Value
 def extent(step: Step) -> int:
     """The most elements in a tensor that it computes on, counting attention's scores."""
     shapes = [*step.shapes, *(value.shape for value in step.operands)]
-    scores = _scores(step.arguments) if operators.is_fused_attention(step.op) else 0
+    scores = scores_of(step.arguments["query"], step.arguments["key"]) if operators.is_fused_attention(step.op) else 0
     return max([scores, *map(math.prod, shapes)])
 
 
@@ -47,7 +47,7 @@ def attended(wide: Callable[[Arguments], Any], arguments: Arguments, block: int)
     """The same for fused attention or its backward pass, by rows of the batch or by heads, whichever are more."""
     key = arguments["key"]
     dim = max((0, 1), key=key.size)
-    cuts = cuts_along(dim, key.size(dim), math.ceil(_scores(arguments) / block) or 1)
+    cuts = cuts_along(dim, key.size(dim), math.ceil(scores_of(arguments["query"], arguments["key"]) / block) or 1)
     if len(cuts) < 2 or key.ndim != 4 or arguments.get("grad_input_mask", [False])[-1]:  # a bias may be shared
         return wide(arguments)
     parts = [wide(operators.mapped(Tensor, partial(_share, span, key.size(dim)), arguments)) for span in cuts]
@@ -64,8 +64,9 @@ def _share(span: Span, groups: int, tensor: Tensor) -> Tensor:
     return Span(span.dim, each * span.start, each * span.stop).of(tensor) if each else tensor
 
 
-def _scores(arguments: Arguments) -> int:
-    return int(math.prod(arguments["query"].shape[:-1]) * arguments["key"].shape[-2])
+def scores_of(query: Any, key: Any) -> int:
+    """Of fused attention. They are in no tensor, but the truth needs them."""
+    return int(math.prod(query.shape[:-1]) * key.shape[-2])
 
 
 def _value(tensor: Tensor) -> Value:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -16,16 +15,17 @@ from torch import Tensor
 from burnish.core.assessment import Activity, Isolation, Launched, Limits
 from burnish.core.device import Device
 from burnish.core.errors import BuildError
-from burnish.core.plan import Launch, Plan, Step
+from burnish.core.plan import Call, Plan
 from burnish.core.problem import Problem
 from burnish.core.verdict import Finding, Timing, Verdict
-from burnish.judge import memory
+from burnish.judge import memory, operators
 from burnish.judge.breakdown import completed
 from burnish.judge.builders import Builders, built
 from burnish.judge.examiner import Examiner
 from burnish.judge.fault import SLOWEST, Fault
 from burnish.judge.lock import hold, in_company, make_way
 from burnish.judge.memory import Layout
+from burnish.judge.piecewise import scores_of
 from burnish.judge.runner import Runner, Way
 from burnish.judge.sandbox import Sandbox
 from burnish.judge.settings import Settings
@@ -287,19 +287,14 @@ class _Blamed(Exception):
 
 
 def _bytes_to_check(reference: Plan) -> int:
-    made = [name for step in reference.steps if isinstance(step, Launch) or not step.is_view for name in step.writes]
-    held = sum(span(reference.specs[name]) for name in (*reference.inputs, *made) if name in reference.specs)
-    results = [reference.specs[name] for name in reference.outputs if name in reference.specs]
+    specs, calls = reference.specs, [step for step in reference.steps if isinstance(step, Call)]
+    made = [name for call in calls if not call.is_view for name in call.writes]
+    held = sum(span(specs[name]) for name in (*reference.inputs, *made) if name in specs)
+    results = [specs[name] for name in reference.outputs if name in specs]
     elements = sum(span(spec) // spec.dtype.itemsize for spec in results)
-    return memory.bytes_to_judge(held, elements + sum(_scores(step, reference) for step in reference.steps))
-
-
-def _scores(step: Step, plan: Plan) -> int:
-    """Of fused attention. They are in no tensor, but the truth needs them."""
-    if isinstance(step, Launch) or "scaled_dot_product" not in step.op:
-        return 0
-    query, key = (plan.specs[step.given[name].name].shape for name in ("query", "key"))
-    return math.prod(size for size in (*query[:-1], key[-2]) if isinstance(size, int))
+    attentions = (call.given for call in calls if operators.is_fused_attention(call.operator))
+    scores = sum(scores_of(specs[given["query"].name], specs[given["key"].name]) for given in attentions)
+    return memory.bytes_to_judge(held, elements + scores)
 
 
 def _verdict(fault: Fault) -> Verdict:
