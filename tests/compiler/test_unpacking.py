@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from compiling import TARGETS, check, compiled, left_to_pytorch, problems, traced
+from compiling import TARGETS, check, compiled, left_to_pytorch, placed, problems, run, traced
 from quantised import as_function
 
 from burnish import runtime
@@ -105,10 +105,16 @@ def test_a_lookup_by_frozen_indices_is_still_done_once():
     assert len(runtime.hoist(plan)[1].kernels) == 1
 
 
-def built(format, rows):
-    function, tensors = layer(format, "interpreter", 1024, 3584, torch.bfloat16)
-    operands = [torch.randn(rows, 3584).bfloat16(), *tensors]
+def built(format, rows, width=3584):
+    function, tensors = layer(format, "interpreter", 1024, width, torch.bfloat16)
+    operands = [torch.randn(rows, width).bfloat16(), *tensors]
     return compiled(function, operands, "interpreter", frozen=True, weights=range(1, len(operands)))
+
+
+def laid_out(plan):
+    """Its first kernel, once Triton has chosen layouts and loads."""
+    launch = next(step for step in plan.steps if isinstance(step, Launch))
+    return Path(gpu.build(gpu.job_for(launch, plan, H100), H100)["binary"]).with_suffix(".ttgir").read_text()
 
 
 @pytest.mark.parametrize("rows", [1, 16])
@@ -120,10 +126,23 @@ def test_it_builds_for_a_card_with_no_spills(format, rows):
 @pytest.mark.parametrize("rows", [1, 16])
 @pytest.mark.parametrize("format", ["int4", "int8", "nvfp4"])
 def test_no_unpacked_tile_passes_through_shared_memory(format, rows):
-    """The words may, the vector, and the sum of all codes' products."""
-    plan = built(format, rows)
-    launch = next(step for step in plan.steps if isinstance(step, Launch))
-    program = Path(gpu.build(gpu.job_for(launch, plan, H100), H100)["binary"]).with_suffix(".ttgir").read_text()
+    """The words may, the vector, and the scales."""
+    program = laid_out(built(format, rows))
     moved = re.findall(r"ttg\.(?:convert_layout|local_alloc) %\w+ : \(?tensor<([\dx]+)xb?f\d", program)
-    words = re.search(r"= arith\.andi .* : tensor<([\dx]+)xi32", program)[1]
-    assert moved.count(words) <= 1
+    words = re.search(r"= arith\.(?:andi|trunci) .* : tensor<([\dx]+)xi32", program)[1]
+    assert words not in moved
+
+
+@pytest.mark.parametrize("target", TARGETS[1:])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("bits", range(2, 9))
+def test_codes_made_in_pairs_are_exactly_the_weights(bits, dtype, target):
+    function, (bias, *tensors) = layer(f"int{bits}/64", target, 32, 128, dtype)
+    operands = [torch.eye(128, dtype=dtype), torch.zeros_like(bias), *tensors]
+    plan = checked(function, operands[0], operands[1:], target, "unpacked")
+    assert torch.equal(run(plan, placed(operands, target), target)[0].cpu(), function(*operands))
+    assert ("lop3" in "".join(kernel.source for kernel in plan.kernels)) == (bits < 8 or dtype == torch.float16)
+
+
+def test_few_scales_are_fetched_ahead_as_the_words_are():
+    assert "tt.load" not in laid_out(built("int4", 16, width=18944))

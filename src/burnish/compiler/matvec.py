@@ -84,6 +84,17 @@ def streams_codes(nest: Nest) -> bool:
     return any(matrix.dtype == INT for reduce in nest.reduces for matrix in matrices_of(reduce))
 
 
+def scales_of(nest: Nest) -> list[Load]:
+    """Of its matrices of words: what differs for each line, and for each group of its codes but not within one."""
+    return [
+        load
+        for reduce in nest.reduces
+        if any(matrix.dtype == INT for matrix in matrices_of(reduce))
+        for load in find(reduce.state, Load)
+        if load.free & reduce.free and not load.free >= reduce.axes and not find([load], Code)
+    ]
+
+
 def _as_repeated(node: Node) -> Node | None:
     return Repeated(node.reducer, node.axes, node.state) if isinstance(node, Reduce) else None
 

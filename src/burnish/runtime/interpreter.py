@@ -11,6 +11,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 from itertools import product
+from types import SimpleNamespace
 from typing import Any
 from unittest.mock import patch
 
@@ -24,6 +25,7 @@ from triton.runtime.autotuner import Autotuner
 from triton.runtime.jit import JITFunction
 
 from burnish.core.errors import BuildError
+from burnish.runtime import ptx
 from burnish.runtime.triton_worker import Job, explain, load_module
 
 _PATCHING = threading.Lock()
@@ -85,9 +87,10 @@ def _interpreting() -> Iterator[None]:
 
 
 def mended() -> ExitStack:
-    """Fills the interpreter's gaps until this is closed: bfloat16, libdevice, and an autotuner with no clock."""
+    """Fills the interpreter's gaps until this is closed: bfloat16, libdevice, assembly, and a clockless autotuner."""
     stack, builder = ExitStack(), interpreter.interpreter_builder
     stack.enter_context(patch.multiple(builder, binary_op=_binary, cast_impl=_cast, create_dot=_dot))
+    stack.enter_context(patch.multiple(builder, create_inline_asm=_assembly, get_bf16=_bfloat16, create=True))
     stack.enter_context(np.errstate(all="ignore"))  # a GPU overflows in silence
     stack.enter_context(patch.object(Autotuner, "do_bench", staticmethod(_tie)))
     functions = {name: partial(_elementwise, function) for name, function in _LIBDEVICE.items()}
@@ -136,6 +139,9 @@ def _reduce(ops: Any, tiles: Sequence[Any]) -> list[Any]:
 
 def _binary(a: Any, b: Any, operation: Any) -> Any:
     """The interpreter gives a comparison the type of its operands, and a broadcast then makes numbers of it."""
+    if a.dtype.scalar == tl.bfloat16:  # it would compute on their bits
+        wide = _binary(_cast(a, tl.float32), _cast(b, tl.float32), operation)
+        return wide if wide.dtype == tl.int1 else _cast(wide, tl.bfloat16)
     result = _Builder.binary_op(interpreter.interpreter_builder, a, b, operation)
     truth = operation(a.data, b.data)
     return interpreter.TensorHandle(truth, tl.int1) if truth.dtype == bool else result
@@ -149,9 +155,21 @@ def _cast(source: Any, kind: Any) -> Any:
     return interpreter.TensorHandle(bits, tl.bfloat16)
 
 
+def _bfloat16(value: float) -> Any:
+    return _cast(interpreter.interpreter_builder.get_fp32(value), tl.bfloat16)
+
+
 def _dot(a: Any, b: Any, *rest: Any) -> Any:
     """It would multiply those bits."""
     return _Builder.create_dot(interpreter.interpreter_builder, _cast(a, tl.float32), _cast(b, tl.float32), *rest)
+
+
+def _assembly(text: str, constraints: str, tiles: Sequence[Any], kinds: Sequence[Any], is_pure: bool, pack: int) -> Any:
+    """One instruction on registers that hold neighbouring elements."""
+    (kind,) = kinds
+    registers = ptx.run(text, [np.ascontiguousarray(tile.data).view(np.uint32) for tile in tiles])
+    result = interpreter.TensorHandle(registers.view(interpreter._get_np_dtype(kind.element_ty)), kind.element_ty)
+    return SimpleNamespace(get_result=[result].__getitem__)
 
 
 def _elementwise(function: Callable[..., torch.Tensor], *operands: Any) -> Any:

@@ -15,7 +15,7 @@ from burnish.compiler.ir.nest import Store
 from burnish.compiler.ir.node import Node, find, walk
 from burnish.compiler.ir.reducers import identity
 from burnish.compiler.ir.values import Const, Load, Lookup
-from burnish.compiler.matvec import is_matrix_vector, matrices_of
+from burnish.compiler.matvec import is_matrix_vector, matrices_of, scales_of
 from burnish.compiler.tiles import (
     Assign,
     Dot,
@@ -97,10 +97,12 @@ class Triton(Scans, Dots, Tables):
     def _fetch_first(self) -> None:
         """A program that multiplies by a vector is brief, and would otherwise wait for each of its loads in turn.
 
-        The matrices lead: they take longest, and do not depend on the kernel that makes the vector.
+        The matrices lead: they take longest, and do not depend on the kernel that makes the vector. Their scales come
+        even earlier, since Triton moves a product of two tiles to the threads of the one that was loaded last.
         """
         nest, looped = self.program.nest, {axis for axis, tiling in self.tilings.items() if tiling.is_looped}
-        for load in dict.fromkeys([*(matrix for each in nest.reduces for matrix in matrices_of(each)), *nest.loads]):
+        matrices = [matrix for each in nest.reduces for matrix in matrices_of(each)]
+        for load in dict.fromkeys([*scales_of(nest), *matrices, *nest.loads]):
             if looped.isdisjoint(load.free) and not find([load], Lookup):
                 self._fetched[load] = self._named(self._load(load))
 
@@ -154,8 +156,7 @@ class Triton(Scans, Dots, Tables):
 
     def _fetch_ahead(self, body: Sequence[Statement]) -> None:
         """To save registers the assembler would wait for each row of a patch in turn. But it heeds a barrier."""
-        loads = find((root for statement in body for root in operands(statement)), Load)
-        if len(first := first_of_each_row(loads)) > 1:
+        if len(first := first_of_each_row(_loads_of(body))) > 1:
             for load in first:
                 self._value(load)
             self.line("tl.debug_barrier()")
@@ -177,6 +178,9 @@ class Triton(Scans, Dots, Tables):
                 divisor = f"tl.maximum({count}, 1)" if each.limit else count  # a loop of no trips still works ahead
                 self._enter(each, trip if each is loop else f"{trip} % {divisor}", count)
                 trip = f"{trip} // {divisor}"
+            used = _loads_of(loops[-1].body)
+            for scale in filter(used.__contains__, scales_of(self.program.nest)):
+                self._value(scale)  # see `_fetch_first`
             self._body(loops[-1].body)
 
     def _spanned(self, loop: Loop, span: Span) -> str:
@@ -247,3 +251,7 @@ class Triton(Scans, Dots, Tables):
         value, mask = self._value(store.value), self._all([self._mask(store.mask), *self._inside(store.free)])
         arguments = f"{self._address(store)}, {value}{f', mask={mask}' if mask else ''}"
         self.line(f'tl.atomic_add({arguments}, sem="relaxed")' if store.accumulate else f"tl.store({arguments})")
+
+
+def _loads_of(body: Sequence[Statement]) -> list[Load]:
+    return find((root for statement in body for root in operands(statement)), Load)

@@ -6,11 +6,12 @@ from collections.abc import Callable, Iterable, Sequence
 from itertools import chain
 
 from burnish.compiler.axes import step
-from burnish.compiler.emit.triton_values import Frame, Values, type_of
-from burnish.compiler.ir.index import Atom, Axis, Division, Index
+from burnish.compiler.emit.triton_codes import Codes
+from burnish.compiler.emit.triton_values import Frame, type_of
+from burnish.compiler.ir.index import Axis, Index
 from burnish.compiler.ir.nest import Matmul
-from burnish.compiler.ir.node import find, replace_nodes
-from burnish.compiler.ir.values import FLOAT, Load, Lookup, Value
+from burnish.compiler.ir.node import find
+from burnish.compiler.ir.values import FLOAT, Load, Value
 from burnish.compiler.schedule.boxes import Box, box_of
 from burnish.compiler.schedule.tiling import elements, windows
 from burnish.compiler.tiles import Assign, Dot, Fold, Program, statements
@@ -18,7 +19,7 @@ from burnish.compiler.tiles import Assign, Dot, Fold, Program, statements
 SWIZZLED_ROWS = 8  # of a tile in shared memory, that form one pattern
 
 
-class Dots(Values):
+class Dots(Codes):
     def __init__(self, program: Program) -> None:
         super().__init__(program)
         self._dots = [statement for statement in statements(program.body) if isinstance(statement, Dot)]
@@ -32,7 +33,6 @@ class Dots(Values):
                 self._own_frames = dict.fromkeys(vars, self._frame_of(statement)) | self._own_frames
         self._fetches: dict[tuple[Value, Frame], Callable[[], str]] = {}
         self._padded: dict[Axis, Index] = {}  # of the operand being loaded; what lies past an end meets no result
-        self._coarse: dict[Atom, str] = {}  # while a load is printed that has one element for each run
 
     def _frame_of(self, statement: Assign | Fold) -> Frame:
         """What is computed along a matmul's depth, as between the two of a chain, is held as an operand is."""
@@ -119,42 +119,14 @@ class Dots(Values):
                 self._padded = box.padded if box and box.contiguous is not matmul.depth else {}
                 text, self._padded = self._load(value), {}
             else:
-                for load in find([value], Load):
-                    if (frame, load) not in self.names and (run := self._run_of(load, matmul.depth)):
-                        self.names[frame, load] = self._named(self._by_runs(load, run, matmul.depth))
-                text = self._spread(value, frozenset().union(*frame))
+                self._load_runs(value, matmul.depth)
+                text = self._in_pairs(value, matmul) or self._spread(value, frozenset().union(*frame))
                 if inside := self._all(self._inside([matmul.depth])):
                     text = f"tl.where({inside}, {text}, 0.0)"
                 text += f".to({type_of(matmul.operands)})"
             self.names[key] = self._named(text)
             self._frame = outside
         return self.names[key]
-
-    def _run_of(self, load: Load, depth: Axis) -> Division | None:
-        """The quotient through which alone it varies with the depth, as a group's scale does."""
-        for atom in find([load], Division):
-            is_even = atom.sign == "//" and (atom.divisor.constant or 0).bit_count() == 1
-            is_run = is_even and atom.numerator is Index.of(depth) and not find([load], Lookup)
-            if is_run and depth not in replace_nodes(load, {atom: Index.of(0)}).free:
-                return atom
-        return None
-
-    def _by_runs(self, load: Load, run: Division, depth: Axis) -> str:
-        """Given a load for every element, Triton would compute the operand in its layout, and not the matrix unit's."""
-        tiling, dim, shape = self.tilings[depth], self._frame.index((depth,)), self._shape(load.free)
-        length = min(run.divisor.high, tiling.tile)
-        lanes = f"tl.arange(0, {tiling.tile // length})[{'None, :' if dim else ':, None'}]"
-        number = self._named(f"{self._index(tiling.start)} // {run.divisor} + {lanes}")
-        self._coarse = {run: number, depth: f"{number} * {run.divisor}"}
-        text, self._coarse = self._named(self._expression(load)), {}
-        runs = [*shape[:dim], tiling.tile // length, length, *shape[dim + 1 :]]
-        return f"tl.reshape(tl.broadcast_to(tl.expand_dims({text}, {dim + 1}), {runs}), {shape})"
-
-    def _atom(self, atom: Atom) -> str:
-        return self._coarse.get(atom) or super()._atom(atom)
-
-    def _axis(self, axis: Axis) -> str:
-        return self._coarse.get(axis) or super()._axis(axis)
 
     def _inside(self, axes: Iterable[Axis]) -> list[str]:
         """A mask that ends within a vector would make threads load one element at a time."""

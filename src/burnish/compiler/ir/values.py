@@ -336,7 +336,7 @@ def op(name: str, *operands: Value | Number) -> Value:
             return args[0] if args[1] is nothing else args[1]
         case "where", [condition, _, _] if condition is not None or args[0] is EVERYWHERE:
             return args[2] if condition is False else args[1]
-    if name == "bitcast":
+    if name in ("bitcast", "level"):
         dtype = INT if dtype == FLOAT else FLOAT
     return Op(name, args, BOOL if name in ("lt", "le", "eq", "ne") else dtype, None)
 

@@ -23,7 +23,7 @@ MANTISSA, BIAS, WORD = 23, 127, 32
 @RULES.lowers("burnish.levels")
 def levels(site: Site, words: Tensor, table: Tensor | None, after: Tensor, bits: int, rule: str, *_: Any) -> Tensor:
     unit, group = Unit.of(bits, 8 * words.dtype.itemsize), site.shape[-1].constant
-    small, is_cpu = SmallFloat.parse(rule), site.lowering.device.kind == "cpu"
+    small, is_cpu = SmallFloat.parse(rule), (device := site.lowering.device).kind == "cpu"
     require(group and site.dtype.is_floating_point and (rule == INTEGER or small or table))
     units = site.shape[-1] // unit.codes
     if words.dtype == INT:
@@ -34,7 +34,7 @@ def levels(site: Site, words: Tensor, table: Tensor | None, after: Tensor, bits:
         place, lane = divmod(at[-1], units)
         field, bit = _field(lambda word: cast(words[(*at[:-1], word * units + lane)], INT), place * bits, bits, unit)
         if rule == INTEGER:
-            return _integer(field, bit, bits)
+            return integer(field, bit, bits) if is_cpu or device.is_amd else op("level", field, bit, bits)
         field = _right(field, bit)
         if small and (table is None or not is_cpu):
             return _small_float(field, bits, small, avoids_denormals=is_cpu)
@@ -101,8 +101,11 @@ def _field(word: Callable[[Index], Value], start: Index, bits: int, unit: Unit) 
     return low & ~top | high, 0
 
 
-def _integer(field: Value, bit: int, bits: int) -> Value:
-    """The code is left where it is, in the mantissa of a float whose unit there is one. That needs no conversion."""
+def integer(field: Value, bit: int, bits: int) -> Value:
+    """The code is left where it is, in the mantissa of a float whose unit there is one. That needs no conversion.
+
+    For NVIDIA's cards the operation `level` stands for this until it is printed: a matmul has a quicker way there.
+    """
     if bit + bits > MANTISSA:
         shift = WORD // 2 if bit >= WORD // 2 else bit
         field, bit = _right(field, shift), bit - shift
