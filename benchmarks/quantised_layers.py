@@ -3,11 +3,12 @@
     python benchmarks/quantised_layers.py [--case int4x1 int4x16 nf4x1 ...] [--blocks 2] [--out FILE]
 
 A case is a format and a batch. The weights are random, and the blocks together are far larger than the L2 cache.
-On a GPU all sides are replayed as CUDA graphs.
+On a GPU all sides are replayed as CUDA graphs, and GemLite joins them if it is installed.
 """
 
 import argparse
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 
 import torch
@@ -18,6 +19,7 @@ from burnish import Weights, pipeline
 from burnish.core.device import Device
 from burnish.core.formats import FORMATS
 from burnish.judge import hold, interleave
+from burnish.pipeline.entrants import autotuning
 from burnish.quant.quantiser import quantise
 
 SIDES = [(3584, 4608), (3584, 3584), (3584, 2 * 18944), (18944, 3584)]
@@ -41,6 +43,17 @@ def pytorchs_int4(layer: nn.Linear):
     return lambda x: torch._weight_int4pack_mm(x, words, GROUP, scales)
 
 
+def gemlites_int4(layer: nn.Linear):
+    """With random codes too. It brings its own tuning for some cards."""
+    from gemlite import DType, GemLiteLinear
+
+    rows, width = layer.weight.shape
+    made = GemLiteLinear(4, GROUP, width, rows, input_dtype=DType.BF16, output_dtype=DType.BF16)
+    codes = torch.randint(16, (rows, width), dtype=torch.uint8, device=layer.weight.device)
+    made.pack(codes, layer.weight.new_ones((rows, width // GROUP)), zeros=8)
+    return made
+
+
 def replayed(call, inputs):
     work = partial(call, inputs)
     if not inputs[0].is_cuda:
@@ -61,16 +74,23 @@ def main() -> None:
     parser.add_argument("--out", type=Path)
     flags = parser.parse_args()
     device = Device.of(flags.device)
-    results = Results(flags.out, "low-bit-layers", device, {"blocks": flags.blocks, "budget": flags.budget}, [])
+    packages = ["gemlite"] if device.kind == "cuda" and find_spec("gemlite") else []
+    settings = {"blocks": flags.blocks, "budget": flags.budget}
+    results = Results(flags.out, "low-bit-layers", device, settings, packages)
     like = {"dtype": torch.bfloat16, "device": flags.device}
     model = Layers(nn.Linear(*sides, bias=False, **like) for sides in SIDES * flags.blocks).eval()
     rivals, twins = {"bfloat16": model, "PyTorch's int4": partial(Layers.forward, [*map(pytorchs_int4, model)])}, {}
+    if packages:
+        rivals["GemLite"] = partial(Layers.forward, [*map(gemlites_int4, model)])
     options = pipeline.Options(flags.budget, frozen=True, on_miss="raise", force=True)
     for case in (case for case in flags.case if case not in results):
         format, _, batch = case.rpartition("x")
         twins = {format: twins.get(format) or quantise(model, Weights(format))[0]}
         inputs = [torch.randn(int(batch), layer.in_features, **like) for layer in model]
         fast = pipeline.run(twins[format], (inputs,), None, options)
+        with autotuning(device):
+            for call in rivals.values():
+                call(inputs)
         with hold(device):
             sides = {name: replayed(call, inputs) for name, call in (rivals | {"burnish": fast}).items()}
             timings = interleave(sides, device, 0.5)
