@@ -21,6 +21,7 @@ def others_may(monkeypatch, tmp_path):
     monkeypatch.setattr(lock, "_card", lambda device: "card")
     monkeypatch.setattr(lock, "_memory", lambda device: CARD_BYTES)
     monkeypatch.setattr(lock, "_drain", lambda device: None)
+    monkeypatch.setattr(lock, "_is_sharers_turn", lambda: False)
 
     def probe(suffix="lock"):
         with (tmp_path / f"burnish-{os.getuid()}-card.{suffix}").open("a") as file:
@@ -83,7 +84,9 @@ def test_work_that_lacked_memory_in_company_is_done_once_more_alone(others_may):
     assert seen == ["share", "wait"]
 
 
-def test_a_sharer_makes_way_for_one_who_waits_to_time(others_may):
+@pytest.mark.parametrize("is_its_turn", [False, True])
+def test_a_sharer_makes_way_for_one_who_waits_to_time_unless_it_is_its_turn(is_its_turn, others_may, monkeypatch):
+    monkeypatch.setattr(lock, "_is_sharers_turn", lambda: is_its_turn)
     events = []
 
     def timer():
@@ -100,7 +103,16 @@ def test_a_sharer_makes_way_for_one_who_waits_to_time(others_may):
         return thread
 
     in_company("cuda", 0, work, lambda _: False).join()
-    assert events == ["drew", "timed", "drew again"]
+    assert events == (["drew", "drew again", "timed"] if is_its_turn else ["drew", "timed", "drew again"])
+
+
+def test_a_sharer_waits_at_a_shut_gate_only_until_its_turn(others_may, monkeypatch, tmp_path):
+    turns = [True, False, False]
+    monkeypatch.setattr(lock, "_is_sharers_turn", turns.pop)
+    with (tmp_path / f"burnish-{os.getuid()}-card.gate").open("a") as gate:
+        fcntl.flock(gate, fcntl.LOCK_EX)
+        assert in_company("cuda", 0, others_may, lambda _: False) == "share"
+    assert not turns
 
 
 def test_the_meter_tells_holding_from_waiting_lending_and_sharing(others_may, monkeypatch):

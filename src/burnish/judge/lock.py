@@ -22,6 +22,7 @@ T = TypeVar("T")
 Where = Device | torch.device | str
 
 _SMALL = 1 / 20  # of a card's memory
+_TURN_SECONDS, _POLL_SECONDS = 3.0, 0.01
 
 
 class _Use(IntEnum):
@@ -49,7 +50,10 @@ meter = _Meter()
 
 
 class _Claim:
-    """One thread's use of one card. Whoever waits for it keeps a gate shut, or sharers would never let it in."""
+    """One thread's use of one card. Whoever waits to have it alone keeps a gate shut, or sharers would never let it in.
+
+    They heed that only at every other turn of the clock, or they would never get in themselves, nor meet each other.
+    """
 
     def __init__(self, card: str, device: Where) -> None:
         self.device, self.use = device, _Use.NONE
@@ -64,9 +68,14 @@ class _Claim:
         if use is _Use.NONE:
             return
         start = time.monotonic()
-        with _locked(f"{self._path}.gate", fcntl.LOCK_EX):
-            way = fcntl.LOCK_EX if use is _Use.ALONE else fcntl.LOCK_SH
-            self._locks.enter_context(_locked(f"{self._path}.lock", way))
+        gate, lock = f"{self._path}.gate", f"{self._path}.lock"
+        if use is _Use.ALONE:
+            with _locked(gate, fcntl.LOCK_EX):
+                self._locks.enter_context(_locked(lock, fcntl.LOCK_EX))
+        else:
+            while not _is_sharers_turn() and _is_shut(gate):
+                time.sleep(_POLL_SECONDS)
+            self._locks.enter_context(_locked(lock, fcntl.LOCK_SH))
         self.use, now = use, time.monotonic()
         meter.waited += now - start
         if use is _Use.ALONE:
@@ -109,7 +118,7 @@ def in_company(device: Where, most_bytes: int, work: Callable[[], T], lacked_mem
 def make_way() -> None:
     """Between the steps of work in company: lets in anyone who waits to have the card alone."""
     for claim in _claims.by_card.values():
-        if claim.use is _Use.SHARED:
+        if claim.use is _Use.SHARED and not _is_sharers_turn():
             _drain(claim.device)
             claim.become(_Use.SHARED)
 
@@ -142,6 +151,18 @@ def _at_least(use: _Use, device: Where) -> Iterator[None]:
         _drain(device)
     finally:
         claim.become(before)
+
+
+def _is_sharers_turn() -> bool:
+    return time.monotonic() // _TURN_SECONDS % 2 == 0
+
+
+def _is_shut(gate: str) -> bool:
+    try:
+        with _locked(gate, fcntl.LOCK_SH | fcntl.LOCK_NB):
+            return False
+    except BlockingIOError:
+        return True
 
 
 @contextmanager
