@@ -1,6 +1,6 @@
 """The linear layers of Qwen2.5-7B, summed: low-bit formats beside bfloat16 and PyTorch's own int4 kernel.
 
-    python benchmarks/quantised_layers.py [--case int4x1 int4x16 nf4x1 ...] [--blocks 2] [--out FILE]
+    python benchmarks/quantised_layers.py [--case int4x1 int4x16 nf4x1 ...] [--blocks 7] [--out FILE]
 
 A case is a format and a batch. The weights are random, and the blocks together are far larger than the L2 cache.
 On a GPU all sides are replayed as CUDA graphs, and GemLite joins them if it is installed.
@@ -68,7 +68,7 @@ def replayed(call, inputs):
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--case", nargs="+", default=CASES, metavar="FORMATxBATCH")
-    parser.add_argument("--blocks", type=int, default=2)
+    parser.add_argument("--blocks", type=int, default=7)
     parser.add_argument("--budget", default="10")
     parser.add_argument("--device", default="cuda")
     parser.add_argument("--out", type=Path)
