@@ -353,6 +353,13 @@ def test_an_interrupted_search_resumes(run):
     assert judge.rounds == [[3, 4], [4, 5], [4, 3, 0]]
 
 
+def test_the_winner_of_an_earlier_run_is_built_although_nothing_is_searched(run):
+    first, idle, built = run(Script(valley)), Script(None), []
+    idle.build = built.append
+    run(idle)
+    assert built == [first.winner.plan]
+
+
 def test_with_no_compiler_pytorch_stays_and_the_reason_says_so(run, monkeypatch):
     monkeypatch.setenv("CXX", "no-such-c++")
     assert "not a working C++ compiler" in run(Script(None)).reason
