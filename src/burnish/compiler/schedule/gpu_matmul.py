@@ -29,7 +29,7 @@ DEEP = 4096  # from this depth on, a program's start and its epilogue take littl
 FEW_TERMS = 512  # up to here the epilogue counts, and the widest tile leaves no room for a program to overlap it
 SHORT = 1024  # and up to here it is best hidden behind another program's products
 MOST_TERMS = 256  # of all products in one trip. Packed codes have one for each code of a unit.
-UNPACKERS = 2  # programs for each multiprocessor
+UNPACKERS = 4  # programs for each multiprocessor
 SHORTEST_SHARE = 1024  # of a depth that is split
 MANY_TURNS = 16  # of a resident program, for its one start to be worth a fixed order of tiles
 ENOUGH_STAGED = 1 << 17  # bytes on their way to one multiprocessor, to cover the wait for memory
@@ -105,7 +105,8 @@ class GpuMatmuls(Model):
         """A long depth lets several multiprocessors share a tile, so tiles are chosen as for that many times fewer."""
         summed, cores = nest.matmuls[0].reduce.axes, self.device.cores
         if summed <= nest.splittable and _unpacks(nest.matmuls[0]):  # which takes several programs to keep one busy
-            return self._split_to_fill(nest, replace(whole, columns=max(whole.columns, 64)), UNPACKERS * cores)
+            tiles = programs(self.tilings(nest, wide := replace(whole, columns=max(whole.columns, 64))))
+            return self._split_to_fill(nest, wide, UNPACKERS * cores // tiles * tiles)
         if not summed <= nest.splittable or (terms := volume(summed).typical) < DEEP:
             return whole
         fewer = replace(self.device, cores=math.ceil(cores * SHORTEST_SHARE / terms))
