@@ -29,6 +29,17 @@ def test_the_workspace_of_cublas_counts_though_it_was_taken_long_before():
         assert peaks.limit(example) < MIB <= peaks.peak_of(example, example.model)
 
 
+@pytest.mark.gpu
+def test_the_workspace_counts_beside_a_peak_that_comes_before_the_first_matmul():
+    def model(x):
+        small = x.repeat(MIB // 16, 1).sum(0, keepdim=True)
+        return small @ small.T.expand(-1, 64)
+
+    example = Example(model, (torch.ones(1, 256, device="cuda"),), None)
+    with example.borrowed():
+        assert peaks.peak_of(example, model) > peaks.limit(example) > 64 * MIB
+
+
 def test_an_arena_that_would_raise_the_peak_above_eagers_is_left_out(tuned, tmp_path):
     model = nn.Sequential(nn.Linear(8, 512), nn.ReLU(True), nn.Linear(512, 512), nn.ReLU(True), nn.Linear(512, 512))
     x, cpu = torch.randn(1024, 8), Device.of("cpu")

@@ -37,8 +37,10 @@ from burnish.runtime.guards import Contract
 from burnish.runtime.optimized import Engine, Optimized
 from burnish.runtime.recipe import Export, Graph, Recipe
 from burnish.search import Store, ceilings, helpers
+from burnish.search.thrift import PRICE
 
 _NO_TF32 = "A CPU has no TF32, so nothing is rounded to it."
+_PRICE_OF_EXCESS = 0.25  # the least gain for which a CUDA graph may take the peak above eager's
 
 
 def run(
@@ -175,8 +177,9 @@ def assembled(
     example: Example, captured: Captured, recipe: Recipe, tuning: Tuning, frugal: bool = False
 ) -> tuple[Recipe, Engine]:
     device, frozen = recipe.device, recipe.frozen
-    frugal = frugal or recipe.contract.trains  # an arena would still be full when the saved values are most
-    graphs = {site.key: measure.with_best_launch(plan, site, device, frozen, frugal) for site, plan in tuning.plans}
+    # Training is always frugal: an arena would still be full when the saved values are most.
+    price = PRICE if recipe.contract.trains else _PRICE_OF_EXCESS * frugal
+    graphs = {site.key: measure.with_best_launch(plan, site, device, frozen, price) for site, plan in tuning.plans}
     graphs |= {key: Graph(plan) for cut in tuning.cuts for key, plan in cut.site.untuned.items()}
     example.restore()
     exported = {key: site.exported for key, site in captured.sites.items() if site.exported}

@@ -6,6 +6,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import torch
+
 from burnish.capture import State
 from burnish.core.plan import Plan
 from burnish.core.sizes import pinned
@@ -20,10 +22,14 @@ _NEGLIGIBLE_BYTES = 256 << 10  # a peak that is not worth any speed, or a note
 
 
 def peak_of(example: Example, call: Callable[..., Any]) -> int | None:
-    """cuBLAS keeps a workspace from its first call on. It counts, as the one in a CUDA graph's pool does."""
-    if example.device.kind == "cuda":
-        internals.drop_cublas_workspaces()
-    return _peak_beside_workspaces(example, call)
+    """cuBLAS keeps a workspace from its first call on. It counts throughout, as the one in a CUDA graph's pool does."""
+    if example.device.kind != "cuda":
+        return _peak_beside_workspaces(example, call)
+    internals.drop_cublas_workspaces()
+    example.call(call)  # which takes only those that it needs
+    peak, held = _peak_beside_workspaces(example, call) or 0, torch.cuda.memory_allocated(example.device.index)
+    internals.drop_cublas_workspaces()
+    return peak + held - torch.cuda.memory_allocated(example.device.index)
 
 
 def _peak_beside_workspaces(example: Example, call: Callable[..., Any]) -> int | None:
