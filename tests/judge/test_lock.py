@@ -84,10 +84,14 @@ def test_work_that_lacked_memory_in_company_is_done_once_more_alone(others_may):
     assert seen == ["share", "wait"]
 
 
-@pytest.mark.parametrize("is_its_turn", [False, True])
-def test_a_sharer_makes_way_for_one_who_waits_to_time_unless_it_is_its_turn(is_its_turn, others_may, monkeypatch):
+@pytest.mark.parametrize(("is_its_turn", "waited", "yields"), [(False, 0, True), (True, 0, False), (True, 7, True)])
+def test_a_sharer_makes_way_unless_it_is_its_turn_and_the_wait_is_short(
+    is_its_turn, waited, yields, others_may, monkeypatch, tmp_path
+):
     monkeypatch.setattr(lock, "_is_sharers_turn", lambda: is_its_turn)
-    events = []
+    events, gate = [], tmp_path / f"burnish-{os.getuid()}-card.gate"
+    gate.touch()
+    os.utime(gate, (0, 0))
 
     def timer():
         with hold("cuda"):
@@ -95,15 +99,16 @@ def test_a_sharer_makes_way_for_one_who_waits_to_time_unless_it_is_its_turn(is_i
 
     def work():
         (thread := threading.Thread(target=timer)).start()
-        while others_may("gate") != "wait":
+        while others_may("gate") != "wait" or not gate.stat().st_mtime:
             time.sleep(0.001)
+        monkeypatch.setattr(lock.time, "time", lambda: gate.stat().st_mtime + waited)
         events.append("drew")
         make_way()
         events.append("drew again")
         return thread
 
     in_company("cuda", 0, work, lambda _: False).join()
-    assert events == (["drew", "drew again", "timed"] if is_its_turn else ["drew", "timed", "drew again"])
+    assert events == (["drew", "timed", "drew again"] if yields else ["drew", "drew again", "timed"])
 
 
 def test_a_sharer_waits_at_a_shut_gate_only_until_its_turn(others_may, monkeypatch, tmp_path):

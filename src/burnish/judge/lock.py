@@ -52,13 +52,20 @@ meter = _Meter()
 class _Claim:
     """One thread's use of one card. Whoever waits to have it alone keeps a gate shut, or sharers would never let it in.
 
-    They heed that only at every other turn of the clock, or they would never get in themselves, nor meet each other.
+    At every other turn of the clock they pass a gate that was shut of late, or they would never get in themselves.
     """
 
     def __init__(self, card: str, device: Where) -> None:
         self.device, self.use = device, _Use.NONE
-        self._path = Path(tempfile.gettempdir()) / f"burnish-{os.getuid()}-{card}"
+        path = Path(tempfile.gettempdir()) / f"burnish-{os.getuid()}-{card}"
+        self._gate, self._lock = f"{path}.gate", f"{path}.lock"
         self._locks = ExitStack()
+
+    @property
+    def must_make_way(self) -> bool:
+        if not _is_shut(self._gate):
+            return False
+        return not _is_sharers_turn() or time.time() - Path(self._gate).stat().st_mtime > 2 * _TURN_SECONDS
 
     def become(self, use: _Use) -> None:
         self._locks.close()
@@ -68,14 +75,14 @@ class _Claim:
         if use is _Use.NONE:
             return
         start = time.monotonic()
-        gate, lock = f"{self._path}.gate", f"{self._path}.lock"
         if use is _Use.ALONE:
-            with _locked(gate, fcntl.LOCK_EX):
-                self._locks.enter_context(_locked(lock, fcntl.LOCK_EX))
+            with _locked(self._gate, fcntl.LOCK_EX):
+                os.utime(self._gate)
+                self._locks.enter_context(_locked(self._lock, fcntl.LOCK_EX))
         else:
-            while not _is_sharers_turn() and _is_shut(gate):
+            while self.must_make_way:
                 time.sleep(_POLL_SECONDS)
-            self._locks.enter_context(_locked(lock, fcntl.LOCK_SH))
+            self._locks.enter_context(_locked(self._lock, fcntl.LOCK_SH))
         self.use, now = use, time.monotonic()
         meter.waited += now - start
         if use is _Use.ALONE:
@@ -118,7 +125,7 @@ def in_company(device: Where, most_bytes: int, work: Callable[[], T], lacked_mem
 def make_way() -> None:
     """Between the steps of work in company: lets in anyone who waits to have the card alone."""
     for claim in _claims.by_card.values():
-        if claim.use is _Use.SHARED and not _is_sharers_turn():
+        if claim.use is _Use.SHARED and claim.must_make_way:
             _drain(claim.device)
             claim.become(_Use.SHARED)
 
