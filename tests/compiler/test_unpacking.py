@@ -146,3 +146,26 @@ def test_codes_made_in_pairs_are_exactly_the_weights(bits, dtype, target):
 
 def test_few_scales_are_fetched_ahead_as_the_words_are():
     assert "tt.load" not in laid_out(built("int4", 16, width=18944))
+
+
+def test_a_card_of_amds_gets_none_of_nvidias_assembly():
+    function, tensors = layer("int4", "interpreter", dtype=torch.bfloat16)
+    plan = traced(function, [torch.randn(16, 256).bfloat16(), *tensors], "interpreter", weights=range(1, 4))
+    (problem,) = problems(plan, "interpreter", frozen=True)[1]
+    for arch, has_assembly in (("sm_90", True), ("gfx942", False)):
+        made = compile_problem(replace(problem, device=replace(H100, arch=arch)), Settings("unpacked")).plan
+        assert ("inline_asm" in made.kernels[0].source) == has_assembly
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("lines", [64, 40])
+def test_only_the_matrices_that_are_looked_up_are_unpacked(lines, target):
+    class Stack(PackedLinear):
+        def forward(self, x):
+            chosen = (x[:, 0, 0] > 0) * 2 + 1
+            return torch.bmm(self.packed.dense(x).unflatten(0, (4, lines))[chosen], x)
+
+    function, tensors = as_function(Stack(packed(torch.randn(4 * lines, 256), format_of("int4")), None))
+    tensors = [each if target == "cpp" else each.contiguous() for each in tensors]
+    plan = checked(function, torch.tensor([1.0, -1.0])[:, None, None] * torch.rand(2, 256, 1), tensors, target)
+    assert largest_result(plan) < lines * 256 // 8

@@ -10,6 +10,7 @@ from torch import nn
 import burnish
 from burnish import export, pipeline
 from burnish.pipeline.quantising import quantised
+from burnish.quant.quantiser import quantise
 from burnish.report import summary
 from burnish.runtime import bundle
 
@@ -132,3 +133,16 @@ def test_gptq_learns_from_the_example():
     options = (pipeline.Options(weights=burnish.Weights("int3", method=method)) for method in ("round", "gptq"))
     rounded, learnt = (quantised(model, (x,), None, each, None)[1].quantisation.error for each in options)
     assert learnt < rounded / 2
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_decoder_unpacks_experts_as_it_looks_them_up(device, tmp_path):
+    lm = small("mixtral", device=device, num_hidden_layers=1, hidden_size=64, intermediate_size=64)
+    options = {"max_batch": 1, "budget": 0, "force": True, "on_miss": "raise", "against": "eager"}
+    fast = burnish.optimize_decode(lm, 16, weights="int4/32", **options)
+    fast.save(tmp_path)
+    asked = padded(5, device=device) | {"max_new_tokens": 4, "return_dict_in_generate": True, "output_logits": True}
+    expected = quantise(lm, burnish.Weights("int4/32"))[0].generate(**asked).logits
+    torch.testing.assert_close(burnish.load(tmp_path, lm).generate(**asked).logits, expected, rtol=0, atol=1e-4)
+    looking_up = [region for region in fast.report.regions if {"burnish.levels", "index", "bmm"} <= set(region.ops)]
+    assert len(looking_up) == 2 and all(region.kernels for region in looking_up)

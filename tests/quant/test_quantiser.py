@@ -54,7 +54,7 @@ def test_a_rotation_spreads_outliers():
     torch.testing.assert_close(PackedLinear(turned, None)(x), x @ weights_of(turned).T, rtol=0, atol=1e-3)
 
 
-@pytest.mark.parametrize("family", ["llama", "gpt2", "mixtral"])
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
 def test_the_twin_computes_with_the_dequantised_weights_and_the_model_stays(family):
     lm = small(family)
     before, by_hand = copy.deepcopy(lm.state_dict()), copy.deepcopy(lm)

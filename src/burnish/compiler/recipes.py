@@ -100,7 +100,7 @@ def _blocks(whole: Convolution) -> list[int]:
 def _for_codes(problem: Problem, a: Tensor) -> list[Recipe]:
     """Few rows unpack each code as they multiply by it. For many, it is unpacked once at each call, and stored."""
     rows = product(a.shape[:-1]).typical
-    if product(a.shape[:-1]) is ONE:
+    if a.shape[-2] is ONE:
         return [SUMMED]
     if problem.device.kind == "cpu":
         return [SUMMED, Recipe("packed")] if rows <= FEW_ROWS_OF_CODES else [Recipe("packed")]

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from burnish.core.codes import LEVELS
 from burnish.core.plan import Call, Plan, Step
 from burnish.core.precision import Precision
 from burnish.core.source import typical
@@ -21,6 +22,7 @@ _MATMULS = dict.fromkeys(("mm", "bmm", "mv", "dot", "matmul", "linear", "_int_mm
 _CONVOLUTIONS = ("convolution", "_convolution", "conv1d", "conv2d", "conv3d")
 _RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 _GATHERS = ("embedding", "gather", "index", "index_select", "take")
+_COPIES = ("clone", "_to_copy")
 
 
 @dataclass(frozen=True)
@@ -52,7 +54,8 @@ def work(plan: Plan, precision: Precision | None = None) -> Work:
         if isinstance(step, Call) and step.reads and plan.specs.keys() >= {step.reads[0], *step.writes[:1]}:
             flops[_multiplied_as(step, plan, precision or Precision())] += _flops(step, plan)
     dtype = flops.most_common(1)[0][0] if flops.total() else torch.float32
-    return Work(_traffic(plan), flops.total(), dtype)
+    traffic = sum(bytes_read(plan).values()) + sum(_bytes(name, plan) for name in _written(plan))
+    return Work(traffic, flops.total(), dtype)
 
 
 def _multiplied_as(call: Call, plan: Plan, precision: Precision) -> torch.dtype:
@@ -65,27 +68,35 @@ def _multiplied_as(call: Call, plan: Plan, precision: Precision) -> torch.dtype:
     return torch.bfloat16 if precision.bf16 else torch.float16 if is_tf32 else dtype
 
 
-def _traffic(plan: Plan) -> int:
-    """Walks backwards, with the bytes of each value that something needs."""
-    views = {name for step in plan.steps if isinstance(step, Call) and step.is_view for name in step.writes}
-    fresh = set(plan.outputs) - set(plan.inputs)
-    needed: Counter[str] = Counter()
-    roots = set(fresh)
+def bytes_read(plan: Plan) -> dict[str, int]:
+    """Of each input. Walks backwards, with the bytes of each value that something needs."""
+    needed = Counter({name: _bytes(name, plan) for name in _written(plan)})
     for step in reversed(plan.steps):
-        if views.intersection(step.writes):
+        if isinstance(step, Call) and step.is_view:
             needed[step.reads[0]] += sum(min(needed[name], _bytes(name, plan)) for name in step.writes)
-            if roots.intersection(step.writes):
-                roots.add(step.reads[0])
         else:
-            needed.update({name: _taken(name, step, plan) for name in step.reads})
-    read = sum(min(needed[name], _bytes(name, plan)) for name in plan.inputs)
-    return read + sum(_bytes(name, plan) for name in roots - views - set(plan.inputs))
+            needed.update({name: _taken(name, step, plan, needed) for name in step.reads})
+    return {name: min(needed[name], _bytes(name, plan)) for name in plan.inputs}
 
 
-def _taken(name: str, step: Step, plan: Plan) -> int:
-    if isinstance(step, Call) and _name(step) in _GATHERS and name == step.reads[0] and step.writes[0] in plan.specs:
-        return _bytes(step.writes[0], plan)
-    return _bytes(name, plan)
+def _written(plan: Plan) -> set[str]:
+    """The new tensors that the results are, or are views of."""
+    roots = set(plan.outputs)
+    for step in reversed(plan.steps):
+        if isinstance(step, Call) and step.is_view and roots.intersection(step.writes):
+            roots = roots.difference(step.writes) | {step.reads[0]}
+    return roots - set(plan.inputs)
+
+
+def _taken(name: str, step: Step, plan: Plan, needed: Mapping[str, int]) -> int:
+    """A lookup takes only what it gives, and so does the elementwise work before it, such as unpacking weights."""
+    if not isinstance(step, Call) or len(step.writes) != 1 or not (given := _bytes(step.writes[0], plan)):
+        return _bytes(name, plan)
+    if _name(step) in _GATHERS and name == step.reads[0]:
+        return given
+    is_elementwise = step.op == LEVELS or _name(step) in _COPIES or torch.Tag.pointwise in step.operator.tags
+    share = min(needed[step.writes[0]] / given, 1) if is_elementwise else 1
+    return round(_bytes(name, plan) * (share or 1))  # what nothing reads may yet update an argument
 
 
 def _bytes(name: str, plan: Plan) -> int:

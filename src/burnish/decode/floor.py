@@ -12,15 +12,13 @@ from torch import Tensor
 
 from burnish.capture import export
 from burnish.core.device import Device
-from burnish.core.plan import Call
+from burnish.core.roofline import bytes_read
 from burnish.core.tree import Flat
 from burnish.decode import cache
 from burnish.decode.step import Stepper
 from burnish.judge import hold
 from burnish.judge.timing import synchronize
-from burnish.runtime.memory import span
 
-_LOOKUPS = ("aten.embedding.", "aten.index.", "aten.index_select.")
 _LEAST_PROBE = 512 << 20  # bytes
 _TRIES = 7
 
@@ -47,11 +45,7 @@ def _weight_bytes(lm: Any, like: list[Tensor]) -> int:
     step, arguments = Stepper(lm), (zero, zero[0, 0].clone(), zero.clone(), cache.allocate(like, 1, 1))
     with torch.no_grad():
         plan = export(step, arguments, {}, Flat(step(*arguments)).tree).plan
-    read = dict.fromkeys(plan.weights, 0)
-    for call in (step for step in plan.steps if isinstance(step, Call)):
-        for name in plan.weight_set.intersection(call.reads):
-            read[name] += span(plan.specs[call.writes[0] if call.op.startswith(_LOOKUPS) else name])
-    return sum(min(count, span(plan.specs[name])) for name, count in read.items())
+    return sum(count for name, count in bytes_read(plan).items() if name in plan.weight_set)
 
 
 def _seconds(work: Callable[[], Tensor], device: Device) -> float:

@@ -15,6 +15,7 @@ from burnish.core.weights import Quantisation
 from burnish.pipeline.example import Batch, Example
 from burnish.pipeline.options import Options
 from burnish.quant.quantiser import quantise
+from burnish.quant.twin import layers_of
 
 
 def quantised(
@@ -37,8 +38,8 @@ def quantised(
 
 def check_twin(twin: Any, model: Any, account: Quantisation) -> None:
     """A function is not copied, so one that holds the model would still call its layers."""
-    reached = set(State(twin).modules)
-    if name := next((name for name in account.formats if model.get_submodule(name) in reached), None):
+    reached, layers = set(State(twin).modules), layers_of(model)
+    if name := next((name for name in account.formats if layers[name].modules[0] in reached), None):
         raise BurnishError(
             f"A function in the model holds {name} or a module around it, so that cannot be quantised. "
             "Make that function a method."

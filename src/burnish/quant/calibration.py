@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from burnish.core.errors import BurnishError, first_line, is_out_of_memory
 from burnish.core.tree import Flat
+from burnish.quant.experts import as_matrix
 from burnish.quant.layers import turned
 from burnish.quant.quality import Use
 from burnish.quant.text import Window
@@ -47,13 +48,14 @@ def sensitivities(
 ) -> dict[Layer, tuple[Tensor, Tensor]]:
     """For each row and each column. A weight's squared error, times both, is in proportion to the loss that it causes.
 
-    That is the Fisher information, taken as diagonal and as a product (Martens and Grosse, 2015).
+    That is the Fisher information, taken as diagonal and as a product (Martens and Grosse, 2015). No hook sees what
+    an expert's matrix meets, so there it comes from the weights' own gradients.
     """
     found = {
         layer: tuple(layer.matrix.new_zeros(n, dtype=torch.float32) for n in layer.matrix.shape) for layer in layers
     }
     calls: list[tuple[Layer, Tensor]] = []
-    counts = dict.fromkeys(layers, 0)
+    counts, stacked = dict.fromkeys(layers, 0.0), [layer for layer in layers if layer.stack]
 
     def note(layer: Layer, x: Tensor, y: Tensor) -> Tensor:
         x = _rows(x.detach(), rotates)
@@ -63,7 +65,8 @@ def sensitivities(
         return calls[-1][1].clone()  # which the model may change in place
 
     dice = torch.Generator(layers[0].matrix.device).manual_seed(0)
-    with _watching(layers, note), torch.enable_grad():
+    linear = [layer for layer in layers if not layer.stack]
+    with _watching(linear, note), _with_gradients(stacked) as weights, torch.enable_grad():
         for use in uses:
             try:
                 probe = _probe(use(model), isinstance(use, Window), dice)
@@ -73,14 +76,20 @@ def sensitivities(
                 raise BurnishError(
                     f"A choice among formats needs gradients, which fail with {first_line(error)}."
                 ) from error
-            if calls and probe.requires_grad:
-                slopes = torch.autograd.grad(probe, [y for _, y in calls], materialize_grads=True)
-                for (layer, _), slope in zip(calls, slopes, strict=True):
-                    found[layer][0].add_(_rows(slope, False).square().sum(0))
+            if (wanted := [*calls, *zip(stacked, weights, strict=True)]) and probe.requires_grad:
+                slopes = torch.autograd.grad(probe, [y for _, y in wanted], materialize_grads=True)
+                for (layer, _), slope in zip(wanted, slopes, strict=True):
+                    if layer.stack:
+                        squares = as_matrix(layer.modules[0], slope).float().square()
+                        found[layer][0].add_(squares.sum(1))
+                        found[layer][1].add_(squares.sum(0))
+                        counts[layer] += float(squares.sum())
+                    else:
+                        found[layer][0].add_(_rows(slope, False).square().sum(0))
             calls.clear()
     # Where the model lets no gradient through, all rows count alike.
     return {
-        layer: (rows if rows.any() else rows + 1, columns / max(counts[layer], 1))
+        layer: (rows if rows.any() else rows + 1, columns / (counts[layer] or 1))
         for layer, (rows, columns) in found.items()
     }
 
@@ -109,3 +118,14 @@ def _watching(layers: Sequence[Layer], watcher: Watcher) -> Iterator[None]:
             for module in layer.modules:
                 hooks.enter_context(module.register_forward_hook(partial(hook, layer), with_kwargs=True))
         yield
+
+
+@contextmanager
+def _with_gradients(stacked: Sequence[Layer]) -> Iterator[list[Tensor]]:
+    """Other parameters with the same memory take the places of the weights, which may be frozen."""
+    with ExitStack() as undo:
+        for layer in stacked:
+            undo.callback(setattr, layer.modules[0], layer.stack, layer.weight)
+            weight = layer.weight.detach()
+            setattr(layer.modules[0], layer.stack, nn.Parameter(weight.clone() if weight.is_inference() else weight))
+        yield [layer.weight for layer in stacked]

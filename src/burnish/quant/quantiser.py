@@ -6,7 +6,6 @@ from bisect import bisect_left
 from collections.abc import Callable, Mapping, Sequence
 from fnmatch import fnmatchcase
 from functools import cache
-from itertools import repeat
 from typing import Any
 
 import torch
@@ -112,7 +111,7 @@ def _chosen_layers(model: Any, wishes: Weights) -> list[Layer]:
             if fnmatchcase(name, pattern)
             for each in module.parameters()
         }
-        layers = {name: layer for name, layer in layers.items() if id(layer.modules[0].weight) not in kept}
+        layers = {name: layer for name, layer in layers.items() if id(layer.weight) not in kept}
     if not layers:
         raise BurnishError(f"The model has nothing to quantise: no plain linear layer of {PANEL} x {PANEL} or more.")
     for name, layer in layers.items():
@@ -133,13 +132,16 @@ def _offers(
     tell: Callable[[Progress], None],
 ) -> Mapping[str, list[Offer]]:
     stakes = calibration.sensitivities(model, layers, uses, wishes.rotate) if len(formats) > 1 else {}
-    all_moments = calibration.moments(model, layers, uses, wishes.rotate) if wishes.method == "gptq" else repeat(None)
+    linear = [layer for layer in layers if not layer.stack and wishes.method == "gptq"]
+    all_moments = calibration.moments(model, linear, uses, wishes.rotate)
 
     def offer(layer: Layer, format: Format, moments: Tensor | None) -> Offer:
-        made, loss = packed(layer.matrix, format, wishes.rotate, moments, wishes.activations), 0.0
+        # Experts multiply by their weights themselves, so their inputs can be neither turned nor rounded.
+        rotates, activations = (False, None) if layer.stack else (wishes.rotate, wishes.activations)
+        made, loss = packed(layer.matrix, format, rotates, moments, activations), 0.0
         if layer in stakes:
             (rows, columns), errors = stakes[layer], made.dense(made.words).float() - layer.matrix.float()
-            errors = turned(errors) if wishes.rotate else errors
+            errors = turned(errors) if rotates else errors
             if moments is None or not moments.any():
                 loss = float(rows @ errors**2 @ columns)
             else:  # GPTQ's errors cancel, which the diagonal does not see
@@ -147,7 +149,8 @@ def _offers(
         return Offer(made, _bits(layer, format), loss)
 
     offers = {}
-    for number, (layer, moments) in enumerate(zip(layers, all_moments, strict=False)):
+    for number, layer in enumerate(layers):
+        moments = next(all_moments) if layer in linear else None
         tell(Progress("quantise", layer.name, number / len(layers)))
         if moments is not None and not moments.isfinite().all():
             raise BurnishError(f"NaN or infinity reaches {layer.name or 'the model'} during calibration.")

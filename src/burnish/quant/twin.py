@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from burnish.core.errors import BurnishError, first_line
 from burnish.core.tree import is_plain_tensor
+from burnish.quant import experts
 from burnish.quant.layers import PANEL, Packed, PackedEmbedding, PackedLinear
 
 
@@ -22,22 +23,31 @@ class Layer:
 
     name: str
     modules: tuple[Any, ...]
+    stack: str = ""  # its name in a module of experts
+
+    @property
+    def weight(self) -> Tensor:
+        return getattr(self.modules[0], self.stack or "weight")
 
     @property
     def matrix(self) -> Tensor:
         """A row for each output."""
-        first = self.modules[0]
-        return first.weight.detach().T if _is_transposed(first) else first.weight.detach()
+        first, weight = self.modules[0], self.weight.detach()
+        return experts.as_matrix(first, weight) if self.stack else weight.T if _is_transposed(first) else weight
 
 
 def layers_of(model: nn.Module) -> dict[str, Layer]:
     """All but the tiny ones, such as routers, which would gain nothing."""
     users: dict[tuple[int, bool], dict[str, nn.Module]] = {}
+    stacked: list[Layer] = []
     for name, module in model.named_modules():
         is_linear = type(module) is nn.Linear or _is_transposed(module)
-        if is_linear and _is_bare(module) and min(module.weight.shape) >= PANEL:
+        if is_linear and _is_bare(module, module.weight) and min(module.weight.shape) >= PANEL:
             users.setdefault((id(module.weight), _is_transposed(module)), {})[name] = module
-    return {next(iter(each)): Layer(next(iter(each)), tuple(each.values())) for each in users.values()}
+        own = [stack for stack, weight in experts.stacks_of(module).items() if _is_bare(module, weight)]
+        stacked += [Layer(f"{name}.{stack}".removeprefix("."), (module,), stack) for stack in own]
+    linear = [Layer(next(iter(each)), tuple(each.values())) for each in users.values()]
+    return {layer.name: layer for layer in linear + stacked}
 
 
 def twin_of(model: nn.Module, packed: Mapping[str, Packed], device: torch.device | None = None) -> nn.Module:
@@ -54,32 +64,43 @@ def twin_of(model: nn.Module, packed: Mapping[str, Packed], device: torch.device
         is_parameter = isinstance(tensor, nn.Parameter)
         return copies.setdefault(id(tensor), nn.Parameter(moved, tensor.requires_grad) if is_parameter else moved)
 
-    firsts = {layers[name].modules[0]: each for name, each in packed.items()}
+    linear = {name: each for name, each in packed.items() if not layers[name].stack}
+    stacks = {layers[name]: each for name, each in packed.items() if layers[name].stack}
+    firsts = {layers[name].modules[0]: each for name, each in linear.items()}
     tied = {id(module.weight): each for module, each in firsts.items() if not _is_transposed(module)}
-    for name, matrix in packed.items():
+    for name, matrix in linear.items():
         for module in layers[name].modules:
             copies[id(module)] = PackedLinear(matrix, placed(module.bias), _is_transposed(module))
     for module in model.modules():
-        is_table = type(module) is nn.Embedding and module.max_norm is None and _is_bare(module)
+        is_table = type(module) is nn.Embedding and module.max_norm is None and _is_bare(module, module.weight)
         if is_table and id(module.weight) in tied:
             copies[id(module)] = PackedEmbedding(tied[id(module.weight)])
         if id(module) in copies:
             copies[id(module)].training = module.training
+    copies |= {id(layer.weight): None for layer in stacks}
     kept = (each for module in model.modules() if id(module) not in copies for each in _tensors(module, False))
-    tensors |= {id(each): placed(each) for each in kept}
+    tensors |= {id(each): placed(each) for each in kept if id(each) not in copies}
     try:
-        return copy.deepcopy(model, tensors | copies)
+        twin = copy.deepcopy(model, copies := tensors | copies)
     except Exception as error:
         raise BurnishError(
             f"`weights` needs a model that can be copied. That fails with {first_line(error)}."
         ) from None
+    for layer, matrix in stacks.items():
+        experts.hand_over(copies[id(layer.modules[0])], layer.stack, matrix)
+    return twin
 
 
 def packed_in(twin: nn.Module) -> dict[str, Packed]:
     """By the names that `layers_of` gave."""
     linear = {name: module.packed for name, module in twin.named_modules() if isinstance(module, PackedLinear)}
     firsts = {packed: name for name, packed in reversed(linear.items())}
-    return {name: packed for name, packed in linear.items() if firsts[packed] == name}
+    stacked = {
+        f"{name}.{stack}".removeprefix("."): packed
+        for name, module in twin.named_modules()
+        for stack, packed in experts.packed_stacks(module).items()
+    }
+    return {name: packed for name, packed in linear.items() if firsts[packed] == name} | stacked
 
 
 def bytes_of(model: nn.Module) -> int:
@@ -96,7 +117,7 @@ def _is_transposed(module: nn.Module) -> bool:
     return type(module) is getattr(sys.modules.get("transformers.pytorch_utils"), "Conv1D", None)
 
 
-def _is_bare(module: nn.Module) -> bool:
+def _is_bare(module: nn.Module, weight: Any) -> bool:
     """Whether another could take its place with nothing lost."""
     is_patched = module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module)
-    return not is_patched and is_plain_tensor(module.weight) and module.weight.is_floating_point()  # type: ignore[operator]
+    return not is_patched and is_plain_tensor(weight) and weight.is_floating_point()

@@ -86,6 +86,9 @@ def _product(lowering: Lowering, a: Tensor, b: Tensor) -> Product:
         (batch, rows, depth), weights = a.shape, b.reindexed(b.shape[1:], lambda at: (ZERO, *at))
         whole = _product(lowering, a.reshaped([batch * rows, depth]), weights)
         return lambda at: whole((at[0] * rows + at[1], at[2]))
+    if b.shape[-2] is ONE and unpacking.packing_of(lowering, a) and not unpacking.packing_of(lowering, b):
+        transposed = _product(lowering, b, a)
+        return lambda at: transposed((*at[:-2], at[-1], at[-2]))
     lowering.matmuls.append((a, b))
     if way in ("summed", "unpacked") and (packing := unpacking.packing_of(lowering, b)):
         return _with_codes(lowering, a, b, packing)
