@@ -178,7 +178,7 @@ def assembled(
 ) -> tuple[Recipe, Engine]:
     device, frozen = recipe.device, recipe.frozen
     # Training is always frugal: an arena would still be full when the saved values are most.
-    price = PRICE if recipe.contract.trains else _PRICE_OF_EXCESS * frugal
+    price = PRICE if recipe.contract.trains else _PRICE_OF_EXCESS if frugal else None
     graphs = {site.key: measure.with_best_launch(plan, site, device, frozen, price) for site, plan in tuning.plans}
     graphs |= {key: Graph(plan) for cut in tuning.cuts for key, plan in cut.site.untuned.items()}
     example.restore()

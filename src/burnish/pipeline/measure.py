@@ -38,13 +38,13 @@ _BRIEF_SECONDS = 50e-6  # for a launch on average, beside which the gap before i
 _CLEARLY_QUICKER = 0.99
 
 
-def with_best_launch(plan: Plan, site: Site, device: Device, frozen: bool, price: float = 0.0) -> Graph:
+def with_best_launch(plan: Plan, site: Site, device: Device, frozen: bool, price: float | None = None) -> Graph:
     """A graph's replay saves each launch, but copies the arguments in and the results out.
 
     It also keeps its memory between calls, so a frugal plan has a `price`: the least gain that is worth that.
     """
     plan = _started_early_if_quicker(plan, site, device) if frozen and device.kind == "cuda" else plan
-    plain, replayed = Graph(plan, False, site.variant, frugal=price > 0), Graph(plan, True, site.variant)
+    plain, replayed = Graph(plan, False, site.variant, frugal=price is not None), Graph(plan, True, site.variant)
     if device.kind != "cuda" or not graphable(steady := pinned(hoist(plan)[1] if frozen else plan)):
         return plain
     weights, tensors = divide(plain, site.inputs) if frozen else (None, list(site.inputs))
@@ -58,7 +58,7 @@ def with_best_launch(plan: Plan, site: Site, device: Device, frozen: bool, price
         timings = interleave(calls, device, 2 * _SECONDS)
     except (BuildError, torch.OutOfMemoryError):
         return plain
-    return replayed if timings["replayed"].seconds * (1 + price) < timings["plain"].seconds else plain
+    return replayed if timings["replayed"].seconds * (1 + (price or 0)) < timings["plain"].seconds else plain
 
 
 def _started_early_if_quicker(plan: Plan, site: Site, device: Device) -> Plan:

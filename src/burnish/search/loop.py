@@ -127,18 +127,15 @@ class _Search:
     listener: Listener | None
 
     def __post_init__(self) -> None:
+        # A store may come without its kernels, which would then be built one by one as they first run.
+        leaders = [one for contest in self.contests for one in contest.history.contenders()[:1]]
+        self._await(list(map(self._build, leaders)), is_optional=False)
         self._deadline = time.monotonic() - meter.waited + self.budget
 
     def run(self) -> None:
-        self._build_the_leaders()
         self._open(self.pending)
         while self._explore() or self._final() or self._verify() or self._reopen():
             pass
-
-    def _build_the_leaders(self) -> None:
-        """Of an earlier run. A store may come without its kernels, which would then be built one by one as they run."""
-        leaders = [one for contest in self.contests for one in contest.history.contenders()[:1]]
-        self._await(list(map(self._build, leaders)), is_optional=False)
 
     def _final(self) -> bool:
         due = [contest for contest in self.pending if contest.needs_final]

@@ -11,6 +11,7 @@ from burnish.compiler.ir.index import Atom, Axis, Division, Index
 from burnish.compiler.ir.nest import Matmul
 from burnish.compiler.ir.node import find, replace_nodes
 from burnish.compiler.ir.values import Const, Load, Lookup, Op, Value, narrow, op
+from burnish.compiler.lower.unpacking import bits_of
 from burnish.compiler.schedule.tiling import LANES_IN_A_WARP
 from burnish.compiler.tiles import Program
 
@@ -24,7 +25,7 @@ class Codes(Values):
         super().__init__(program)
         self._coarse: dict[Atom, str] = {}  # while a load is printed that has one element for each run
 
-    def _in_pairs(self, value: Value, matmul: Matmul) -> str | None:
+    def _two_at_a_time(self, value: Value, matmul: Matmul) -> str | None:
         """Integer codes times a scale, made two at a time in the matrix unit's type, with the same one rounding."""
         dtype, mantissa = matmul.operands, round(-math.log2(torch.finfo(matmul.operands).eps))
         match value:
@@ -40,7 +41,7 @@ class Codes(Values):
         if shift:  # what comes down from the other half is masked off
             halves = self._named(_on_pairs(f"shr.b32 $0, $1, {shift};", halves, "tl.uint16"))
         base = 1 << mantissa  # the float whose last bit is worth one
-        mask, filling = (f"{0x10001 * half:#x}" for half in ((1 << bits) - 1, _bits_of(base, dtype)))
+        mask, filling = (f"{0x10001 * half:#x}" for half in ((1 << bits) - 1, bits_of(base, dtype)))
         raised = _on_pairs(f"lop3.b32 $0, $1, {mask}, {filling}, {AND_THEN_OR:#x};", halves, type_of(dtype))
         return f"(({self._named(raised)} - {base + (1 << bits - 1)}) * {self._value(scale)}.to({type_of(dtype)}))"
 
@@ -93,10 +94,6 @@ def _run_of(load: Load, depth: Axis) -> Division | None:
 
 def _fits(value: Value, dtype: torch.dtype) -> bool:
     return narrow(value, dtype) is value or (isinstance(value, Load) and value.buffer.dtype == dtype)
-
-
-def _bits_of(number: float, dtype: torch.dtype) -> int:
-    return int(torch.tensor(number, dtype=dtype, device="cpu").view(torch.int16))
 
 
 def _on_pairs(instruction: str, halves: str, result: str) -> str:

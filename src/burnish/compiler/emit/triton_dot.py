@@ -120,7 +120,7 @@ class Dots(Codes):
                 text, self._padded = self._load(value), {}
             else:
                 self._load_runs(value, matmul.depth)
-                text = self._in_pairs(value, matmul) or self._spread(value, frozenset().union(*frame))
+                text = self._two_at_a_time(value, matmul) or self._spread(value, frozenset().union(*frame))
                 if inside := self._all(self._inside([matmul.depth])):
                     text = f"tl.where({inside}, {text}, 0.0)"
                 text += f".to({type_of(matmul.operands)})"

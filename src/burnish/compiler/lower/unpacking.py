@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import math
 import operator
-import struct
 from collections.abc import Callable, Sequence
 from functools import reduce
 from typing import Any
+
+import torch
 
 from burnish.compiler.ir.index import Index
 from burnish.compiler.ir.node import find
@@ -110,8 +111,8 @@ def integer(field: Value, bit: int, bits: int) -> Value:
         shift = WORD // 2 if bit >= WORD // 2 else bit
         field, bit = _right(field, shift), bit - shift
     base = 2.0 ** (MANTISSA - bit)
-    filled = field | _bits_of(math.inf)  # once for a word's codes, so that one mask then makes each
-    return op("bitcast", filled & (((1 << bits) - 1) << bit | _bits_of(base))) - (base + (1 << bits - 1))
+    filled = field | bits_of(math.inf)  # once for a word's codes, so that one mask then makes each
+    return op("bitcast", filled & (((1 << bits) - 1) << bit | bits_of(base))) - (base + (1 << bits - 1))
 
 
 def _small_float(field: Value, bits: int, kind: SmallFloat, avoids_denormals: bool) -> Value:
@@ -141,5 +142,5 @@ def _right(field: Value, bit: int) -> Value:
     return op("shift_right", field, bit) if bit else field
 
 
-def _bits_of(number: float) -> int:
-    return int(struct.unpack("i", struct.pack("f", number))[0])
+def bits_of(number: float, dtype: torch.dtype = FLOAT) -> int:
+    return int(torch.tensor(number, dtype=dtype, device="cpu").view(INT if dtype == FLOAT else torch.int16))
