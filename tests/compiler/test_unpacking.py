@@ -10,6 +10,7 @@ from quantised import as_function
 from burnish import runtime
 from burnish.compiler import Compiler
 from burnish.compiler.compile import Settings, compile_problem
+from burnish.core import codes
 from burnish.core.device import H100
 from burnish.core.formats import FORMATS, format_of
 from burnish.core.plan import Launch
@@ -169,3 +170,18 @@ def test_only_the_matrices_that_are_looked_up_are_unpacked(lines, target):
     tensors = [each if target == "cpp" else each.contiguous() for each in tensors]
     plan = checked(function, torch.tensor([1.0, -1.0])[:, None, None] * torch.rand(2, 256, 1), tensors, target)
     assert largest_result(plan) < lines * 256 // 8
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("rule", ["e2m0", "e2m1", "e3m2", "e4m3", "e5m2"])
+def test_every_code_of_a_small_float_has_its_value_at_every_place(rule, target):
+    bits = 1 + int(rule[1]) + int(rule[3])
+    every = (torch.arange(1 << bits)[:, None] + torch.arange(32)) % (1 << bits)
+
+    def function(x, words):
+        return x * torch.ops.burnish.levels(words, None, x, bits, rule, torch.float32)
+
+    operands = placed([torch.ones(every.shape), codes.packed(every, bits)], target)
+    plan = compiled(function, operands, target)
+    assert not left_to_pytorch(plan)
+    assert torch.equal(run(plan, operands, target)[0].cpu(), torch.tensor(codes.by_rule(rule, bits))[every])

@@ -36,9 +36,11 @@ def levels(site: Site, words: Tensor, table: Tensor | None, after: Tensor, bits:
         field, bit = _field(lambda word: cast(words[(*at[:-1], word * units + lane)], INT), place * bits, bits, unit)
         if rule == INTEGER:
             return integer(field, bit, bits) if is_cpu or device.is_amd else op("level", field, bit, bits)
+        if small and not is_cpu:
+            return _small_float(field, bit, bits, small)
         field = _right(field, bit)
-        if small and (table is None or not is_cpu):
-            return _small_float(field, bits, small, avoids_denormals=is_cpu)
+        if small and table is None:
+            return _without_denormals(field, bits, small)
         assert table
         if is_cpu and table.rank > 1:  # each lane has a table of its own
             return _chosen([table[(*at[:-1], Index.of(code))] for code in range(1 << bits)], field)
@@ -115,13 +117,17 @@ def integer(field: Value, bit: int, bits: int) -> Value:
     return op("bitcast", filled & (((1 << bits) - 1) << bit | bits_of(base))) - (base + (1 << bits - 1))
 
 
-def _small_float(field: Value, bits: int, kind: SmallFloat, avoids_denormals: bool) -> Value:
-    """Some CPUs take a hundred times as long to multiply a denormal. A GPU does not mind."""
+def _small_float(field: Value, bit: int, bits: int, kind: SmallFloat) -> Value:
+    """From the top of a word, a shift takes the code to its place in a float, and leaves the sign behind."""
+    width, lowest = kind.exponent + kind.mantissa, MANTISSA - kind.mantissa
+    mask = (1 << width) - 1 << lowest | (-(1 << WORD - 1) if bits > width else 0)
+    raised = op("shift_left", field, WORD - bits - bit) if bit + bits < WORD else field
+    return op("bitcast", _right(raised, WORD - bits - lowest) & mask) * 2.0 ** (BIAS - kind.bias)
+
+
+def _without_denormals(field: Value, bits: int, kind: SmallFloat) -> Value:
+    """Some CPUs take a hundred times as long to multiply one. A GPU does not mind."""
     width = kind.exponent + kind.mantissa
-    if not avoids_denormals:
-        placed = op("shift_left", field & (1 << width) - 1, MANTISSA - kind.mantissa)
-        sign = op("shift_left", field, WORD - bits) & -(1 << WORD - 1)
-        return op("bitcast", placed | sign if bits > width else placed) * 2.0 ** (BIAS - kind.bias)
     magnitude = field & (1 << width) - 1
     normal = op("bitcast", op("shift_left", magnitude, MANTISSA - kind.mantissa) + (BIAS - kind.bias << MANTISSA))
     value = where(magnitude < 1 << kind.mantissa, cast(magnitude, FLOAT) * kind.value(1), normal)
