@@ -173,10 +173,11 @@ def test_only_the_matrices_that_are_looked_up_are_unpacked(lines, target):
 
 
 @pytest.mark.parametrize("target", TARGETS)
-@pytest.mark.parametrize("rule", ["e2m0", "e2m1", "e3m2", "e4m3", "e5m2"])
+@pytest.mark.parametrize("rule", ["e2m0", "e2m1", "e2m3", "e3m2", "e4m3", "e5m2", "e8m0"])
 def test_every_code_of_a_small_float_has_its_value_at_every_place(rule, target):
-    bits = 1 + int(rule[1]) + int(rule[3])
+    bits = min(1 + int(rule[1]) + int(rule[3]), 8)
     every = (torch.arange(1 << bits)[:, None] + torch.arange(32)) % (1 << bits)
+    every = every.clamp(1, 254) if rule == "e8m0" else every  # a scale is never at either end
 
     def function(x, words):
         return x * torch.ops.burnish.levels(words, None, x, bits, rule, torch.float32)

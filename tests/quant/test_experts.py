@@ -38,8 +38,23 @@ def test_experts_compute_with_the_dequantised_weights_and_the_model_stays(lm, wa
     assert set(STACKS) < account.formats.keys() and all(each.ndim < 3 for each in twin.parameters())
 
 
-def test_they_can_be_kept(lm):
-    assert quantise(lm, Weights("int4", keep="*.experts"))[1].formats.keys().isdisjoint(STACKS)
+@pytest.mark.parametrize(("keep", "left"), [("*.experts", []), ("*down_proj", STACKS[:1]), (STACKS[0], STACKS[1:])])
+def test_they_can_be_kept(lm, keep, left):
+    assert [name for name in quantise(lm, Weights("int4", keep=keep))[1].formats if name in STACKS] == left
+
+
+@pytest.mark.parametrize("is_hooked", [False, True])
+def test_a_tied_stack_is_packed_once_or_not_at_all(is_hooked):
+    lm = small("mixtral")
+    first, second = (layer.mlp.experts for layer in lm.model.layers)
+    second.down_proj = first.down_proj
+    if is_hooked:
+        second.register_forward_hook(lambda *_: None)
+    twin = quantise(lm, Weights("int8"))[0]
+    assert [name for name in packed_in(twin) if name.endswith("down_proj")] == ([] if is_hooked else STACKS[1:])
+    x, routes = torch.randn(3, 128), {"top_k_index": torch.tensor([[0, 3]] * 3), "top_k_weights": torch.ones(3, 2)}
+    expected = second(hidden_states=x, **routes)
+    assert (twin.model.layers[1].mlp.experts(hidden_states=x, **routes) - expected).norm() < 0.03 * expected.norm()
 
 
 def test_their_loss_is_foretold_on_the_same_scale_as_a_linear_layers():
@@ -69,3 +84,8 @@ def test_the_floor_counts_only_the_codes_of_those_that_are_routed_to():
     few, many = (quantise(small("mixtral", num_local_experts=n), Weights("int4/64"))[0] for n in (4, 8))
     routers = 2 * 4 * 128 * 4  # layers, more experts, their inputs, and bytes
     assert token_bytes(many, 0) - token_bytes(few, 0) == routers
+
+
+def test_the_floor_counts_codes_once_that_are_read_with_two_tables(lm):
+    once, twice = (token_bytes(quantise(lm, Weights(format))[0], 0) for format in ("nvfp4", "intfp4"))
+    assert twice == pytest.approx(once, rel=0.03)

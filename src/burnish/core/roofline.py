@@ -74,8 +74,11 @@ def bytes_read(plan: Plan) -> dict[str, int]:
     for step in reversed(plan.steps):
         if isinstance(step, Call) and step.is_view:
             needed[step.reads[0]] += sum(min(needed[name], _bytes(name, plan)) for name in step.writes)
+        elif _is_elementwise(step) and 0 < needed[step.writes[0]] < (whole := _bytes(step.writes[0], plan)):
+            for name in step.reads:  # as of weights that are unpacked and then looked up, perhaps in two ways
+                needed[name] = max(needed[name], _bytes(name, plan) * needed[step.writes[0]] // whole)
         else:
-            needed.update({name: _taken(name, step, plan, needed) for name in step.reads})
+            needed.update({name: _taken(name, step, plan) for name in step.reads})
     return {name: min(needed[name], _bytes(name, plan)) for name in plan.inputs}
 
 
@@ -88,15 +91,16 @@ def _written(plan: Plan) -> set[str]:
     return roots - set(plan.inputs)
 
 
-def _taken(name: str, step: Step, plan: Plan, needed: Mapping[str, int]) -> int:
-    """A lookup takes only what it gives, and so does the elementwise work before it, such as unpacking weights."""
-    if not isinstance(step, Call) or len(step.writes) != 1 or not (given := _bytes(step.writes[0], plan)):
-        return _bytes(name, plan)
-    if _name(step) in _GATHERS and name == step.reads[0]:
-        return given
-    is_elementwise = step.op == LEVELS or _name(step) in _COPIES or torch.Tag.pointwise in step.operator.tags
-    share = min(needed[step.writes[0]] / given, 1) if is_elementwise else 1
-    return round(_bytes(name, plan) * (share or 1))  # what nothing reads may yet update an argument
+def _is_elementwise(step: Step) -> bool:
+    if not isinstance(step, Call) or len(step.writes) != 1:
+        return False
+    return step.op == LEVELS or _name(step) in _COPIES or torch.Tag.pointwise in step.operator.tags
+
+
+def _taken(name: str, step: Step, plan: Plan) -> int:
+    if isinstance(step, Call) and _name(step) in _GATHERS and name == step.reads[0] and step.writes[0] in plan.specs:
+        return _bytes(step.writes[0], plan)
+    return _bytes(name, plan)
 
 
 def _bytes(name: str, plan: Plan) -> int:

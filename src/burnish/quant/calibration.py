@@ -51,9 +51,7 @@ def sensitivities(
     That is the Fisher information, taken as diagonal and as a product (Martens and Grosse, 2015). No hook sees what
     an expert's matrix meets, so there it comes from the weights' own gradients.
     """
-    found = {
-        layer: tuple(layer.matrix.new_zeros(n, dtype=torch.float32) for n in layer.matrix.shape) for layer in layers
-    }
+    found = {layer: tuple(layer.weight.new_zeros(n, dtype=torch.float32) for n in layer.shape) for layer in layers}
     calls: list[tuple[Layer, Tensor]] = []
     counts, stacked = dict.fromkeys(layers, 0.0), [layer for layer in layers if layer.stack]
 
@@ -64,7 +62,7 @@ def sensitivities(
         calls.append((layer, y if y.requires_grad else y.detach().requires_grad_()))
         return calls[-1][1].clone()  # which the model may change in place
 
-    dice = torch.Generator(layers[0].matrix.device).manual_seed(0)
+    dice = torch.Generator(layers[0].weight.device).manual_seed(0)
     linear = [layer for layer in layers if not layer.stack]
     with _watching(linear, note), _with_gradients(stacked) as weights, torch.enable_grad():
         for use in uses:
@@ -125,7 +123,8 @@ def _with_gradients(stacked: Sequence[Layer]) -> Iterator[list[Tensor]]:
     """Other parameters with the same memory take the places of the weights, which may be frozen."""
     with ExitStack() as undo:
         for layer in stacked:
-            undo.callback(setattr, layer.modules[0], layer.stack, layer.weight)
-            weight = layer.weight.detach()
-            setattr(layer.modules[0], layer.stack, nn.Parameter(weight.clone() if weight.is_inference() else weight))
+            weight, stand_in = layer.weight, nn.Parameter(layer.weight.detach())
+            for module in layer.modules:
+                undo.callback(setattr, module, layer.stack, weight)
+                setattr(module, layer.stack, stand_in)
         yield [layer.weight for layer in stacked]

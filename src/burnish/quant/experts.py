@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from burnish.quant.layers import PANEL, Packed
+from burnish.quant.layers import Packed
 
 
 def stacks_of(module: nn.Module) -> dict[str, Tensor]:
@@ -16,7 +16,7 @@ def stacks_of(module: nn.Module) -> dict[str, Tensor]:
     if not (hasattr(module, "is_transposed") and hasattr(module, "num_experts")):
         return {}
     named = module.named_parameters(recurse=False)
-    return {name: each for name, each in named if each.ndim == 3 and min(each.shape[1:]) >= PANEL}
+    return {name: each for name, each in named if each.ndim == 3}
 
 
 def as_matrix(module: nn.Module, stack: Tensor) -> Tensor:
@@ -34,8 +34,9 @@ def packed_stacks(module: Any) -> dict[str, Packed]:
     return dict(getattr(module, "packed_stacks", {}))
 
 
-def _forward(module: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+def _forward(module: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Its own, on a stand-in that has the weights for this call. The compiler unpacks only those that are looked up."""
+    x = (*args, *kwargs.values())[0]
     stacks = {
         name: each.dense(x).unflatten(0, (module.num_experts, -1)) for name, each in packed_stacks(module).items()
     }
@@ -43,4 +44,4 @@ def _forward(module: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
     stand_in._parameters = module._parameters | {
         name: stack.mT if module.is_transposed else stack for name, stack in stacks.items()
     }
-    return type(module).forward(stand_in, x, *args, **kwargs)
+    return type(module).forward(stand_in, *args, **kwargs)

@@ -39,8 +39,8 @@ def quantise(
         )
     formats = [format_of(each) for each in wishes.formats]
     layers = _chosen_layers(model, wishes) if formats else []
-    device = (layers[0].matrix if layers else next(model.parameters())).device
-    count = sum(layer.matrix.numel() for layer in layers) or 1
+    device = (layers[0].weight if layers else next(model.parameters())).device
+    count = sum(layer.shape.numel() for layer in layers) or 1
     least = sum(min(_bits(layer, format) for format in formats) for layer in layers) / count
     if wishes.bits is not None and least > wishes.bits:
         raise BurnishError(f"These formats need {least:.3f} bits a weight or more, and the limit is {wishes.bits:g}.")
@@ -103,21 +103,18 @@ def _chosen_layers(model: Any, wishes: Weights) -> list[Layer]:
         raise BurnishError("`weights` needs a module. A function does not say which of its tensors are weights.")
     layers = layers_of(model)
     for pattern in [wishes.keep] if isinstance(wishes.keep, str) else wishes.keep:
-        if not any(fnmatchcase(name, pattern) for name, _ in model.named_modules()):
+        modules = [module for name, module in model.named_modules() if fnmatchcase(name, pattern)]
+        named = {id(each) for name, each in model.named_parameters() if fnmatchcase(name, pattern)}
+        if not (modules or named):
             raise BurnishError(f"The pattern {pattern!r} of layers to keep matches none of the model's.")
-        kept = {
-            id(each)
-            for name, module in model.named_modules()
-            if fnmatchcase(name, pattern)
-            for each in module.parameters()
-        }
+        kept = named | {id(each) for module in modules for each in module.parameters()}
         layers = {name: layer for name, layer in layers.items() if id(layer.weight) not in kept}
     if not layers:
         raise BurnishError(f"The model has nothing to quantise: no plain linear layer of {PANEL} x {PANEL} or more.")
     for name, layer in layers.items():
-        if layer.matrix.is_meta or not layer.matrix.isfinite().all():
+        if layer.weight.is_meta or not layer.weight.isfinite().all():
             fault = (
-                "is on the meta device" if layer.matrix.is_meta else "holds NaN or infinity, for which no code stands"
+                "is on the meta device" if layer.weight.is_meta else "holds NaN or infinity, for which no code stands"
             )
             raise BurnishError(f"The weight of {name or 'the model'} {fault}. Mend it, or name the layer in `keep`.")
     return list(layers.values())
@@ -159,4 +156,4 @@ def _offers(
 
 
 def _bits(layer: Layer, format: Format) -> float:
-    return layer.matrix.numel() * format.stored_bits(layer.matrix.shape[1])
+    return layer.shape.numel() * format.stored_bits(layer.shape[1])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import sys
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -30,24 +31,33 @@ class Layer:
         return getattr(self.modules[0], self.stack or "weight")
 
     @property
+    def shape(self) -> torch.Size:
+        """Of its matrix, which may be a copy."""
+        return self._as_matrix(self.weight.to("meta")).shape
+
+    @property
     def matrix(self) -> Tensor:
         """A row for each output."""
-        first, weight = self.modules[0], self.weight.detach()
+        return self._as_matrix(self.weight.detach())
+
+    def _as_matrix(self, weight: Tensor) -> Tensor:
+        first = self.modules[0]
         return experts.as_matrix(first, weight) if self.stack else weight.T if _is_transposed(first) else weight
 
 
 def layers_of(model: nn.Module) -> dict[str, Layer]:
     """All but the tiny ones, such as routers, which would gain nothing."""
-    users: dict[tuple[int, bool], dict[str, nn.Module]] = {}
-    stacked: list[Layer] = []
+    users: dict[tuple[int, bool, str], dict[str, nn.Module]] = {}
+    holders = Counter(id(each) for module in model.modules() for each in module.parameters(recurse=False))
     for name, module in model.named_modules():
         is_linear = type(module) is nn.Linear or _is_transposed(module)
-        if is_linear and _is_bare(module, module.weight) and min(module.weight.shape) >= PANEL:
-            users.setdefault((id(module.weight), _is_transposed(module)), {})[name] = module
-        own = [stack for stack, weight in experts.stacks_of(module).items() if _is_bare(module, weight)]
-        stacked += [Layer(f"{name}.{stack}".removeprefix("."), (module,), stack) for stack in own]
-    linear = [Layer(next(iter(each)), tuple(each.values())) for each in users.values()]
-    return {layer.name: layer for layer in linear + stacked}
+        weights: dict[str, Any] = {"": module.weight} if is_linear else experts.stacks_of(module)
+        for stack, weight in weights.items():
+            if _is_bare(module, weight) and min(weight.shape[-2:]) >= PANEL:
+                users.setdefault((id(weight), _is_transposed(module), stack), {})[_joined(name, stack)] = module
+    layers = (Layer(next(iter(each)), tuple(each.values()), stack) for (*_, stack), each in users.items())
+    # A stack leaves the twin altogether, so no other module may need it.
+    return {each.name: each for each in layers if not each.stack or holders[id(each.weight)] == len(each.modules)}
 
 
 def twin_of(model: nn.Module, packed: Mapping[str, Packed], device: torch.device | None = None) -> nn.Module:
@@ -87,24 +97,27 @@ def twin_of(model: nn.Module, packed: Mapping[str, Packed], device: torch.device
             f"`weights` needs a model that can be copied. That fails with {first_line(error)}."
         ) from None
     for layer, matrix in stacks.items():
-        experts.hand_over(copies[id(layer.modules[0])], layer.stack, matrix)
+        for module in layer.modules:
+            experts.hand_over(copies[id(module)], layer.stack, matrix)
     return twin
 
 
 def packed_in(twin: nn.Module) -> dict[str, Packed]:
     """By the names that `layers_of` gave."""
-    linear = {name: module.packed for name, module in twin.named_modules() if isinstance(module, PackedLinear)}
-    firsts = {packed: name for name, packed in reversed(linear.items())}
-    stacked = {
-        f"{name}.{stack}".removeprefix("."): packed
-        for name, module in twin.named_modules()
-        for stack, packed in experts.packed_stacks(module).items()
-    }
-    return {name: packed for name, packed in linear.items() if firsts[packed] == name} | stacked
+    names: dict[Packed, str] = {}
+    for name, module in twin.named_modules():
+        own = {"": module.packed} if isinstance(module, PackedLinear) else experts.packed_stacks(module)
+        for stack, packed in own.items():
+            names.setdefault(packed, _joined(name, stack))
+    return {name: packed for packed, name in names.items()}
 
 
 def bytes_of(model: nn.Module) -> int:
     return sum(each.nbytes for each in _tensors(model))
+
+
+def _joined(*names: str) -> str:
+    return ".".join(filter(None, names))
 
 
 def _tensors(module: nn.Module, recurse: bool = True) -> Iterator[Tensor]:
