@@ -17,6 +17,7 @@ from burnish.core.device import Device
 from burnish.core.plan import Call, Launch, Plan, Size, Step
 from burnish.runtime import cpp, cuda, gpu, internals, limits, operators, reuse
 from burnish.runtime.arena import Arena
+from burnish.runtime.closing import with_copies_together
 from burnish.runtime.memory import KERNEL_ALIGNMENT, conform, fill
 
 # An integer that a kernel is given: an expression of the generated function, plus a constant.
@@ -48,6 +49,7 @@ class Program:
         consuming: bool = False,
     ) -> None:
         plan = reuse.in_place(plan, is_checked=allocator is not None)
+        plan = plan if after_step else with_copies_together(plan)
         self._plan, self._device, self._allocator, self._after_step = plan, device, allocator, after_step
         self._updated = {name for step in plan.steps for name in step.writes if name in step.reads}
         self._symbols = {symbol.name: f"s{number}" for number, symbol in enumerate(plan.symbols)}

@@ -6,9 +6,8 @@ from dataclasses import replace
 
 from burnish.core.plan import Call, Launch, Plan, Ref, Step
 from burnish.runtime import operators
+from burnish.runtime.closing import CLOSING
 from burnish.runtime.memory import span
-
-_CLOSING = "aten.copy_.default"
 
 
 def in_place(plan: Plan, is_checked: bool = False) -> Plan:
@@ -53,7 +52,7 @@ def written_back(plan: Plan, reference: Plan) -> Plan:
     olds = {new: old for at, to in sorted(updates) if (new := plan.outputs[to], old := plan.inputs[at]) in resumed}
     if len(set(olds.values())) < len(olds) or not olds:
         return plan
-    copies = (Call(_CLOSING, (Ref(old), Ref(new)), {}, (f"{new}__back",)) for new, old in olds.items())
+    copies = (Call(CLOSING, (Ref(old), Ref(new)), {}, (f"{new}__back",)) for new, old in olds.items())
     return replace(plan, steps=(*plan.steps, *copies), outputs=tuple(olds.get(name, name) for name in plan.outputs))
 
 
@@ -63,7 +62,7 @@ def _closings(plan: Plan, buffers: dict[str, set[str]]) -> dict[tuple[str, str],
     return {
         (step.reads[0], step.reads[-1]): index
         for index, step in enumerate(plan.steps)
-        if isinstance(step, Call) and step.op == _CLOSING
+        if isinstance(step, Call) and step.op == CLOSING
         if step.reads[0] in plan.inputs and step.reads[-1] not in returned
     }
 
