@@ -271,3 +271,16 @@ def test_a_gpu_stores_a_result_that_is_much_smaller_than_what_it_would_read_agai
     tensors = [torch.empty(shape, device="meta") for shape in [(32, channels, 64, 64), (128, channels, 1, 1)]]
     (plan,) = plans(layer, tensors, "interpreter", ["direct"])
     assert len(matmuls(plan)) == count
+
+
+@pytest.mark.parametrize("target", GPU_TARGETS)
+@pytest.mark.parametrize(
+    ("size", "layout", "launches"),
+    [(1, torch.contiguous_format, 1), (3, torch.channels_last, 1), (3, torch.contiguous_format, 2)],
+)
+def test_filters_that_lie_as_the_kernel_wants_them_are_not_copied(size, layout, launches, target):
+    x, weight = small_integers(2, 16, 7, 6).sign(), small_integers(24, 16, size, size)
+    tensors = [x.to(torch.float16, memory_format=torch.channels_last), weight.to(torch.float16, memory_format=layout)]
+    (plan,) = plans(F.conv2d, tensors := placed(tensors, target), target, ["direct"])
+    assert sum(isinstance(step, Launch) for step in plan.steps) == launches
+    assert torch.equal(run(plan, tensors, target)[0].cpu(), F.conv2d(x, weight).half())

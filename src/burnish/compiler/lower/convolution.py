@@ -183,7 +183,7 @@ WAYS: dict[str, Way] = {
 def packed_filters(
     lowering: Lowering, whole: Convolution, channels: int, dtype: torch.dtype, convert: Callable[[Value, Point], Value]
 ) -> Tensor:
-    """A copy, indexed [group, filter, *phases, *taps, channel]."""
+    """Indexed [group, filter, *phases, *taps, channel]. A copy, unless they lie so, as those of one tap do."""
     rank = len(whole.sweeps)
     sizes = [*(sweep.phases for sweep in whole.sweeps), *(sweep.taps for sweep in whole.sweeps), channels]
     shape = (*whole.filters.shape[:2], *map(Index.of, sizes))
@@ -191,7 +191,8 @@ def packed_filters(
     def element(at: Point) -> Value:
         return convert(whole.weight(at[:2], at[-1], at[2 : 2 + rank], at[2 + rank : -1]), at[:2])
 
-    return lowering.copy("filters", Tensor(shape, dtype, element))
+    filters = Tensor(shape, dtype, element)
+    return filters if filters.is_dense else lowering.copy("filters", filters)
 
 
 def contracted(

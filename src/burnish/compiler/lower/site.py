@@ -71,6 +71,13 @@ class Tensor:
         offsets = [load.offset for load in find([self[at]], Load) if at[1].free | at[-1].free <= load.offset.free]
         return any(step(offset, a) < step(offset, b) for offset in offsets for a in at[1].free for b in at[-1].free)
 
+    @property
+    def is_dense(self) -> bool:
+        """Whether a copy of it would hold the very bytes of a buffer."""
+        value = self[at := self.anywhere]
+        is_read = isinstance(value, Load) and value.buffer.dtype == self.dtype
+        return is_read and value is Load(value.buffer, flatten(at, self.shape), EVERYWHERE)  # type: ignore[attr-defined]
+
     def dim(self, dim: int) -> int:
         return dim % max(self.rank, 1)
 
