@@ -109,3 +109,99 @@ def test_an_epilogue_with_both_gradients_does_not_spill():
     shapes = (8192, 2048), (2048, 8192), (8192, 8192), (8192, 8192)
     plan = compiled(backward, [torch.empty(shape, dtype=torch.bfloat16) for shape in shapes], "interpreter")
     assert [each.spilled_bytes for each in runtime.resources(plan, H100).values()] == [0]
+
+
+def residual_norm_backward(first, second, result, x, mean, deviation, weight):
+    gradient = aten.threshold_backward(first + second, result, 0)
+    arguments = gradient, x, weight, None, None, mean, deviation, True, 1e-5, [True] * 3
+    return gradient, *aten.native_batch_norm_backward(*arguments)
+
+
+def images(count, shape, dtype=torch.float32):
+    return [torch.randn(shape).to(dtype, memory_format=torch.channels_last) for _ in range(count)]
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_a_sum_of_what_another_sums_kernel_stores_joins_it(target):
+    tensors = [*images(4, (5, 24, 17, 19)), torch.randn(24), torch.rand(24), torch.randn(24)]
+    plan = check(residual_norm_backward, tensors, target)
+    readers = [step for step in plan.steps if isinstance(step, Launch) and plan.inputs[3] in step.reads]
+    assert len(readers) <= 2 and plan.inputs[0] in readers[0].reads
+
+
+def test_a_batch_norms_backward_is_three_launches_that_do_not_spill():
+    large = [torch.empty(64, 256, 56, 56, dtype=torch.bfloat16, memory_format=torch.channels_last) for _ in range(4)]
+    plan = compiled(residual_norm_backward, [*large, *(torch.empty(256) for _ in range(3))], "interpreter")
+    assert launches(plan) == 3
+    assert not any(each.spilled_bytes for each in runtime.resources(plan, H100).values())
+
+
+def test_a_norms_backward_after_a_product_still_reads_its_rows_once():
+    def backward(above, matrix, x, *rest):
+        gradient, *others = norm_backward(above @ matrix, x, *rest)
+        return gradient, gradient.sum(0), *others
+
+    shapes = (12608, 3072), (3072, 768), (12608, 768), (12608, 1), (12608, 1), (768,)
+    plan = compiled(backward, [torch.empty(shape, dtype=torch.bfloat16) for shape in shapes], "interpreter")
+    assert sum(isinstance(step, Launch) and plan.inputs[2] in step.reads for step in plan.steps) == 1
+    assert [len(step.writes) for step in plan.steps if isinstance(step, Launch)] == [1, 4, 3]
+    assert not any(each.spilled_bytes for each in runtime.resources(plan, H100).values())
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_a_norms_backward_with_the_sum_of_its_result_is_right(target):
+    def backward(*tensors):
+        gradient, *others = norm_backward(*tensors)
+        return gradient, gradient.sum(0), *others
+
+    assert passes(check(backward, operands(133, 301), target)) == 1
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_a_norm_returns_its_statistics_from_its_own_kernel(target):
+    def forward(x, weight):
+        return aten.native_layer_norm(x, [300], weight, weight, 1e-5)
+
+    assert launches(check(forward, [torch.randn(7, 40, 300), torch.randn(300)], target)) == 1
+
+
+def running(x, weight, mean, variance):
+    return aten._native_batch_norm_legit_functional(x, weight, weight, mean, variance, True, 0.1, 1e-5)
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("convolves", [False, True])
+def test_running_statistics_take_no_launch_of_their_own(convolves, target):
+    def forward(x, filters, *rest):
+        return running(torch.conv2d(x, filters) if convolves else x, *rest)
+
+    tensors = [*images(1, (6, 32, 20, 21)), torch.randn(32, 32, 1, 1), *(torch.rand(32) for _ in range(3))]
+    plan = check(forward, tensors, target)
+    (writer,) = (step for step in plan.steps if isinstance(step, Launch) and plan.outputs[-1] in step.writes)
+    assert "moments" in writer.kernel.name and plan.outputs[-2] in writer.writes
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize(
+    "finish",
+    [
+        lambda total, y: total.flip(0) + 1,
+        lambda total, y: total.roll(1, 0) * total,
+        lambda total, y: total.view(8, 24).T.contiguous().exp(),
+        lambda total, y: total.view(8, 24) + y[0, :24],
+        lambda total, y: total + (y * total.T).sum(1, keepdim=True),
+        lambda total, y: torch.nn.functional.pad(total[1:], (0, 0, 1, 0)),
+    ],
+)
+def test_work_on_a_sum_that_lies_or_reads_otherwise_keeps_its_values(finish, target):
+    def function(x, y):
+        total = x.mean(1, keepdim=True)
+        return x * total, finish(total, y), finish(total * 2, y)
+
+    check(function, [torch.randn(192, 192) for _ in range(2)], target)
+
+
+@pytest.mark.parametrize("target", TARGETS[1:])
+@pytest.mark.parametrize(("rows", "width"), [(132, 768), (1046, 64), (530, 77)])
+def test_a_gpu_sums_short_columns_in_one_launch(rows, width, target):
+    assert launches(check(lambda x: x.sum(0), [torch.randn(rows, width)], target)) == 1

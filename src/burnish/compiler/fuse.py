@@ -17,7 +17,7 @@ from burnish.compiler.ir.node import Node, find, rewrite, walk
 from burnish.compiler.ir.values import Buffer, Fallback, Load, Reduce, Value, padded
 from burnish.compiler.lining import turned, unpadded
 from burnish.compiler.matvec import in_every_program, in_parts
-from burnish.compiler.siblings import with_elements_beside, with_sums_beside
+from burnish.compiler.siblings import with_elements_beside, with_finishes_behind, with_sums_beside
 from burnish.compiler.spans import hidden_terms, looks_holed, with_spans
 
 Point = dict[Axis, Index]
@@ -87,6 +87,7 @@ def fuse(
             fused = _around_a_vector(producer, readers, outputs) if is_free else {}
             fused = fused or (_fused(producer, readers, outputs) if is_free else {})
             advice = offer(producer, fused, nest)
+            advice = advice and not (producer.matmuls and _make_one_pass(readers, advisor))
             fused = fused if advice is not None and is_chosen(nest.name, advice) else {}
         if fused:
             kernels = [fused.get(kernel, kernel) for kernel in kernels]
@@ -94,9 +95,10 @@ def fuse(
             kernels.insert(0, producer)
     finished: list[Nest] = []
     arranged = list(map(advisor.arranged, with_elements_beside(kernels, joins)))
-    for kernel in with_sums_beside(
+    arranged = with_sums_beside(
         arranged, lambda sums, both: advisor.has_room(both) and is_chosen(sums.name + BESIDE, True)
-    ):
+    )
+    for kernel in with_finishes_behind(arranged, outputs):
         hidden = hidden_terms(kernel) if kernel.prologue else None
         if hidden and is_chosen(kernel.name + SPANS, advisor.skips(hidden, kernel)):
             finder, chain = with_spans(kernel, hidden, is_chosen(kernel.name + HOLES, looks_holed(kernel, hidden)))
@@ -116,6 +118,12 @@ def _matmuls_below(nests: Sequence[Nest], apart: Collection[str]) -> dict[Nest, 
         if (source := nest if nest.matmuls else found) and nest.name not in apart:
             sources.update(dict.fromkeys(nest.writes, source))
     return below
+
+
+def _make_one_pass(readers: Sequence[Nest], advisor: Advisor) -> bool:
+    """Whether they will be one kernel. A matmul's epilogue that did the work of the first would then save nothing."""
+    arranged = list(map(advisor.arranged, readers)) if len(readers) > 1 else []
+    return len(with_sums_beside(arranged, lambda _, both: advisor.has_room(both))) == 1
 
 
 def _needed(stores: Sequence[Store], readers: Sequence[Nest], outputs: Collection[str]) -> tuple[Store, ...]:

@@ -1,18 +1,18 @@
-"""Lets a kernel ride along with another that reads the same, though neither needs the other.
+"""Lets a kernel ride along with another that has the same values at hand, since it reads them or makes them.
 
-That is the shape of backward passes. A gate's has a gradient for each factor. A norm's has a result for each row, and
-the weights' gradients summed over all of them.
+That is the shape of training. A gate's backward pass has a gradient for each factor. A norm's has a result for each
+row, and the weights' gradients summed over all of them. Its forward pass also returns its statistics.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 from burnish.compiler.axes import step
-from burnish.compiler.ir.index import Axis, Division, Index
+from burnish.compiler.ir.index import Division, Index
 from burnish.compiler.ir.nest import Nest, volume
-from burnish.compiler.ir.node import find
-from burnish.compiler.ir.values import Load
+from burnish.compiler.ir.node import find, replace_nodes
+from burnish.compiler.ir.values import EVERYWHERE, Load, narrow
 
 MOST_STORES = 4  # of elementwise kernels that become one
 
@@ -42,6 +42,19 @@ def with_sums_beside(kernels: Sequence[Nest], is_wanted: Callable[[Nest, Nest], 
     return kernels
 
 
+def with_finishes_behind(kernels: Sequence[Nest], kept: Collection[str]) -> list[Nest]:
+    """Elementwise work on a reduction's results joins it. Of those, only what is `kept` or still read is stored."""
+    kernels = list(kernels)
+    for guest in list(filter(_is_elementwise, kernels)):
+        at = kernels.index(guest)
+        host = next((kernel for kernel in reversed(kernels[:at]) if _needs(guest, kernel)), None)
+        if host and (both := _behind(host, guest)) and (order := _in_order(kernels, host, guest, both)):
+            needed = {*kept, *(buffer.name for kernel in order for buffer in kernel.reads)}
+            stores = (store for store in both.stores if store.buffer.name in needed)
+            kernels = [Nest(tuple(stores)) if kernel is both else kernel for kernel in order]
+    return kernels
+
+
 def _is_special(nest: Nest) -> bool:
     is_added = any(store.accumulate for store in nest.stores)
     return type(nest) is not Nest or bool(nest.matmuls or nest.scanned or nest.bases) or is_added
@@ -59,11 +72,35 @@ def _at_the_same_places(host: Nest, guest: Nest) -> Nest | None:
     is_alike = volume(host.axes) is volume(guest.axes) and not set(host.reads).isdisjoint(guest.reads)
     if not is_alike or len(host.stores) + len(guest.stores) > MOST_STORES or _needs(guest, host):
         return None
-    offset, own = host.stores[0].offset, guest.stores[0].offset
-    moved = guest.substituted({axis: offset // (own.stride(axis) or 1) % axis.extent for axis in guest.axes})
-    is_shared = any(_is_whole(load, host.axes) for load in set(host.loads) & set(moved.loads))
-    is_simple = moved.stores[0].offset is offset and len(find([moved], Division)) <= len(find([guest], Division))
-    return Nest(host.stores + moved.stores) if is_shared and is_simple else None
+    moved = _storing_at(host.stores[0].offset, guest)
+    return Nest(host.stores + moved.stores) if moved and _read_alike(host, moved) else None
+
+
+def _behind(host: Nest, guest: Nest) -> Nest | None:
+    """Both as one nest, if the guest takes each result of a reduction where that is stored."""
+    store = next((store for store in host.stores if store.buffer in guest.reads), None)
+    whole = host.matmuls[0].reduce.free if host.matmuls else frozenset(host.axes)
+    is_plain = type(host) is Nest and not (host.scanned or host.bases or host.prologue)
+    if not (store and is_plain and store.free < whole and volume(store.free) is volume(guest.axes)):
+        return None
+    moved = _storing_at(store.offset, guest)
+    return _joined(host, moved) if moved else None
+
+
+def _storing_at(offset: Index, nest: Nest) -> Nest | None:
+    """An elementwise nest in another's axes, if that needs no more divisions."""
+    own = nest.stores[0].offset
+    moved = nest.substituted({axis: offset // (own.stride(axis) or 1) % axis.extent for axis in nest.axes})
+    is_simple = moved.stores[0].offset is offset and len(find([moved], Division)) <= len(find([nest], Division))
+    return moved if is_simple else None
+
+
+def _joined(host: Nest, moved: Nest) -> Nest | None:
+    """The guest is handed what it would load from the host's results, unless some of that is stored at other points."""
+    plain = (store for store in host.stores if not (store.accumulate or store.mask.margins))
+    handed = {Load(each.buffer, each.offset, EVERYWHERE): narrow(each.value, each.buffer.dtype) for each in plain}
+    both = Nest(host.stores + replace_nodes(moved, handed).stores)
+    return both if set(both.reads).isdisjoint(both.writes) else None
 
 
 def _is_plain(nest: Nest) -> bool:
@@ -77,29 +114,30 @@ def _sums_across_rows(nest: Nest) -> bool:
 
 
 def _beside(host: Nest, guest: Nest) -> Nest | None:
-    """Both as one nest, if they read a whole matrix in the same way."""
+    """Both as one nest, if the guest reads a whole matrix as the host reads or writes it."""
     if not _is_plain(host) or host.shared - {host.axes[1]}:
         return None
     pairs = list(zip(guest.axes, host.axes, strict=True))
     if any(own.extent is not other.extent for own, other in pairs):
         return None
     moved = guest.substituted({own: Index.of(other) for own, other in pairs})
-    both = Nest(host.stores + moved.stores)
-    is_shared = any(_is_whole(load, host.axes) for load in set(host.loads) & set(moved.loads))
-    return both if is_shared and both.loop_order is not None and both.splittable == {host.axes[0]} else None
+    both = _joined(host, moved) if _read_alike(host, moved) else None
+    return both if both and both.loop_order is not None and both.splittable == {host.axes[0]} else None
 
 
-def _is_whole(load: Load, axes: Sequence[Axis]) -> bool:
-    return load.offset.free == set(axes)
+def _read_alike(host: Nest, moved: Nest) -> bool:
+    """Whether the host has at hand an element of some tensor at each point, which the guest loads there."""
+    at_hand = {*host.loads, *(Load(store.buffer, store.offset, EVERYWHERE) for store in host.stores)}
+    return any(load.offset.free == set(host.axes) for load in at_hand.intersection(moved.loads))
 
 
 def _in_order(kernels: Sequence[Nest], host: Nest, guest: Nest, both: Nest) -> list[Nest] | None:
     """With `both` in the place of one of the two, if the other can move there."""
     first, last = sorted(map(kernels.index, (host, guest)))
     before, between, after = kernels[:first], kernels[first + 1 : last], kernels[last + 1 :]
-    if not any(_needs(kernel, kernels[first]) for kernel in (*between, kernels[last])):
+    if not any(_needs(kernel, kernels[first]) for kernel in between):
         return [*before, *between, both, *after]
-    if not any(_needs(kernels[last], kernel) for kernel in (kernels[first], *between)):
+    if not any(_needs(kernels[last], kernel) for kernel in between):
         return [*before, both, *between, *after]
     return None
 

@@ -10,7 +10,7 @@ from burnish.compiler.axes import step
 from burnish.compiler.ir.index import Variable
 from burnish.compiler.ir.nest import Nest, volume
 from burnish.compiler.ir.node import find
-from burnish.compiler.ir.values import Reduce
+from burnish.compiler.ir.values import Load, Reduce
 from burnish.compiler.lower.operands import VECTOR_BYTES
 from burnish.compiler.pairs import is_pairwise
 from burnish.compiler.schedule.model import SMALL_KERNEL, Model, scaled
@@ -19,6 +19,9 @@ from burnish.compiler.schedule.tiling import LANES_IN_A_WARP, Bands, Schedule, e
 MOST_ELEMENTS = 64  # of a tile, in one thread's registers
 LONGEST_HELD_ROW = 16384  # a row that is used twice stays in registers up to this length
 LONGEST_COLUMN = 1024  # and a column up to this
+WHOLE_COLUMN = 64  # one that is used once fits an ordinary tile up to this
+MOST_SHARES = 8  # programs for each multiprocessor, among which a reduction is split
+BRIEF_KERNEL = 1 << 19  # elements, which the card reads in about the time of a launch
 SHORTEST_RUN = 32  # elements that a program should read side by side
 RESIDENT_WARPS = 16  # on a multiprocessor, even at 128 registers a thread
 SPARE_REGISTERS = 16  # beside a held tile
@@ -63,7 +66,20 @@ class GpuLoops(Model):
         return schedule.warps <= self.device.most_warps and has_registers
 
     def _for_loops(self, nest: Nest) -> Schedule:
-        return self._for_meeting(nest) or self._for_tiles(nest)
+        return self._for_meeting(nest) or self._for_short_columns(nest) or self._for_tiles(nest)
+
+    def _for_short_columns(self, nest: Nest) -> Schedule | None:
+        """For partial states. A few narrow programs get through them sooner than one more stage would start."""
+        bands, points = Bands.of(nest), volume(nest.axes).typical
+        is_across = bands.depth and nest.axes[-1] in bands.columns and not (nest.shared or nest.scanned)
+        only_combines = all(isinstance(value, Load) for reduce in nest.reduces for value in reduce.state)
+        if not (is_across and only_combines and SMALL_KERNEL < points <= BRIEF_KERNEL):
+            return None
+        length = volume(bands.depth).typical
+        if not WHOLE_COLUMN < length <= MOST_SHARES * self.device.cores:
+            return None
+        depth = min(power_of_two_above(length), 512)
+        return Schedule(columns=4096 // depth, depth=depth, warps=8, lanewise=length > depth)
 
     def _for_tiles(self, nest: Nest) -> Schedule:
         bands = Bands.of(nest)
@@ -75,7 +91,8 @@ class GpuLoops(Model):
                 break
             schedule = scaled(schedule, columns=0.5)
         if points > SMALL_KERNEL and self._programs(nest, schedule) < 2 * cores:
-            schedule = self._split_to_fill(nest, schedule, (4 if nest.held else 8) * cores)  # each leaves a whole row
+            wanted = MOST_SHARES * cores // (2 if nest.held else 1)  # each leaves a whole row
+            schedule = self._split_to_fill(nest, schedule, wanted)
         per_thread = 16 if bands.depth or bands.rows else max(schedule.columns // 128, 1)
         warps = min(max(self._size(nest, schedule) // (LANES_IN_A_WARP * per_thread), 1), 16)
         return replace(schedule, warps=min(warps, self._warps_across(nest, schedule) or warps))
@@ -100,7 +117,8 @@ class GpuLoops(Model):
             return Schedule(columns=16, depth=128, lanewise=True)
         length = math.prod(power_of_two_above(axis.extent.typical) for axis in bands.depth)
         if nest.axes[-1] in bands.columns and nest.axes[-1].extent.typical >= 8:  # contiguous across the reduction
-            depth = length if length <= (1024 if nest.shared else 64) else 512 if nest.shared else 32
+            whole, part = (LONGEST_COLUMN, 512) if nest.shared else (WHOLE_COLUMN, 32)
+            depth = length if length <= whole else part
             return Schedule(columns=max(4096 // depth, 32), depth=depth)
         held = math.prod(power_of_two_above(axis.extent.typical) for axis in nest.shared)
         # A longer row takes tiles so large that one program fills a multiprocessor: fewer rows then share the cache.

@@ -9,7 +9,7 @@ from burnish.compiler.axes import step
 from burnish.compiler.ir.nest import Nest, volume
 from burnish.compiler.matvec import is_matrix_vector, matrices_of, streams_codes
 from burnish.compiler.schedule.gpu_loops import GpuLoops
-from burnish.compiler.schedule.model import SMALL_KERNEL, scaled
+from burnish.compiler.schedule.model import SMALL_KERNEL, reads_rows_once, scaled
 from burnish.compiler.schedule.tiling import LANES_IN_A_WARP, Schedule, power_of_two_above
 
 THREAD_BYTES = 256  # of the matrices, that one thread asks for at once
@@ -26,7 +26,7 @@ class GpuMatvecs(GpuLoops):
     def _pays(self, producer: Nest, kernel: Nest) -> bool:
         """An epilogue that reduces many lines would leave few programs to read the matrix."""
         is_large = is_matrix_vector(producer) and volume(producer.axes).typical > SMALL_KERNEL
-        is_reduced = volume(kernel.reduced).typical > volume(producer.reduced).typical
+        is_reduced = volume(kernel.reduced).typical > volume(producer.reduced).typical and not reads_rows_once(kernel)
         if is_large and is_reduced and volume(kernel.parallel).typical < self.device.cores:
             return False
         return super()._pays(producer, kernel)

@@ -53,9 +53,8 @@ class Model:
 
     def pays(self, producer: Nest, kernels: Sequence[Nest], below: Nest | None) -> bool | None:
         """Whether to fuse a producer into these kernels. None if they would not fit the device."""
-        for kernel in kernels:
-            if not (self._has_room_for_epilogue(kernel) if kernel.matmuls else volume(kernel.held).high <= WIDEST_ROW):
-                return None
+        if not all(self._has_room_for_epilogue(each) if each.matmuls else self._can_hold(each) for each in kernels):
+            return None
         if links := [kernel for kernel in kernels if kernel.is_link]:
             if below or producer.matmuls:  # it lies on the way from one matmul to the other
                 return True
@@ -63,7 +62,7 @@ class Model:
                 return None
         if below and producer.reduces and self._is_costly_to_store(below) and not all(map(_suits_a_tile, kernels)):
             # The statistics are left to the matmul's kernel, unless they come free with a pass that is made anyway.
-            return all(map(_reads_rows_once, kernels)) and not self.repeats(below, 2)
+            return all(map(reads_rows_once, kernels)) and not self.repeats(below, 2)
         return all(self._pays(producer, kernel) for kernel in kernels)
 
     def repeats(self, producer: Nest, readers: int) -> bool:
@@ -114,6 +113,9 @@ class Model:
         if nest.prologue:
             return in_tile and self.fits(nest, self._for_chain(nest))
         return in_tile and any(self.fits(nest, option) for option in self._matmul_options(nest))
+
+    def _can_hold(self, kernel: Nest) -> bool:
+        return volume(kernel.held).high <= WIDEST_ROW or (reads_rows_once(kernel) and self.has_room(kernel))
 
     def _is_costly_to_store(self, product: Nest) -> bool:
         """Whether a matmul's result outgrows the cache, and takes a fair share of its time to write and read."""
@@ -170,11 +172,12 @@ def _suits_a_tile(kernel: Nest) -> bool:
     return volume(kernel.shared).typical <= WIDEST_ROW and volume(alone).typical <= LONGEST_SHARE
 
 
-def _reads_rows_once(kernel: Nest) -> bool:
-    """Whether it uses short rows twice, each of which is a run of memory."""
+def reads_rows_once(kernel: Nest) -> bool:
+    """Whether it uses short rows twice, each of which is a run of memory. It may also sum across them."""
     last = kernel.axes[-1]
-    is_plain = kernel.shared == kernel.reduced == {last} and all(step(x.offset, last) <= 1 for x in kernel.accesses)
-    return is_plain and last.extent.typical <= LONGEST_SHARE
+    is_by_rows = kernel.shared == kernel.reduced - kernel.splittable == {last}
+    is_in_runs = all(step(access.offset, last) <= 1 for access in kernel.accesses)
+    return is_by_rows and is_in_runs and last.extent.typical <= LONGEST_SHARE
 
 
 def _feeds(producer: Nest, matmul: Matmul) -> bool:
