@@ -1,5 +1,6 @@
 import math
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -38,6 +39,20 @@ def test_pytorch_may_take_any_region_of_such_a_plan():
         return type("Reference", (), {"plan": problem.reference})
 
     check(network, operands(), "cpp", choose=library)
+
+
+def normed_by_batch(x, *filters):
+    for each in filters:
+        x, mean, deviation = torch.native_batch_norm(F.conv2d(x, each) + 500, None, None, None, None, True, 0.1, 1e-5)
+        x = x.relu()
+    return x, mean, deviation
+
+
+def test_a_batch_norm_that_stays_with_pytorch_on_a_cpu_is_as_exact_as_eagers():
+    tensors = [torch.randn(4, 32, 112, 112), *weights(*[(32, 32, 1, 1)] * 3)]
+    plan = check(normed_by_batch, tensors, "cpp", choose=lambda problem: SimpleNamespace(plan=problem.reference))
+    convolutions = [step for step in plan.steps if "convolution" in step.op]
+    assert [plan.specs[step.reads[0]].strides[1] for step in convolutions] == [1, 1, 1]
 
 
 def written_in_part(x):

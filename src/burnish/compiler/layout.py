@@ -150,6 +150,18 @@ class _ChannelsLast(_Twins):
         """A GPU's convolution reads either layout, so a copy that it alone needs is never made."""
         return name in self._plan.inputs and name not in self._plan.weight_set and self._is_on_a_gpu(name)
 
+    def _move(self, call: Call) -> None:
+        """With channels last, PyTorch's batch norm on a CPU sums a whole batch in one float, and errs far more.
+
+        So that call keeps eager's layout, between copies that a kernel in its place would never make.
+        """
+        sums = "batch_norm" in kind_of(call) and (call.given.get("training") or call.given.get("train"))
+        if not sums or self._is_on_a_gpu(result := call.writes[0]):
+            return super()._move(call)
+        self._steps.append(call)
+        self._copy(result, self._new_twin(result), call)
+        return self._carried.add(result)
+
     def _is_on_a_gpu(self, name: str) -> bool:
         return self._specs[name].device.startswith("cuda")
 
