@@ -1,6 +1,7 @@
 """With too little memory for a plain float64 run, the truth and the verdicts are the same."""
 
 from dataclasses import replace
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -133,6 +134,16 @@ def test_the_noise_is_as_large_and_the_runs_of_a_pair_are_opposite(device):
     for key in (key for key, result in results.items() if result.ndim == 2):
         assert 0.5 < noise(lean, 0, key).norm() / noise(plain, 0, key).norm() < 2
         assert F.cosine_similarity(noise(lean, 0, key), noise(lean, 1, key), 0, eps=0) < -0.9
+
+
+def test_a_noisy_run_that_crowds_the_device_is_still_made_once_for_all_gradients(device):
+    roomy, _, _ = subjects("attention", device)
+    call = Mock(side_effect=roomy.call)
+    (crowded, results), (plain, _) = runs_of(replace(roomy, block=1 << 12, call=call)), runs_of(roomy)
+    call.reset_mock()
+    for key in results:
+        torch.testing.assert_close(crowded.result(5, key, None), plain.result(5, key, None))
+    assert call.call_count == 1
 
 
 def test_right_gradients_pass_and_one_that_is_a_little_off_does_not(device):

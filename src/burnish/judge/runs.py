@@ -67,13 +67,19 @@ class Runs:
     def result(self, run: int, name: str, span: Span | None) -> Tensor:
         if self._pieces > 1:
             return self._replayed(run, name, span)
-        truths = self._whole.get(run) or self._run_whole(self._rounding(run))
-        if run < _ALWAYS_KEPT or run * self._result_bytes <= self._bytes_for_runs:
-            self._whole[run] = truths
-        truth = truths.get(name)
+        truth = (self._whole.get(run) or self._kept(run, self._run_whole(self._rounding(run)))).get(name)
         if truth is None or truth.shape != self._results[name].shape:  # it hangs on a choice that fell otherwise
             truth = self._results[name].detach()
         return cut(truth, span).to(self._results[name].device)
+
+    def _kept(self, run: int, truths: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Or else it would be made again for each result, and a training step has one for each weight."""
+        held = run * self._result_bytes
+        if run < _ALWAYS_KEPT or held <= _KEPT_BLOCKS * self._block * torch.float64.itemsize:
+            self._whole[run] = truths
+        elif held <= self._spare_host_bytes:
+            self._whole[run] = {name: truth.cpu() for name, truth in truths.items()}
+        return truths
 
     def _run_whole(self, rounding: Rounding | None) -> dict[str, Tensor]:
         oracle = Oracle(rounding, self._block if self._is_short_of_memory else None)
@@ -121,10 +127,10 @@ class Runs:
         return sum(result.numel() for result in self._results.values()) * torch.float64.itemsize
 
     @cached_property
-    def _bytes_for_runs(self) -> int:
-        if self._is_short_of_memory and any(result.is_cuda for result in self._results.values()):
+    def _spare_host_bytes(self) -> int:
+        if any(result.is_cuda for result in self._results.values()):
             return memory.available(torch.device("cpu")) - 2 * self._result_bytes
-        return _KEPT_BLOCKS * self._block * torch.float64.itemsize
+        return self._subject.room - self._sweep.plain_bytes - 2 * self._result_bytes
 
     def _replayed(self, run: int, name: str, span: Span | None) -> Tensor:
         if (run, name, span) in self._parts:
