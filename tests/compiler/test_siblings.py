@@ -8,7 +8,7 @@ from burnish import runtime
 from burnish.compiler import Compiler
 from burnish.compiler.compile import Settings, compile_problem
 from burnish.core.device import H100
-from burnish.core.plan import Launch
+from burnish.core.plan import Launch, Symbol
 
 aten = torch.ops.aten
 
@@ -205,3 +205,8 @@ def test_work_on_a_sum_that_lies_or_reads_otherwise_keeps_its_values(finish, tar
 @pytest.mark.parametrize(("rows", "width"), [(132, 768), (1046, 64), (530, 77)])
 def test_a_gpu_sums_short_columns_in_one_launch(rows, width, target):
     assert launches(check(lambda x: x.sum(0), [torch.randn(rows, width)], target)) == 1
+
+
+def test_columns_that_may_grow_long_are_still_shared_among_programs():
+    rows = Symbol("rows", 2, 1_000_000, 200)
+    assert launches(compiled(lambda x: x.sum(0), [torch.empty(200, 400)], "interpreter", symbols=[(0, 0, rows)])) == 2

@@ -87,7 +87,8 @@ def fuse(
             fused = _around_a_vector(producer, readers, outputs) if is_free else {}
             fused = fused or (_fused(producer, readers, outputs) if is_free else {})
             advice = offer(producer, fused, nest)
-            advice = advice and not (producer.matmuls and _make_one_pass(readers, advisor))
+            if advice and producer.matmuls and _become_one_kernel(readers, advisor):
+                advice = False  # an epilogue that did the work of the first would save no pass
             fused = fused if advice is not None and is_chosen(nest.name, advice) else {}
         if fused:
             kernels = [fused.get(kernel, kernel) for kernel in kernels]
@@ -120,9 +121,10 @@ def _matmuls_below(nests: Sequence[Nest], apart: Collection[str]) -> dict[Nest, 
     return below
 
 
-def _make_one_pass(readers: Sequence[Nest], advisor: Advisor) -> bool:
-    """Whether they will be one kernel. A matmul's epilogue that did the work of the first would then save nothing."""
-    arranged = list(map(advisor.arranged, readers)) if len(readers) > 1 else []
+def _become_one_kernel(readers: Sequence[Nest], advisor: Advisor) -> bool:
+    if len(readers) < 2:
+        return False
+    arranged = list(map(advisor.arranged, readers))
     return len(with_sums_beside(arranged, lambda _, both: advisor.has_room(both))) == 1
 
 

@@ -155,12 +155,13 @@ class _ChannelsLast(_Twins):
 
         So that call keeps eager's layout, between copies that a kernel in its place would never make.
         """
-        sums = "batch_norm" in kind_of(call) and (call.given.get("training") or call.given.get("train"))
-        if not sums or self._is_on_a_gpu(result := call.writes[0]):
-            return super()._move(call)
-        self._steps.append(call)
-        self._copy(result, self._new_twin(result), call)
-        return self._carried.add(result)
+        result, is_training = call.writes[0], call.given.get("training") or call.given.get("train")
+        if "batch_norm" in kind_of(call) and is_training and not self._is_on_a_gpu(result):
+            self._steps.append(call)
+            self._copy(result, self._new_twin(result), call)
+            self._carried.add(result)
+        else:
+            super()._move(call)
 
     def _is_on_a_gpu(self, name: str) -> bool:
         return self._specs[name].device.startswith("cuda")

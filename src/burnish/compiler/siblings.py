@@ -73,15 +73,15 @@ def _at_the_same_places(host: Nest, guest: Nest) -> Nest | None:
     if not is_alike or len(host.stores) + len(guest.stores) > MOST_STORES or _needs(guest, host):
         return None
     moved = _storing_at(host.stores[0].offset, guest)
-    return Nest(host.stores + moved.stores) if moved and _read_alike(host, moved) else None
+    return Nest(host.stores + moved.stores) if moved and _has_at_hand(host, moved) else None
 
 
 def _behind(host: Nest, guest: Nest) -> Nest | None:
     """Both as one nest, if the guest takes each result of a reduction where that is stored."""
     store = next((store for store in host.stores if store.buffer in guest.reads), None)
     whole = host.matmuls[0].reduce.free if host.matmuls else frozenset(host.axes)
-    is_plain = type(host) is Nest and not (host.scanned or host.bases or host.prologue)
-    if not (store and is_plain and store.free < whole and volume(store.free) is volume(guest.axes)):
+    can_host = type(host) is Nest and not (host.scanned or host.bases or host.prologue)
+    if not (store and can_host and store.free < whole and volume(store.free) is volume(guest.axes)):
         return None
     moved = _storing_at(store.offset, guest)
     return _joined(host, moved) if moved else None
@@ -121,18 +121,18 @@ def _beside(host: Nest, guest: Nest) -> Nest | None:
     if any(own.extent is not other.extent for own, other in pairs):
         return None
     moved = guest.substituted({own: Index.of(other) for own, other in pairs})
-    both = _joined(host, moved) if _read_alike(host, moved) else None
+    both = _joined(host, moved) if _has_at_hand(host, moved) else None
     return both if both and both.loop_order is not None and both.splittable == {host.axes[0]} else None
 
 
-def _read_alike(host: Nest, moved: Nest) -> bool:
+def _has_at_hand(host: Nest, moved: Nest) -> bool:
     """Whether the host has at hand an element of some tensor at each point, which the guest loads there."""
     at_hand = {*host.loads, *(Load(store.buffer, store.offset, EVERYWHERE) for store in host.stores)}
     return any(load.offset.free == set(host.axes) for load in at_hand.intersection(moved.loads))
 
 
 def _in_order(kernels: Sequence[Nest], host: Nest, guest: Nest, both: Nest) -> list[Nest] | None:
-    """With `both` in the place of one of the two, if the other can move there."""
+    """With `both` in the place of one of the two, if the other can pass the kernels between them."""
     first, last = sorted(map(kernels.index, (host, guest)))
     before, between, after = kernels[:first], kernels[first + 1 : last], kernels[last + 1 :]
     if not any(_needs(kernel, kernels[first]) for kernel in between):

@@ -77,7 +77,7 @@ class Runs:
         held = run * self._result_bytes
         if run < _ALWAYS_KEPT or held <= _KEPT_BLOCKS * self._block * torch.float64.itemsize:
             self._whole[run] = truths
-        elif held <= self._spare_host_bytes:
+        elif self._has_room_on_host(held):
             self._whole[run] = {name: truth.cpu() for name, truth in truths.items()}
         return truths
 
@@ -126,11 +126,12 @@ class Runs:
     def _result_bytes(self) -> int:
         return sum(result.numel() for result in self._results.values()) * torch.float64.itemsize
 
-    @cached_property
-    def _spare_host_bytes(self) -> int:
-        if any(result.is_cuda for result in self._results.values()):
-            return memory.available(torch.device("cpu")) - 2 * self._result_bytes
-        return self._subject.room - self._sweep.plain_bytes - 2 * self._result_bytes
+    def _has_room_on_host(self, held: int) -> bool:
+        """Beside the truth, the permitted run and the next one. Other checks may be using that memory too."""
+        is_on_card = any(result.is_cuda for result in self._results.values())
+        needed = 3 * self._result_bytes + (0 if is_on_card else self._sweep.plain_bytes)
+        room = memory.available(torch.device("cpu")) if is_on_card else self._subject.room
+        return held + needed <= room and needed <= memory.unused_on_host()
 
     def _replayed(self, run: int, name: str, span: Span | None) -> Tensor:
         if (run, name, span) in self._parts:

@@ -13,7 +13,7 @@ CLOSING = "aten.copy_.default"
 
 
 def with_copies_together(plan: Plan) -> Plan:
-    """Of those that end it, one call for each type. The guards see to it that no two of their targets overlap."""
+    """The copies at a plan's end become one call for each type. The guards see to it that no targets overlap."""
     inputs, outputs, first = set(plan.inputs), set(plan.outputs), len(plan.steps)
     while first and _is_closing(plan.steps[first - 1], inputs):
         first -= 1

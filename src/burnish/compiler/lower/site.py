@@ -73,7 +73,7 @@ class Tensor:
 
     @property
     def is_dense(self) -> bool:
-        """Whether a copy of it would hold the very bytes of a buffer."""
+        """Whether it lies at the start of a buffer just as a copy of it would."""
         value = self[at := self.anywhere]
         is_read = isinstance(value, Load) and value.buffer.dtype == self.dtype
         return is_read and value is Load(value.buffer, flatten(at, self.shape), EVERYWHERE)  # type: ignore[attr-defined]

@@ -20,6 +20,7 @@ MOST_ELEMENTS = 64  # of a tile, in one thread's registers
 LONGEST_HELD_ROW = 16384  # a row that is used twice stays in registers up to this length
 LONGEST_COLUMN = 1024  # and a column up to this
 WHOLE_COLUMN = 64  # one that is used once fits an ordinary tile up to this
+TILE_ACROSS, DEEPEST_ACROSS = 4096, 512  # the elements and the most rows in a tile of a reduction across rows
 MOST_SHARES = 8  # programs for each multiprocessor, among which a reduction is split
 BRIEF_KERNEL = 1 << 19  # elements, which the card reads in about the time of a launch
 SHORTEST_RUN = 32  # elements that a program should read side by side
@@ -69,17 +70,17 @@ class GpuLoops(Model):
         return self._for_meeting(nest) or self._for_short_columns(nest) or self._for_tiles(nest)
 
     def _for_short_columns(self, nest: Nest) -> Schedule | None:
-        """For partial states. A few narrow programs get through them sooner than one more stage would start."""
+        """A few narrow programs combine stored values, as partial states are, sooner than another stage starts."""
         bands, points = Bands.of(nest), volume(nest.axes).typical
         is_across = bands.depth and nest.axes[-1] in bands.columns and not (nest.shared or nest.scanned)
         only_combines = all(isinstance(value, Load) for reduce in nest.reduces for value in reduce.state)
         if not (is_across and only_combines and SMALL_KERNEL < points <= BRIEF_KERNEL):
             return None
-        length = volume(bands.depth).typical
-        if not WHOLE_COLUMN < length <= MOST_SHARES * self.device.cores:
+        length = volume(bands.depth)
+        if length.typical <= WHOLE_COLUMN or length.high > MOST_SHARES * self.device.cores:  # a state for each share
             return None
-        depth = min(power_of_two_above(length), 512)
-        return Schedule(columns=4096 // depth, depth=depth, warps=8, lanewise=length > depth)
+        depth = min(power_of_two_above(length.typical), DEEPEST_ACROSS)
+        return Schedule(columns=TILE_ACROSS // depth, depth=depth, warps=8, lanewise=length.high > depth)
 
     def _for_tiles(self, nest: Nest) -> Schedule:
         bands = Bands.of(nest)
@@ -91,7 +92,7 @@ class GpuLoops(Model):
                 break
             schedule = scaled(schedule, columns=0.5)
         if points > SMALL_KERNEL and self._programs(nest, schedule) < 2 * cores:
-            wanted = MOST_SHARES * cores // (2 if nest.held else 1)  # each leaves a whole row
+            wanted = MOST_SHARES * cores // (2 if nest.held else 1)  # fewer if each leaves a whole row
             schedule = self._split_to_fill(nest, schedule, wanted)
         per_thread = 16 if bands.depth or bands.rows else max(schedule.columns // 128, 1)
         warps = min(max(self._size(nest, schedule) // (LANES_IN_A_WARP * per_thread), 1), 16)
@@ -117,9 +118,9 @@ class GpuLoops(Model):
             return Schedule(columns=16, depth=128, lanewise=True)
         length = math.prod(power_of_two_above(axis.extent.typical) for axis in bands.depth)
         if nest.axes[-1] in bands.columns and nest.axes[-1].extent.typical >= 8:  # contiguous across the reduction
-            whole, part = (LONGEST_COLUMN, 512) if nest.shared else (WHOLE_COLUMN, 32)
+            whole, part = (LONGEST_COLUMN, DEEPEST_ACROSS) if nest.shared else (WHOLE_COLUMN, 32)
             depth = length if length <= whole else part
-            return Schedule(columns=max(4096 // depth, 32), depth=depth)
+            return Schedule(columns=max(TILE_ACROSS // depth, 32), depth=depth)
         held = math.prod(power_of_two_above(axis.extent.typical) for axis in nest.shared)
         # A longer row takes tiles so large that one program fills a multiprocessor: fewer rows then share the cache.
         depth = min(max(held, min(length, 4096)), LONGEST_HELD_ROW)

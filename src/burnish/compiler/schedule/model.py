@@ -115,6 +115,7 @@ class Model:
         return in_tile and any(self.fits(nest, option) for option in self._matmul_options(nest))
 
     def _can_hold(self, kernel: Nest) -> bool:
+        """What one tile must cover. Rows that are also summed across may be far wider than an epilogue's."""
         return volume(kernel.held).high <= WIDEST_ROW or (reads_rows_once(kernel) and self.has_room(kernel))
 
     def _is_costly_to_store(self, product: Nest) -> bool:
