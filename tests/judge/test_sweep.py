@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn.utils.parametrizations import spectral_norm
 
 from burnish.core.device import Device
-from burnish.judge import memory, outcome, peak_bytes
+from burnish.judge import outcome, peak_bytes
 from burnish.judge.expectation import Expectation
 from burnish.judge.gradients import Backward
 from burnish.judge.reference import Reference
@@ -139,7 +139,7 @@ def test_the_noise_is_as_large_and_the_runs_of_a_pair_are_opposite(device):
 @pytest.mark.parametrize("is_full", [False, True])
 def test_a_noisy_run_that_crowds_the_device_waits_on_the_host_unless_that_is_full(is_full, device, monkeypatch):
     if is_full:
-        monkeypatch.setattr(memory, "unused_on_host", lambda: 1 << 16)
+        monkeypatch.setattr("psutil.virtual_memory", lambda: Mock(available=1 << 16))
     roomy, _, _ = subjects("attention", device)
     call = Mock(side_effect=roomy.call)
     (crowded, results), (plain, _) = runs_of(replace(roomy, block=1 << 12, call=call)), runs_of(roomy)

@@ -6,9 +6,8 @@ import ctypes
 import os
 import sys
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -104,13 +103,6 @@ def available(device: torch.device) -> int:
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + cached
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2  # the free pages leave out the file cache
-
-
-def unused_on_host() -> int:
-    """Bytes that no process needs now. Where the system does not say, all that is `available`."""
-    with suppress(OSError, IndexError):
-        return 1024 * int(Path("/proc/meminfo").read_text().split("MemAvailable:")[1].split()[0])
-    return available(torch.device("cpu"))
 
 
 def block_size(device: torch.device) -> int:

@@ -6,6 +6,7 @@ import math
 from contextlib import nullcontext
 from functools import cached_property
 
+import psutil
 import torch
 from torch import Tensor
 
@@ -131,7 +132,7 @@ class Runs:
         is_on_card = any(result.is_cuda for result in self._results.values())
         needed = 3 * self._result_bytes + (0 if is_on_card else self._sweep.plain_bytes)
         room = memory.available(torch.device("cpu")) if is_on_card else self._subject.room
-        return held + needed <= room and needed <= memory.unused_on_host()
+        return held + needed <= room and needed <= psutil.virtual_memory().available
 
     def _replayed(self, run: int, name: str, span: Span | None) -> Tensor:
         if (run, name, span) in self._parts:

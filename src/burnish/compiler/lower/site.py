@@ -75,8 +75,9 @@ class Tensor:
     def is_dense(self) -> bool:
         """Whether it lies at the start of a buffer just as a copy of it would."""
         value = self[at := self.anywhere]
-        is_read = isinstance(value, Load) and value.buffer.dtype == self.dtype
-        return is_read and value is Load(value.buffer, flatten(at, self.shape), EVERYWHERE)  # type: ignore[attr-defined]
+        if not isinstance(value, Load) or value.buffer.dtype != self.dtype:
+            return False
+        return value is Load(value.buffer, flatten(at, self.shape), EVERYWHERE)
 
     def dim(self, dim: int) -> int:
         return dim % max(self.rank, 1)
