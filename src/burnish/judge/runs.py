@@ -13,12 +13,15 @@ from torch import Tensor
 from burnish.judge import internals, memory, operators, outcome, slices, widened
 from burnish.judge.noise import Noise
 from burnish.judge.oracle import Oracle
+from burnish.judge.patches import Patch
 from burnish.judge.rounding import Rounding
 from burnish.judge.slices import Replay
 from burnish.judge.spans import Span, cut, cuts_along
 from burnish.judge.subject import Subject
 from burnish.judge.sweep import Sweep
 from burnish.judge.trace import Trace, Value
+
+Truths = dict[str, Tensor | Patch]
 
 TRUTH, PERMITTED = -1, -2  # the noisy runs count from 0
 
@@ -43,7 +46,7 @@ class Runs:
         fused = [step for step in trace.steps if operators.is_recurrences_backward(step.op)]
         self._unfuses = bool(fused) and not any(operators.is_random(step.op, step.arguments) for step in fused)
         self._noise = Noise()
-        self._whole: dict[int, dict[str, Tensor]] = {}
+        self._whole: dict[int, Truths] = {}
         self._replays: dict[int, tuple[Oracle, Rounding | None, Replay]] = {}
         self._parts: dict[tuple[int, str, Span | None], Tensor] = {}
         self._bytes_for_parts = _KEPT_BLOCKS * subject.block * torch.float64.itemsize if subject.is_shared else 0
@@ -69,25 +72,29 @@ class Runs:
         if self._pieces > 1:
             return self._replayed(run, name, span)
         truth = (self._whole.get(run) or self._kept(run, self._run_whole(self._rounding(run)))).get(name)
+        if isinstance(truth, Patch):
+            truth = truth.on(self._results[name])
         if truth is None or truth.shape != self._results[name].shape:  # it hangs on a choice that fell otherwise
             truth = self._results[name].detach()
         return cut(truth, span).to(self._results[name].device)
 
-    def _kept(self, run: int, truths: dict[str, Tensor]) -> dict[str, Tensor]:
+    def _kept(self, run: int, truths: Truths) -> Truths:
         """Or else it would be made again for each result, and a training step has one for each weight."""
-        held = run * self._result_bytes
+        held = run * sum(truth.nbytes for truth in truths.values())
         if run < _ALWAYS_KEPT or held <= _KEPT_BLOCKS * self._block * torch.float64.itemsize:
             self._whole[run] = truths
         elif self._has_room_on_host(held):
             self._whole[run] = {name: truth.cpu() for name, truth in truths.items()}
         return truths
 
-    def _run_whole(self, rounding: Rounding | None) -> dict[str, Tensor]:
+    def _run_whole(self, rounding: Rounding | None) -> Truths:
         oracle = Oracle(rounding, self._block if self._is_short_of_memory else None)
 
-        def truth(tensor: Tensor) -> Tensor:
+        def truth(name: str, tensor: Tensor) -> Tensor | Patch:
             with internals.unwatched():
                 found = oracle.truth(tensor)
+                if name in self._written and (patch := Patch.of(found, self._results[name])):
+                    return patch
                 return found.to("cpu" if self._is_short_of_memory else found.device, copy=bool(self._written))
 
         with self._subject.traced() as trace, widened.recurrences_step_by_step() if self._unfuses else nullcontext():
@@ -95,10 +102,10 @@ class Runs:
                 if self._is_short_of_memory and self._can_sweep:
                     with internals.without_autocast():  # its casts are among the steps
                         made = self._sweep.run(rounding.rewind if rounding else lambda step: None)
-                        truths = {name: truth(tensor) for name, tensor in made}
-                    return truths | {name: truth(tensor) for name, tensor in self._written.items()}
+                        truths = {name: truth(name, tensor) for name, tensor in made}
+                    return truths | {name: truth(name, tensor) for name, tensor in self._written.items()}
                 returned = self._subject.call()
-            return {name: truth(tensor) for name, tensor in (self._written | outcome.values(returned)).items()}
+            return {name: truth(name, tensor) for name, tensor in (self._written | outcome.values(returned)).items()}
 
     @cached_property
     def _sweep(self) -> Sweep:
