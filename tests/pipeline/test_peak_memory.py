@@ -1,5 +1,6 @@
 """Peak memory, of each contender."""
 
+from dataclasses import replace
 from itertools import pairwise
 
 import pytest
@@ -8,11 +9,15 @@ from torch import nn
 from torch.testing import assert_close
 
 import burnish
+from burnish import pipeline
 from burnish.core.device import Device
+from burnish.core.verdict import Timing
 from burnish.judge import peak_bytes
-from burnish.pipeline import peaks
+from burnish.pipeline import line, peaks, race
 from burnish.pipeline.example import Example
+from burnish.pipeline.tuning import tune
 from burnish.runtime import Executable
+from burnish.runtime.recipe import Baseline
 
 MIB = 1 << 20
 
@@ -95,3 +100,27 @@ def test_state_that_a_call_replaces_is_measured_in_silence(unsearched, capfd):
     fast = unsearched(Remembers(), torch.ones(MIB // 4))
     assert [each.peak_bytes // MIB for each in fast.report.contenders] == [1, 1]
     assert not capfd.readouterr().err
+
+
+@pytest.mark.parametrize(("rivals_extra", "winner", "our_peak"), [(0, "torch.compile", 4), (1, "burnish", 6)])
+def test_a_frugal_plan_that_loses_to_a_wasteful_baseline_races_with_its_arena(
+    rivals_extra, winner, our_peak, judges, monkeypatch
+):
+    peak_of, rounds = race.Race._peak, iter([3.0, 1.0])
+
+    def peak(self, name):
+        return peak_of(self, "eager") + rivals_extra * MIB if name == "torch.compile" else peak_of(self, name)
+
+    def timed(calls, *_):
+        seconds = {"eager": 4.0, "torch.compile": 2.0, "burnish": next(rounds)}
+        return {name: Timing((seconds[name],) * 9) for name in calls}
+
+    monkeypatch.setattr(race.Race, "_peak", peak)
+    monkeypatch.setattr(race, "interleave", timed)
+    monkeypatch.setattr(line, "baselines", lambda *_: [Baseline("default")])
+    monkeypatch.setattr(line, "tune", lambda sites, device, options, *rest: tune(sites, device, forced, *rest))
+    model = nn.Sequential(nn.Linear(8, 512), nn.ReLU(True), nn.Linear(512, 512), nn.ReLU(True), nn.Linear(512, 512))
+    options = pipeline.Options(0, frozen=True)
+    forced = replace(options, force=True)
+    report = pipeline.run(model, (torch.randn(1024, 8),), None, options, None, judges("cpu")).report
+    assert (report.winner, report.contenders[-1].peak_bytes) == (winner, our_peak * MIB)

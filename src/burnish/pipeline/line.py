@@ -112,6 +112,10 @@ def run(
 
         tell(Progress("race"))
         race.run()
+        if frugal and not aided and race.winner != BURNISH and race.outgrows_eager(race.winner):
+            race.enter(own, *assemble(unaided))  # the user would get neither its speed nor its thrift
+            race.check([own])
+            race.run()
         race.require_winner()
         winner = race.entrants[race.winner]
         tuning = aided if aided and race.is_aided else unaided

@@ -191,6 +191,10 @@ class Race:
                 " ".join([f"{limit}, and the leanest step holds {peaks.shown(least)}.", remedy, *self.notes])
             )
 
+    def outgrows_eager(self, name: str) -> bool:
+        peak, eagers = (self.entrants[each].peak_bytes for each in (name, EAGER))
+        return peak is not None and eagers is not None and peak > peaks.tolerated(eagers)
+
     def _fits(self, name: str) -> bool:
         return (self.entrants[name].peak_bytes or 0) <= (self._options.most_bytes or math.inf)
 
