@@ -1,8 +1,7 @@
 """What a benchmark asks of a run, beyond the race."""
 
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import replace
-from importlib import import_module
 
 import pytest
 import torch
@@ -50,10 +49,8 @@ def test_inductors_measurements_can_be_given_a_scope():
         yield
 
     before = AlgorithmSelectorCache.benchmark_in_current_process
-    with measuring_inside(refusing, compiling=nullcontext):
+    with measuring_inside(refusing):
         for measure in (benchmarker.benchmark_gpu, AlgorithmSelectorCache.make_benchmark_fn([], [], None, None)):
             with pytest.raises(PermissionError):
                 measure([])
-    with measuring_inside(nullcontext, compiling=refusing), pytest.raises(PermissionError):
-        import_module("triton").compile(None)
     assert AlgorithmSelectorCache.benchmark_in_current_process == before and "benchmark_gpu" not in vars(benchmarker)

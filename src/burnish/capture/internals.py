@@ -313,24 +313,19 @@ def inductor_settings(mode: str, settings: Mapping[str, Any]) -> AbstractContext
 
 
 @contextmanager
-def measuring_inside(measuring: Scope, compiling: Scope) -> Iterator[None]:
-    """Inductor times kernels inside the one scope. Some it compiles only then, and does that inside the other too."""
-    import triton
+def measuring_inside(measuring: Scope) -> Iterator[None]:
+    """Inductor times kernels inside this scope: all the choices for one matmul in a single stay."""
     from torch._inductor.runtime.benchmarking import benchmarker
     from torch._inductor.select_algorithm import AlgorithmSelectorCache
 
-    def inside(scope: Scope, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        with scope():
+    def inside(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        with measuring():
             return function(*args, **kwargs)
 
     def scoped(owner: Any, name: str) -> AbstractContextManager[Any]:
-        return patch.object(owner, name, staticmethod(partial(inside, measuring, getattr(owner, name))))
+        return patch.object(owner, name, staticmethod(partial(inside, getattr(owner, name))))
 
-    with (
-        scoped(benchmarker, "benchmark_gpu"),
-        scoped(AlgorithmSelectorCache, "benchmark_in_current_process"),
-        patch.object(triton, "compile", partial(inside, compiling, triton.compile)),
-    ):
+    with scoped(benchmarker, "benchmark_gpu"), scoped(AlgorithmSelectorCache, "benchmark_in_current_process"):
         yield
 
 

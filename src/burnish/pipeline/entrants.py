@@ -81,5 +81,5 @@ def baselines(example: Example, options: Options) -> list[Baseline]:
 @contextmanager
 def autotuning(device: Device) -> Iterator[None]:
     """For a baseline's first call. Most of that is compiling, for which other users of the card should not wait."""
-    with released(device), measuring_inside(partial(hold, device), partial(released, device)):
+    with released(device), measuring_inside(partial(hold, device)):
         yield
