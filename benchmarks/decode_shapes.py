@@ -1,9 +1,11 @@
 """The time for a token through `generate`, for two published shapes with random weights in bfloat16.
 
-    python benchmarks/decode_shapes.py SHAPE [--case 1x2048 ...] [--mode reduce-overhead ...] [--out FILE]
+    python benchmarks/decode_shapes.py SHAPE [--case 1x2048 ...] [--mode reduce-overhead ...] [--bundles FOLDER]
+                                             [--out FILE]
 
 A case is a batch and a context. A decoder is tuned for each length of cache that the cases need. It races eager alone
-there, and PyTorch's compiled modes here, through transformers' own static cache.
+there, and PyTorch's compiled modes here, through transformers' own static cache. With --bundles the decoders are kept
+in that folder, and a later run loads them.
 """
 
 import argparse
@@ -45,14 +47,23 @@ CASES = ["1x2048", "1x128", "4x2048", "16x2048", "1x16384"]
 USUAL_CACHE = 4096
 
 
+def suite_of(flags: argparse.Namespace) -> str:
+    return "-".join(filter(None, ["decode", flags.shape, flags.weights, flags.kv_cache])).replace("/", "-")
+
+
 def tuned(lm, max_length: int, max_batch: int, flags: argparse.Namespace) -> tuple:
-    start = time.perf_counter()
-    options = {name: getattr(flags, name) for name in ("budget", "weights", "kv_cache")}
-    fast = burnish.optimize_decode(lm, max_length, max_batch=max_batch, **options, against="eager", on_miss="raise")
+    start, bundle = time.perf_counter(), flags.bundles and flags.bundles / f"{suite_of(flags)}-{max_length}"
+    if is_kept := bool(bundle and bundle.exists()):
+        fast = burnish.load(bundle, lm)
+    else:
+        options = {name: getattr(flags, name) for name in ("budget", "weights", "kv_cache")}
+        fast = burnish.optimize_decode(lm, max_length, max_batch=max_batch, **options, against="eager", on_miss="raise")
+        if bundle:
+            fast.save(bundle)
     regions = [region for report in (fast.report, fast.prefill_report) for region in report.regions]
     return fast, {
         "max_length": max_length,
-        "tuning_seconds": time.perf_counter() - start,
+        "tuning_seconds": None if is_kept else time.perf_counter() - start,
         "notes": [*fast.report.notes, *fast.prefill_report.notes],
         "rejections": [reason for region in regions for reason in region.rejections],
     }
@@ -69,12 +80,12 @@ def main() -> None:
     parser.add_argument("--weights", help="a low-bit format for Burnish's side")
     parser.add_argument("--kv-cache")
     parser.add_argument("--device", default="cuda")
+    parser.add_argument("--bundles", type=Path)
     parser.add_argument("--out", type=Path)
     flags = parser.parse_args()
     device = Device.of(flags.device)
     settings = {name: getattr(flags, name) for name in ("mode", "tokens", "rounds", "budget", "weights", "kv_cache")}
-    suite = "-".join(filter(None, ["decode", flags.shape, flags.weights, flags.kv_cache])).replace("/", "-")
-    results = Results(flags.out, suite, device, settings, ["transformers"])
+    results = Results(flags.out, suite_of(flags), device, settings, ["transformers"])
     torch.manual_seed(0)
     with torch.device(flags.device):
         lm = AutoModelForCausalLM.from_config(SHAPES[flags.shape](), dtype=torch.bfloat16).eval()
