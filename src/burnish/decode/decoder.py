@@ -73,6 +73,11 @@ class Decoder(Optimized):
         saving.save(path, self._loop.limits, self._loop.parts, binaries, add)
 
 
+def most(part: Optimized, size: str) -> int:
+    """The greatest "batch" or "length" that it takes."""
+    return next((each.high for each in part._recipe.contract.ranges if each.name == size), 1)
+
+
 class _Loop:
     def __init__(self, lm: Any, limits: Limits, step: Optimized, prefill: Optimized) -> None:
         self.limits, self.parts = limits, {"step": step, "prefill": prefill}
@@ -84,7 +89,8 @@ class _Loop:
         self._lock = threading.Lock()  # for the cache
         plans = (pinned(hoist(graph.plan)[1]) for graph in step._recipe.graphs.values())
         is_recordable = step._recipe.export and step.report.kernels and all(map(stays_on_the_card, plans))
-        self._engine = loop.Engine(step, prefill, limits.chunk, Recorder(lm.device) if is_recordable else None)
+        recorder = Recorder(lm.device) if is_recordable else None
+        self._engine = loop.Engine(step, prefill, limits.chunk, most(prefill, "batch"), recorder)
 
     def generate(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         lm = self._lm

@@ -18,7 +18,7 @@ SHORTEST = 8
 class Limits:
     max_length: int  # the tokens of a row that the cache holds
     max_batch: int
-    chunk: int  # the most tokens of a prompt that are read at once
+    chunk: int  # the most tokens of prompts that are read at once
     kv_cache: str | None = None  # how keys and values are coded
 
     @staticmethod

@@ -8,7 +8,7 @@ from typing import Any
 
 from burnish import engines
 from burnish.core import folders
-from burnish.decode.decoder import Decoder
+from burnish.decode.decoder import Decoder, most
 from burnish.decode.limits import check_model
 from burnish.decode.saving import read_limits
 from burnish.decode.step import Stepper
@@ -23,5 +23,5 @@ def load(path: Place, lm: Any, device: str | None = None, check: bool = False) -
     stepper = original(step)  # with the bundle's quantised weights, if it has any
     prefill = engines.load(second, stepper, device=device, check=check)
     # A bundle's plans for several devices may differ in these.
-    rows, chunk = (max((each.high for each in part._recipe.contract.ranges), default=1) for part in (step, prefill))
-    return Decoder(stepper.lm, replace(limits, max_batch=rows, chunk=chunk), step, prefill)
+    limits = replace(limits, max_batch=most(step, "batch"), chunk=most(prefill, "length"))
+    return Decoder(stepper.lm, limits, step, prefill)

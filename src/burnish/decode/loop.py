@@ -14,6 +14,7 @@ from transformers.generation import GenerateDecoderOnlyOutput
 
 from burnish.core.errors import BurnishError
 from burnish.decode.choosing import FAILED, Text
+from burnish.decode.prompts import Pass, passes
 from burnish.decode.request import Request
 from burnish.runtime.graphs import Recorder
 
@@ -25,8 +26,9 @@ Forward = Callable[[Tensor, Tensor, Tensor, list[Tensor]], Tensor]
 @dataclass(frozen=True)
 class Engine:
     step: Forward  # for one token in each row
-    prefill: Forward  # for two or more in one row
-    chunk: int
+    prefill: Forward  # for two or more in each
+    chunk: int  # the most tokens in one call of that, in all its rows
+    prefill_rows: int  # the most
     recorder: Recorder | None  # if a CUDA graph can replay the step
 
 
@@ -82,7 +84,9 @@ def _turns(engine: Engine, request: Request, cache: list[Tensor]) -> Iterator[_T
         kept = (each.to(torch.float32, copy=True) if request.wants(name) else None for name, each in named.items())
         return _Turn(text.shown[:, length], *kept)
 
-    logits = torch.cat([_prefilled(engine, request, text, row, starts, cache) for row in range(len(starts))])
+    parts = passes(request.starts, first, engine.chunk, engine.prefill_rows)
+    read = [(part, _prefilled(engine, part, text, starts, cache)) for part in parts]
+    logits = torch.cat([logits for part, logits in read if part.slots.stop == first])
     text.prepare(first, logits)
     yield turn(first, logits, text.extend(logits))
     advance = step
@@ -93,15 +97,13 @@ def _turns(engine: Engine, request: Request, cache: list[Tensor]) -> Iterator[_T
         yield turn(length, *advance())
 
 
-def _prefilled(engine: Engine, request: Request, text: Text, row: int, starts: Tensor, cache: list[Tensor]) -> Tensor:
-    """The logits after a row's prompt. Its padding is never read."""
-    own = [each[row : row + 1] for each in cache] if len(starts) > 1 else cache
-    length, start = request.prompt.shape[1], starts[row : row + 1].clone()
-    for first in range(request.starts[row], length, engine.chunk):
-        tokens = text.tokens[row, first : min(first + engine.chunk, length)].clone()[None]
-        forward = engine.prefill if tokens.shape[1] > 1 else engine.step
-        logits = forward(tokens, text.slot.new_full((), first), start, own)
-    return logits
+def _prefilled(engine: Engine, part: Pass, text: Text, starts: Tensor, cache: list[Tensor]) -> Tensor:
+    """The logits after its last slot."""
+    own_starts = starts[part.rows].clone()
+    own = cache if len(own_starts) == len(starts) else [each[part.rows] for each in cache]
+    tokens = text.tokens[part.rows, part.slots].clone(memory_format=torch.contiguous_format)
+    forward = engine.prefill if tokens.shape[1] > 1 else engine.step
+    return forward(tokens, text.slot.new_full((), part.slots.start), own_starts, own)
 
 
 def _arrivals(turns: Iterator[_Turn], device: torch.device) -> Generator[tuple[_Turn, Tensor], None, None]:

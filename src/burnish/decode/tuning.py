@@ -46,13 +46,16 @@ def tune(
 
     def optimized(share: float, dynamic: Any, rows: int, length: int, slot: int) -> Optimized:
         own = replace(options, budget=share * options.seconds, frozen=True, dynamic=dynamic, own_floats=True)
+        own = replace(own, most_volume=limits.chunk if length > 1 else None)
         own = replace(own, quantisation=account if length == 1 else None)  # one bundle holds the weights for both
         return pipeline.run(stepper, _example(lm, like, limits, rows, length, slot), None, own, listener)
 
-    batches = {"tokens": f"batch=1..{max_batch}", "starts": "batch", "cache": "batch"} if max_batch > 1 else None
-    step = optimized(STEP_SHARE, batches, min(max_batch, 2), 1, context)
-    lengths, last_start = {"tokens": f"_, length=2..{limits.chunk}"}, limits.max_length - limits.chunk
-    prefill = optimized(1 - STEP_SHARE, lengths, 1, _EXAMPLE_PROMPT, min(context, last_start))
+    batches = {"tokens": f"batch=1..{max_batch}", "starts": "batch", "cache": "batch"} if max_batch > 1 else {}
+    rows, last_start = min(max_batch, 2), limits.max_length - limits.chunk
+    step = optimized(STEP_SHARE, batches or None, rows, 1, context)
+    prompts = batches | {"tokens": f"{batches.get('tokens', '_')}, length=2..{limits.chunk}"}
+    length = min(_EXAMPLE_PROMPT, limits.chunk // rows)
+    prefill = optimized(1 - STEP_SHARE, prompts, rows, length, min(context, last_start))
     return Decoder(lm, limits, step, prefill)
 
 

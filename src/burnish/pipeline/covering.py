@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -43,8 +44,8 @@ class _Visit:
 _Observer = Callable[[Sizes], tuple[list[_Visit], list[str]]]
 
 
-def capture_ranges(example: Example, frozen: bool, ranges: Ranges) -> Captured:
-    notes = []
+def capture_ranges(example: Example, frozen: bool, ranges: Ranges, most_volume: int | None = None) -> Captured:
+    ranges, notes = replace(ranges, most_volume=most_volume), []
     if frozen and not example.records_gradients:
         try:
             return _covered(Captured(), _Exporter(example, ranges), ranges)
@@ -80,7 +81,7 @@ def _covered(captured: Captured, observe: _Observer, ranges: Ranges) -> Captured
 def _variants(observe: _Observer, ranges: Ranges, notes: list[str]) -> list[list[Sizes]]:
     """For each, the points that no earlier one admits. The sizes that the user has shown come first."""
     shown = [batch.sizes for batch in (ranges.example, *ranges.sample)]
-    left = points_of(ranges.ranges, shown)
+    left = [sizes for sizes in points_of(ranges.ranges, shown) if volume(sizes) <= (ranges.most_volume or math.inf)]
     found: list[list[Sizes]] = []
     pins: Counter[str] = Counter()
     cause = "the model takes too many paths"

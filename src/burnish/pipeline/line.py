@@ -74,7 +74,7 @@ def run(
             unpadding.examine(eager.contract)
 
         tell(Progress("capture"))
-        captured = capture_ranges(example, frozen, ranges) if ranges else capture(example, frozen)
+        captured = capture_ranges(example, frozen, ranges, options.most_volume) if ranges else capture(example, frozen)
         agents.prepare(captured.sites.values())
         assemble = partial(assembled, example, captured, eager)
         savings = Savings(example, captured, options.most_bytes, assemble)

@@ -35,6 +35,7 @@ class Options:
     studies: bool = False  # report the floor, and the time of the default schedules
     ablates: bool = False  # where rewrites made a difference, race a plan without them too
     dynamic: Dynamic | None = None  # which dimensions vary, and how far; or a sample of real batches
+    most_volume: int | None = None  # the product of those sizes that no call will exceed, so none is tuned for
     skip_padding: str | int | None = None  # the argument that marks the real tokens; after "~", the padded ones
     all_gpus: bool = False  # search on every card of this machine that is like the model's
     ray: str | None = None  # search on the Ray cluster at this address instead

@@ -33,6 +33,7 @@ class Ranges:
     example: Batch
     sample: tuple[Batch, ...] = ()
     adjust: Callable[[Batch], Batch] | None = None  # of batches that are made up, where padding is skipped
+    most_volume: int | None = None  # of the sizes that are traced, tuned for and checked
 
     @staticmethod
     def of(dynamic: Dynamic, example: Example, like: int = 0) -> Ranges:
