@@ -20,6 +20,9 @@ from burnish.compiler import Compiler
 from burnish.core.sizes import typical
 from burnish.core.verdict import Timing
 from burnish.pipeline import Options, race
+from burnish.pipeline.covering import capture_ranges
+from burnish.pipeline.example import Example
+from burnish.pipeline.ranges import Ranges
 from burnish.runtime import program
 
 
@@ -344,3 +347,12 @@ def test_sizes_that_come_again_are_replayed_within_a_bound(tuned, frozen, monkey
     inputs = [torch.randn(rows, 16, device="cuda") for _ in range(4) for rows in range(2, 17)]
     assert_close([fast(x) for x in inputs], [model(x) for x in inputs])
     assert 0 < len(recorded) <= 6
+
+
+def test_sizes_beyond_the_most_volume_are_neither_tuned_for_nor_checked_and_buckets_share_arguments():
+    example = Example(lambda x, table: x.sin() + table.sum(), (torch.randn(2, 7), torch.randn(99)), None)
+    with example.borrowed():
+        captured = capture_ranges(example, True, Ranges.of("batch=1..16, length=2..512", example), 512)
+    inputs = [each for site in captured.sites.values() for each in (site.inputs, *dict(map(reversed, site.elsewhere)))]
+    assert max(x.numel() for x, *_ in (*inputs, *(batch.args for batch in captured.checked))) == 512
+    assert {len(x) for x, _ in inputs} >= {1, 16} and len({table.data_ptr() for _, table in inputs}) == 1

@@ -136,13 +136,16 @@ class _Exporter:
         self._example, self._ranges = example, ranges
         self._traces: list[Exported] = []
         self._held = State(example.model).tensors
+        self._arguments: dict[tuple[int, torch.Size], Tensor] = {}  # buckets share them: a decoder's cache is large
 
     def __call__(self, sizes: Sizes) -> tuple[list[_Visit], list[str]]:
         batch = self._ranges.batch(sizes)
         known = (each for each in self._traces if each.variant and each.variant.admits(sizes))
         exported = next(known, None) or self._export(batch)
         assert exported.variant
-        tensors = (*Flat((batch.args, batch.kwargs)).tensors, *(self._held[paths[0]] for paths in exported.held))
+        given = enumerate(Flat((batch.args, batch.kwargs)).tensors)
+        arguments = [self._arguments.setdefault((at, tensor.shape), tensor) for at, tensor in given]
+        tensors = (*arguments, *(self._held[paths[0]] for paths in exported.held))
         visit = _Visit(exported.plan, exported.variant, tuple(map(Tensor.detach, tensors)), exported)
         return [visit], [exported.variant.condition]
 
