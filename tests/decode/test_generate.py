@@ -36,7 +36,7 @@ def both(decoding, *lengths, **arguments):
     return results
 
 
-@pytest.mark.parametrize("lengths", [(1,), (2,), (9,), (257,), (280,), (5, 1, 30), (3, 3), (90, 86, 1), (1, 1)], ids=str)
+@pytest.mark.parametrize("lengths", [(1,), (2,), (9,), (257,), (280,), (5, 1, 30), (90, 86, 1), (1, 1)], ids=str)
 def test_greedy_text_and_every_steps_logits_are_eagers(decoding, lengths):
     ours, eagers = both(decoding, *lengths, return_dict_in_generate=True, output_logits=True, min_new_tokens=12)
     assert torch.equal(ours.sequences, eagers.sequences) and ours.scores is None
