@@ -130,7 +130,7 @@ def test_no_unpacked_tile_passes_through_shared_memory(format, rows):
     """The words may, the vector, and the scales."""
     program = laid_out(built(format, rows))
     moved = re.findall(r"ttg\.(?:convert_layout|local_alloc) %\w+ : \(?tensor<([\dx]+)xb?f\d", program)
-    words = re.search(r"= arith\.(?:andi|trunci) .* : tensor<([\dx]+)xi32", program)[1]
+    words = re.search(r"= arith\.(?:andi|trunci|shrsi) .* : tensor<([\dx]+)xi32", program)[1]
     assert words not in moved
 
 
@@ -142,7 +142,7 @@ def test_codes_made_in_pairs_are_exactly_the_weights(bits, dtype, target):
     operands = [torch.eye(128, dtype=dtype), torch.zeros_like(bias), *tensors]
     plan = checked(function, operands[0], operands[1:], target, "unpacked")
     assert torch.equal(run(plan, placed(operands, target), target)[0].cpu(), function(*operands))
-    assert ("lop3" in "".join(kernel.source for kernel in plan.kernels)) == (bits < 8 or dtype == torch.float16)
+    assert ("pack=2" in "".join(kernel.source for kernel in plan.kernels)) == (bits < 8 or dtype == torch.float16)
 
 
 def test_few_scales_are_fetched_ahead_as_the_words_are():
@@ -186,3 +186,37 @@ def test_every_code_of_a_small_float_has_its_value_at_every_place(rule, target):
     plan = compiled(function, operands, target)
     assert not left_to_pytorch(plan)
     assert torch.equal(run(plan, operands, target)[0].cpu(), torch.tensor(codes.by_rule(rule, bits))[every])
+
+
+@pytest.mark.parametrize("target", TARGETS[1:])
+def test_a_norm_is_worked_out_once_for_all_the_codes_that_it_meets(target):
+    (gate, gates), (up, ups) = layer("int4", target), layer("int4", target)
+
+    def gated(x, *tensors):
+        normed = torch.nn.functional.rms_norm(x, (256,))
+        return gate(normed, *tensors[: len(gates)]).sigmoid() * up(normed, *tensors[len(gates) :])
+
+    plan = checked(gated, torch.randn(1, 256), [*gates, *ups], target)
+    norm, products = (step for step in plan.steps if isinstance(step, Launch))
+    assert [plan.specs[name].shape for name in norm.writes] == [(1, 256)]
+    assert plan.inputs[0] not in products.reads
+
+
+@pytest.mark.parametrize("target", TARGETS[1:])
+@pytest.mark.parametrize(
+    ("lines", "width", "knobs"),
+    [(4256, 640, {"columns": 32, "depth": 64}), (4256, 640, {"stages": 3}), (3584, 4736, {"registers": 72})],
+)
+def test_the_search_for_one_row_is_offered_far_schedules_that_are_right(lines, width, knobs, target):
+    def offered(problem):
+        (start, *_), wanted = Compiler().propose(problem), knobs.items()
+        moves = Compiler().neighbours(problem, start)
+        return next(x for x in moves if any(wanted <= each.items() for each in x.settings["schedules"].values()))
+
+    function, tensors = layer("int4", target, lines, width)
+    operands, weights = [torch.randn(1, width), *tensors], range(1, 1 + len(tensors))
+    if "registers" in knobs:  # which changes no line of the kernel
+        (problem,) = problems(traced(function, operands, target, weights=weights), target, frozen=True)[1]
+        assert all(each.registers <= 72 for each in runtime.resources(offered(problem).plan, H100).values())
+    else:
+        check(function, operands, target, choose=offered, frozen=True, weights=weights)

@@ -1,4 +1,4 @@
-"""Prints a matmul's operand that is made of low-bit codes and the scales of their groups, as Triton."""
+"""Prints low-bit codes, and a matmul's operand that is made of them and the scales of their groups, as Triton."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from burnish.compiler.ir.index import Atom, Axis, Division, Index
 from burnish.compiler.ir.nest import Matmul
 from burnish.compiler.ir.node import find, replace_nodes
 from burnish.compiler.ir.values import Const, Load, Lookup, Op, Value, narrow, op
-from burnish.compiler.lower.unpacking import bits_of
+from burnish.compiler.lower.unpacking import bits_of, in_mantissa
 from burnish.compiler.schedule.tiling import LANES_IN_A_WARP
 from burnish.compiler.tiles import Program
 
@@ -24,6 +24,14 @@ class Codes(Values):
     def __init__(self, program: Program) -> None:
         super().__init__(program)
         self._coarse: dict[Atom, str] = {}  # while a load is printed that has one element for each run
+
+    def _operation(self, node: Op) -> str:
+        match node:
+            case Op("level", (word, Const(int(bit)), Const(int(bits)))):
+                field, mask, base = in_mantissa(word, bit, bits)
+                instruction = f"lop3.b32 $0, $1, {mask:#x}, {bits_of(base):#x}, {AND_THEN_OR:#x};"
+                return f"{_assembly(instruction, self._value(field), 'tl.float32', 1)} - {base + (1 << bits - 1)}"
+        return super()._operation(node)
 
     def _two_at_a_time(self, value: Value, matmul: Matmul) -> str | None:
         """Integer codes times a scale, made two at a time in the matrix unit's type, with the same one rounding."""
@@ -39,10 +47,10 @@ class Codes(Values):
         field = op("shift_right", field, bit - shift) if bit > shift else field
         halves = f"{self._value(field)}.to(tl.uint16)"
         if shift:  # what comes down from the other half is masked off
-            halves = self._named(_on_pairs(f"shr.b32 $0, $1, {shift};", halves, "tl.uint16"))
+            halves = self._named(_assembly(f"shr.b32 $0, $1, {shift};", halves, "tl.uint16"))
         base = 1 << mantissa  # the float whose last bit is worth one
         mask, filling = (f"{0x10001 * half:#x}" for half in ((1 << bits) - 1, bits_of(base, dtype)))
-        raised = _on_pairs(f"lop3.b32 $0, $1, {mask}, {filling}, {AND_THEN_OR:#x};", halves, type_of(dtype))
+        raised = _assembly(f"lop3.b32 $0, $1, {mask}, {filling}, {AND_THEN_OR:#x};", halves, type_of(dtype))
         return f"(({self._named(raised)} - {base + (1 << bits - 1)}) * {self._value(scale)}.to({type_of(dtype)}))"
 
     def _load_runs(self, value: Value, depth: Axis) -> None:
@@ -96,6 +104,6 @@ def _fits(value: Value, dtype: torch.dtype) -> bool:
     return narrow(value, dtype) is value or (isinstance(value, Load) and value.buffer.dtype == dtype)
 
 
-def _on_pairs(instruction: str, halves: str, result: str) -> str:
-    """Left to itself, Triton gives each half of a register an instruction of its own."""
-    return f'tl.inline_asm_elementwise("{instruction}", "=r,r", [{halves}], {result}, is_pure=True, pack=2)'
+def _assembly(instruction: str, tile: str, result: str, pack: int = 2) -> str:
+    """Left to itself, Triton gives each half of a register an instruction of its own, and each constant too."""
+    return f'tl.inline_asm_elementwise("{instruction}", "=r,r", [{tile}], {result}, is_pure=True, pack={pack})'

@@ -17,7 +17,6 @@ from burnish.compiler.ir.nest import Store
 from burnish.compiler.ir.node import Node, find, walk
 from burnish.compiler.ir.values import Code, Const, Load, Lookup, Mask, Op, Position, Value
 from burnish.compiler.lower.narrowing import ROUNDINGS
-from burnish.compiler.lower.unpacking import integer
 from burnish.compiler.matvec import streams_codes
 from burnish.compiler.schedule.tiling import elements
 from burnish.compiler.tiles import Loop, Program, Var, operands, statements
@@ -138,8 +137,6 @@ class Values(Writer):
             a, b = (literal(x) if plain and _is_plain(x) else self._value(x) for x in node.args)  # type: ignore[arg-type]
             return f"{a} {INFIX[node.name]} {b}"
         match node.name, node.args:
-            case "level", (field, Const(bit), Const(bits)):
-                return self._value(integer(field, int(bit), int(bits)))
             case "fade", (Op("mul", (x, Const(scale))),):
                 return f"tl.exp2({self._value(x)} * {shortest(scale * math.log2(math.e))})"
         args = [self._value(x) for x in node.args]

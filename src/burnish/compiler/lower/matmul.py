@@ -106,8 +106,8 @@ def _product(lowering: Lowering, a: Tensor, b: Tensor) -> Product:
 def _with_codes(lowering: Lowering, a: Tensor, b: Tensor, packing: Packing) -> Product:
     if lowering.recipe.way == "unpacked":
         return unpacking.multiplied(lowering, _operand(lowering, a), b, packing)
-    if lowering.device.kind == "cuda":
-        return unpacking.summed(lowering, a, b, packing)
+    if lowering.device.kind == "cuda":  # unpacking leaves no time to work on the vector again in each program
+        return unpacking.summed(lowering, lowering.worked_out(a), b, packing)
     # A CPU's vectors run across the matrix's rows, which no prologue or epilogue may disturb.
     product = unpacking.summed(lowering, lowering.copy("operand", a, FLOAT), b, packing)
     return lowering.copy("sums", Tensor((*a.shape[:-1], b.shape[-2]), FLOAT, product)).__getitem__

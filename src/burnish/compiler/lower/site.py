@@ -15,7 +15,7 @@ from burnish.compiler.ir.index import Axis, Index, dense_strides, flatten, produ
 from burnish.compiler.ir.nest import Axes, Nest, Store
 from burnish.compiler.ir.node import find
 from burnish.compiler.ir.reducers import Reducer, State
-from burnish.compiler.ir.values import EVERYWHERE, Buffer, Load, Reduce, Value
+from burnish.compiler.ir.values import EVERYWHERE, Buffer, Load, Op, Reduce, Value
 from burnish.compiler.lower.recipe import Recipe
 from burnish.core.device import Device
 from burnish.core.precision import Precision
@@ -126,6 +126,7 @@ class Lowering:
     matmuls: list[tuple[Tensor, Tensor]] = field(default_factory=list)
     convolutions: list[Convolution] = field(default_factory=list)
     packings: dict[Buffer, Packing] = field(default_factory=dict)  # by the words that hold them
+    _vectors: dict[tuple[Shape, Value], Tensor] = field(default_factory=dict)
     _temporaries: int = 0
 
     @property
@@ -160,6 +161,14 @@ class Lowering:
         stored = self.store(tensor, self.temporary(label, tensor.shape, dtype or tensor.dtype, last))
         self.keep_last_apart()
         return stored
+
+    def worked_out(self, vector: Tensor) -> Tensor:
+        """A `copy` of one that takes any arithmetic, and the same for all who ask."""
+        if not find([value := vector[vector.anywhere]], Op):
+            return vector
+        if (key := (vector.shape, value)) not in self._vectors:
+            self._vectors[key] = self.copy("vector", vector)
+        return self._vectors[key]
 
     def keep_last_apart(self) -> None:
         self.apart.add(self.nests[-1].name)

@@ -105,16 +105,18 @@ def _field(word: Callable[[Index], Value], start: Index, bits: int, unit: Unit) 
 
 
 def integer(field: Value, bit: int, bits: int) -> Value:
-    """The code is left where it is, in the mantissa of a float whose unit there is one. That needs no conversion.
+    """For NVIDIA's cards the operation `level` stands for this until it is printed: they have quicker ways."""
+    field, mask, base = in_mantissa(field, bit, bits)
+    filled = field | bits_of(math.inf)  # once for a word's codes, so that one mask then makes each
+    return op("bitcast", filled & (mask | bits_of(base))) - (base + (1 << bits - 1))
 
-    For NVIDIA's cards the operation `level` stands for this until it is printed: a matmul has a quicker way there.
-    """
+
+def in_mantissa(field: Value, bit: int, bits: int) -> tuple[Value, int, float]:
+    """A word, the code's mask in it, and the float whose mantissa has a unit of one there. That needs no conversion."""
     if bit + bits > MANTISSA:
         shift = WORD // 2 if bit >= WORD // 2 else bit
         field, bit = _right(field, shift), bit - shift
-    base = 2.0 ** (MANTISSA - bit)
-    filled = field | bits_of(math.inf)  # once for a word's codes, so that one mask then makes each
-    return op("bitcast", filled & (((1 << bits) - 1) << bit | bits_of(base))) - (base + (1 << bits - 1))
+    return field, (1 << bits) - 1 << bit, 2.0 ** (MANTISSA - bit)
 
 
 def _small_float(field: Value, bit: int, bits: int, kind: SmallFloat) -> Value:

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import math
 from dataclasses import replace
+from typing import NamedTuple
 
 from burnish.compiler.axes import step
 from burnish.compiler.ir.nest import Nest, volume
-from burnish.compiler.matvec import is_matrix_vector, matrices_of, streams_codes
+from burnish.compiler.matvec import is_matrix_vector, matrices_of
 from burnish.compiler.schedule.gpu_loops import GpuLoops
 from burnish.compiler.schedule.model import SMALL_KERNEL, reads_rows_once, scaled
 from burnish.compiler.schedule.tiling import LANES_IN_A_WARP, Schedule, power_of_two_above
@@ -16,10 +17,27 @@ THREAD_BYTES = 256  # of the matrices, that one thread asks for at once
 TILE_BYTES = 1 << 15  # so that several programs share a multiprocessor, and some load while others add
 LONGEST_WHOLE = 1 << 16  # bytes of a line. A tile of whole ones can be fetched before the vector is known.
 LOOPED = 2048  # terms
-MOST_PADDED = 1.25
-WORDS_A_LOAD = 4  # With as many of the vector for each thread, the two are laid out alike, and no tile changes threads.
-MOST_CODED_LINES = 4  # in a program. More leave too few programs to hide the waits of a long line.
 FEWEST_LINES = 2  # of the matrices, that share each element of the vector
+
+
+class Lines(NamedTuple):
+    """What one result is summed from."""
+
+    matrices: int
+    term_bytes: int  # of them all
+    terms: int
+    padded: int  # to fill a tile
+
+    @staticmethod
+    def of(nest: Nest) -> Lines:
+        matrices = [matrix for reduce in nest.reduces for matrix in matrices_of(reduce)]
+        summed = next(reduce.axes for reduce in nest.reduces if matrices_of(reduce))
+        padded = math.prod(power_of_two_above(axis.extent.high) for axis in summed)
+        return Lines(len(matrices), sum(each.buffer.dtype.itemsize for each in matrices), volume(summed).high, padded)
+
+    @property
+    def depth(self) -> int:
+        return self.padded if self.padded * self.term_bytes <= LONGEST_WHOLE else min(self.padded, LOOPED)
 
 
 class GpuMatvecs(GpuLoops):
@@ -47,22 +65,14 @@ class GpuMatvecs(GpuLoops):
             return super()._for_tiles(nest)
         if volume(nest.parallel).typical < self.device.cores:
             return super()._for_tiles(nest)
-        summed = next(reduce.axes for reduce in nest.reduces if matrices_of(reduce))
-        length = math.prod(power_of_two_above(axis.extent.high) for axis in summed)
-        term_bytes = sum(matrix.buffer.dtype.itemsize for matrix in matrices)
-        depth = length if length * term_bytes <= LONGEST_WHOLE else min(length, LOOPED)
-        if streams_codes(nest):
-            is_padded = length > MOST_PADDED * volume(summed).high  # idle lanes unpack all the same
-            return self._for_codes(nest, min(length, LOOPED // 4) if is_padded else depth, term_bytes)
-        line_bytes = depth * term_bytes
-        columns = max(TILE_BYTES // line_bytes, FEWEST_LINES // len(matrices), 1)
-        schedule = self._filling(nest, power_of_two_above(columns), depth)
-        return _with_threads(schedule, schedule.columns * line_bytes // (THREAD_BYTES // (1 if depth == length else 4)))
+        return self._for_lines(nest, Lines.of(nest))
 
-    def _for_codes(self, nest: Nest, depth: int, term_bytes: int) -> Schedule:
-        most = THREAD_BYTES // 2 // (WORDS_A_LOAD * term_bytes)  # unpacking takes as many registers again
-        columns = min(max(power_of_two_above(most + 1) // 2, 1), MOST_CODED_LINES)  # rounded down
-        return _with_threads(self._filling(nest, columns, depth), depth // WORDS_A_LOAD)
+    def _for_lines(self, nest: Nest, lines: Lines) -> Schedule:
+        line_bytes = lines.depth * lines.term_bytes
+        columns = max(TILE_BYTES // line_bytes, FEWEST_LINES // lines.matrices, 1)
+        schedule = self._filling(nest, power_of_two_above(columns), lines.depth)
+        thread_bytes = THREAD_BYTES // (1 if lines.depth == lines.padded else 4)
+        return with_threads(schedule, schedule.columns * line_bytes // thread_bytes)
 
     def _filling(self, nest: Nest, columns: int, depth: int) -> Schedule:
         """With fewer columns, if the card would not be full."""
@@ -72,5 +82,5 @@ class GpuMatvecs(GpuLoops):
         return schedule
 
 
-def _with_threads(schedule: Schedule, threads: int) -> Schedule:
+def with_threads(schedule: Schedule, threads: int) -> Schedule:
     return replace(schedule, warps=min(power_of_two_above(max(threads // LANES_IN_A_WARP, 1)), 16))
