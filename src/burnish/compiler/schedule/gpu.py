@@ -6,8 +6,8 @@ from collections.abc import Iterator
 
 from burnish.compiler.ir.nest import Nest
 from burnish.compiler.schedule.gpu_chain import GpuChains
-from burnish.compiler.schedule.gpu_convolution import GpuConvolutions
 from burnish.compiler.schedule.gpu_codes import GpuCodes
+from burnish.compiler.schedule.gpu_convolution import GpuConvolutions
 from burnish.compiler.schedule.gpu_windows import GpuWindows
 from burnish.compiler.schedule.tiling import Schedule
 
