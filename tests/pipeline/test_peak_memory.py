@@ -106,7 +106,7 @@ def test_state_that_a_call_replaces_is_measured_in_silence(unsearched, capfd):
 def test_a_frugal_plan_that_loses_to_a_wasteful_baseline_races_with_its_arena(
     rivals_extra, winner, our_peak, judges, monkeypatch
 ):
-    peak_of, rounds = race.Race._peak, iter([3.0, 1.0])
+    peak_of, rounds = race.Race.peak, iter([3.0, 1.0])
 
     def peak(self, name):
         return peak_of(self, "eager") + rivals_extra * MIB if name == "torch.compile" else peak_of(self, name)
@@ -115,7 +115,7 @@ def test_a_frugal_plan_that_loses_to_a_wasteful_baseline_races_with_its_arena(
         seconds = {"eager": 4.0, "torch.compile": 2.0, "burnish": next(rounds)}
         return {name: Timing((seconds[name],) * 9) for name in calls}
 
-    monkeypatch.setattr(race.Race, "_peak", peak)
+    monkeypatch.setattr(race.Race, "peak", peak)
     monkeypatch.setattr(race, "interleave", timed)
     monkeypatch.setattr(line, "baselines", lambda *_: [Baseline("default")])
     monkeypatch.setattr(line, "tune", lambda sites, device, options, *rest: tune(sites, device, forced, *rest))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -12,6 +13,7 @@ from torch import Tensor
 from burnish.core.errors import BurnishError
 from burnish.core.joint import Joint, Roots
 from burnish.core.plan import Plan, Spec
+from burnish.engines.replayed_steps import Steps
 from burnish.engines.runner import Runner
 from burnish.runtime import internals, operators
 from burnish.runtime.memory import conform
@@ -37,21 +39,24 @@ class Trainable:
         self._joint, self._recipe, self._listener = joint, recipe, listener
         forward, self._untuned = recipe.graphs[joint.key], recipe.graphs[joint.key_from(None)].plan
         plan = forward.plan
-        self._run, self._overlaps = Runner(forward, recipe.device, None, proven=True), overlap_test(plan)
+        self._run, self._overlaps = Runner(_unrecorded(forward), recipe.device, None), overlap_test(plan)
+        self._steps = Steps(plan, len(joint.results), self._run, recipe.device) if forward.cuda_graph else None
         places = {name: at for at, name in enumerate((*plan.inputs, *plan.outputs))}
         self._saved = {name: places[name] for name in self._untuned.inputs if name in places}
         self._constant = [at for at in range(len(joint.results)) if at not in joint.tangents]
         self._is_sole = _sole_users(plan, len(joint.results))
         self._permission = permitting(recipe.granted)
         self._passes: dict[Roots, _Pass] = {}
+        self._walked: set[Roots] = set()  # the passes that have run, as one must before it is recorded
 
     def __call__(self, *inputs: Tensor) -> Sequence[Tensor] | None:
         return None if self._overlaps and self._overlaps(inputs) else _Node.apply(self, *inputs)
 
     def forward(self, context: Any, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
-        made = self._run(inputs)
-        values = (*inputs, *made)
-        context.save_for_backward(*[values[at] for at in self._saved.values()])
+        context.step = step = self._steps and self._steps.start(inputs)
+        made = step.results if step else self._run(inputs)
+        values = inputs if step else (*inputs, *made)  # autograd is to see a write to an input in either case
+        context.save_for_backward(*[values[at] for at in self._saved.values() if at < len(values)])
         # Autograd forbids writes to a view that a function returns. That matters only if the memory has another user.
         results = tuple(each.detach() if is_sole else each for each, is_sole in zip(made, self._is_sole, strict=False))
         context.mark_non_differentiable(*[results[at] for at in self._constant])
@@ -64,29 +69,40 @@ class Trainable:
         way = self._passes.get(roots := frozenset(given)) or self._passes.setdefault(roots, self._pass_from(roots))
         if given and not way.is_tuned and context.miss:
             context.miss(OTHER_ROOTS)
-        values = dict(zip(self._saved, context.saved_tensors, strict=True))
+        saved, step = context.saved_tensors, context.step
+        values = dict(
+            zip(self._saved, [step.values[at] for at in self._saved.values()] if step else saved, strict=True)
+        )
         values |= {
             name: _laid_out(given[at], self._untuned.specs[name])
             for at, name in self._joint.tangents.items()
             if at in given
         }
         inputs = [values[name] for name in way.plan.inputs]
-        del values
+        del values, saved
         internals.release_saved(context)
+        context.step = step if internals.retains_graph() else None
         with self._permission:
-            made = dict(zip(way.plan.outputs, way.run(inputs), strict=True))
+            is_replayed = step and way.is_recordable and roots in self._walked
+            gradients = step.gradients(way.run, inputs, way.tangents) if is_replayed else way.run(inputs)
+        self._walked.add(roots)
+        made = dict(zip(way.plan.outputs, gradients, strict=True))
         return [made.get(self._joint.gradients.get(at, "")) for at in range(len(self._joint.primals))]
 
     def _pass_from(self, roots: Roots) -> _Pass:
         tuned = self._recipe.graphs.get(self._joint.key_from(roots))
         graph = tuned or Graph(self._joint.restricted(self._untuned, roots), frugal=True)
-        return _Pass(graph.plan, Runner(graph, self._recipe.device, None, proven=True, consuming=True), bool(tuned))
+        run = Runner(_unrecorded(graph), self._recipe.device, None, consuming=True)
+        tangents = [at for at, name in enumerate(graph.plan.inputs) if name not in self._saved]
+        return _Pass(graph.plan, run, tangents, bool(tuned), graph.cuda_graph)
 
 
 class _Pass(NamedTuple):
     plan: Plan
     run: Runner
+    tangents: list[int]  # their places among its inputs
     is_tuned: bool
+    is_recordable: bool
 
 
 class _Node(torch.autograd.Function):
@@ -100,6 +116,11 @@ class _Node(torch.autograd.Function):
         if torch.is_grad_enabled():
             raise BurnishError(DOUBLE_BACKWARD)
         return None, *context.trainable.backward(context, tangents)
+
+
+def _unrecorded(graph: Graph) -> Graph:
+    """`Steps` records the passes together. An arena would still be full when the saved values are most."""
+    return replace(graph, cuda_graph=False, frugal=True)
 
 
 def _laid_out(tangent: Tensor, spec: Spec) -> Tensor:

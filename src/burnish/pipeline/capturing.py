@@ -40,6 +40,7 @@ class Site:
     elsewhere: list[tuple[Sizes, tuple[Tensor, ...]]] = field(default_factory=list)  # inputs at other sizes
     name: str = ""  # in training, its key among those of the joint graph that it was made from
     untuned: dict[str, Plan] = field(default_factory=dict)  # that go into the recipe beside it, by their keys
+    results: int | None = None  # of a forward pass: how many of its outputs are, before those that it saves
 
     @property
     def key(self) -> str:

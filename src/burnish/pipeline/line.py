@@ -23,6 +23,7 @@ from burnish.pipeline.blaming import mended
 from burnish.pipeline.capturing import Captured, capture
 from burnish.pipeline.consulting import Consultation
 from burnish.pipeline.covering import capture_ranges
+from burnish.pipeline.entering import replayed_if_quicker, within_eagers_memory
 from burnish.pipeline.example import Example
 from burnish.pipeline.journal import Journal
 from burnish.pipeline.options import Options
@@ -30,7 +31,7 @@ from burnish.pipeline.quantising import quantised
 from burnish.pipeline.race import AIDED, BURNISH, UNAIDED, UNREWRITTEN, Race, baselines
 from burnish.pipeline.ranges import Ranges
 from burnish.pipeline.stepping import TrainingExample
-from burnish.pipeline.training import Savings
+from burnish.pipeline.training import Savings, pass_graph
 from burnish.pipeline.tuning import Tuning, left_to_pytorch, tune, without_rewrites
 from burnish.pipeline.unpadding import Unpadding
 from burnish.runtime.guards import Contract
@@ -77,7 +78,7 @@ def run(
         captured = capture_ranges(example, frozen, ranges, options.most_volume) if ranges else capture(example, frozen)
         agents.prepare(captured.sites.values())
         assemble = partial(assembled, example, captured, eager)
-        savings = Savings(example, captured, options.most_bytes, assemble)
+        savings = Savings(example, captured, options.most_bytes, partial(assemble, frugal=True))
         start = time.perf_counter()
         most_bytes = None if options.train else peaks.limit(example)
         unaided = savings.chosen(tune(savings.sites, device, options, judge, store, tell, most_bytes, others))
@@ -97,12 +98,13 @@ def run(
         tell(Progress("check", "assembling"))
         race = Race(example, options, eager, captured.checked, captured.sampled, unpadding)
         own = UNAIDED if aided else BURNISH
-        frugal = bool(unaided.cuts) and race.enter_within_eagers_memory(own, partial(assemble, unaided))
+        enter = partial(replayed_if_quicker, most_bytes=options.most_bytes) if options.train else within_eagers_memory
+        frugal = bool(unaided.cuts) and enter(race, own, partial(assemble, unaided))
         if aided:
             with agents.guarded("The agents' solutions cannot be assembled"):
                 race.enter(AIDED, *assembled(example, replace(captured, pieces=None), eager, aided))
         if unrewritten:
-            race.enter(UNREWRITTEN, *assembled(example, replace(captured, pieces=None), eager, unrewritten))
+            race.enter(UNREWRITTEN, *assembled(example, replace(captured, pieces=None), eager, unrewritten, frugal))
         for baseline in baselines(example, options) if options.races and not no_toolchain else ():
             tell(Progress("check", f"compiling the baseline {baseline.name}"))
             race.enter_baseline(baseline)
@@ -112,7 +114,7 @@ def run(
 
         tell(Progress("race"))
         race.run()
-        if frugal and not aided and race.winner != BURNISH and race.outgrows_eager(race.winner):
+        if frugal and not (aided or options.train) and race.winner != BURNISH and race.outgrows_eager(race.winner):
             race.enter(own, *assemble(unaided))  # the user would get neither its speed nor its thrift
             race.check([own])
             race.run()
@@ -181,9 +183,14 @@ def assembled(
     example: Example, captured: Captured, recipe: Recipe, tuning: Tuning, frugal: bool = False
 ) -> tuple[Recipe, Engine]:
     device, frozen = recipe.device, recipe.frozen
-    # Training is always frugal: an arena would still be full when the saved values are most.
+    # Training never has an arena, which would still be full when the saved values are most.
     price = PRICE if recipe.contract.trains else _PRICE_OF_EXCESS if frugal else None
-    graphs = {site.key: measure.with_best_launch(plan, site, device, frozen, price) for site, plan in tuning.plans}
+    graphs = {
+        site.key: pass_graph(plan, site, device, frugal)
+        if site.name
+        else measure.with_best_launch(plan, site, device, frozen, price)
+        for site, plan in tuning.plans
+    }
     graphs |= {key: Graph(plan) for cut in tuning.cuts for key, plan in cut.site.untuned.items()}
     example.restore()
     exported = {key: site.exported for key, site in captured.sites.items() if site.exported}

@@ -50,8 +50,7 @@ def with_best_launch(plan: Plan, site: Site, device: Device, frozen: bool, price
     weights, tensors = divide(plain, site.inputs) if frozen else (None, list(site.inputs))
     inputs = [*tensors, typical(plan.symbols)] if site.variant else tensors
     calls = {"plain": partial(Runner(plain, device, weights), inputs)}
-    launch_bound = max(_ALWAYS_TRIED_SECONDS, _LAUNCH_BOUND_SECONDS * (len(steady.steps) + 1))
-    if interleave(calls, device, _SECONDS)["plain"].seconds > launch_bound:
+    if not may_wait_for_launches(interleave(calls, device, _SECONDS)["plain"].seconds, len(steady.steps)):
         return plain
     try:
         calls["replayed"] = partial(Runner(replayed, device, weights), inputs)
@@ -59,6 +58,10 @@ def with_best_launch(plan: Plan, site: Site, device: Device, frozen: bool, price
     except (BuildError, torch.OutOfMemoryError):
         return plain
     return replayed if timings["replayed"].seconds * (1 + (price or 0)) < timings["plain"].seconds else plain
+
+
+def may_wait_for_launches(seconds: float, steps: int) -> bool:
+    return seconds <= max(_ALWAYS_TRIED_SECONDS, _LAUNCH_BOUND_SECONDS * (steps + 1))
 
 
 def _started_early_if_quicker(plan: Plan, site: Site, device: Device) -> Plan:

@@ -78,30 +78,6 @@ class Race:
         entrant = Entrant(guarded, recipe, engine, guarded.misses)
         self._warm_up(name, entrant, batches or self._batches, calls=1 + _records_later(recipe))
 
-    def enter_within_eagers_memory(self, name: str, assemble: Callable[[bool], tuple[Recipe, Engine]]) -> bool:
-        """An arena is as large at the end of a call as at its fullest. Where that matters, the plan runs without.
-
-        `assemble` is told whether to be frugal. Returns whether the one that entered is.
-        """
-        recipe, engine = assemble(False)
-        self.enter(name, recipe, engine)
-        # Where sizes vary, eager's peak is for one of many. Plans for training have no arena.
-        if _records_later(recipe) or recipe.contract.trains:
-            return False
-        peak, eagers = self._peak(name), self._peak(EAGER)
-        if peak is None or eagers is None or peak <= peaks.tolerated(eagers):
-            return False
-        packed = peaks.packed_bytes(recipe)
-        worthwhile = (peak + packed + eagers) / 2  # a frugal plan that holds more than this is not worth its time
-        if peak - packed <= peaks.tolerated(eagers) or peaks.least_bytes(recipe) + packed > worthwhile:
-            return False
-        del recipe, engine
-        self.enter(name, *assemble(True))
-        if (self._peak(name) or peak) <= worthwhile:
-            return True
-        self.enter(name, *assemble(False))
-        return False
-
     def withdraw(self, name: str, entrant: Entrant | None, fault: Fault) -> None:
         """Puts back one that has failed, for the report."""
         self.faults[name] = fault
@@ -175,7 +151,7 @@ class Race:
             entrant.heats = [heat[name] for heat in heats]
             rounds = zip(*(timing.samples for timing in entrant.heats), strict=False)
             entrant.timing = Timing(tuple(map(self._mean, rounds))) if len(heats) > 1 else entrant.heats[0]
-            entrant.peak_bytes = self._peak(name)
+            entrant.peak_bytes = self.peak(name)
             entrant.packed_bytes = min(entrant.peak_bytes or 0, peaks.packed_bytes(entrant.recipe))
         if self.entrants.keys() & {AIDED, UNAIDED}:
             self._keep_the_better_plan()
@@ -343,9 +319,16 @@ class Race:
         guarded = Guarded(self._example.model, recipe, engine, "count")
         return replace(entrant, call=guarded, recipe=recipe, engine=engine, misses=guarded.misses)
 
-    def _peak(self, name: str) -> int | None:
+    def peak(self, name: str) -> int | None:
         peak = peaks.peak_of(self._example, self.entrants[name].call) if name in self.entrants else None
         return None if peak is None else peak + self.entrants[name].pooled_bytes
+
+    def seconds_alone(self, name: str) -> float:
+        if name not in self.entrants:
+            return math.inf
+        example, device = self._example, self._example.device
+        calls = {name: partial(example.call, self.entrants[name].call)}
+        return interleave(calls, device, _RACE_SECONDS[device.kind])[name].seconds
 
     def _pooled_bytes(self) -> int:
         """Once the pools of graphs that are gone have been given back."""
@@ -358,8 +341,8 @@ def _lacked_memory(verdicts: Mapping[str, Verdict]) -> bool:
 
 
 def _records_later(recipe: Recipe) -> bool:
-    """At the second call with the same sizes."""
-    return any(graph.cuda_graph and graph.variant for graph in recipe.graphs.values())
+    """At the second call with the same sizes, or the second step."""
+    return any(graph.cuda_graph and (graph.variant or recipe.contract.trains) for graph in recipe.graphs.values())
 
 
 def _call(interceptor: Interceptor, miss: Callable[[str], None], /, *args: Any, **kwargs: Any) -> Any:

@@ -9,8 +9,10 @@ import torch
 from torch import Tensor
 
 from burnish.compiler.training import AUTOGRADS, FUSED, LEANER, Saving, plans_of
+from burnish.core.device import Device
 from burnish.core.plan import Plan, Spec
 from burnish.core.report import SavingReport, TrainingReport
+from burnish.engines.replayed_steps import can_record
 from burnish.engines.runner import Runner
 from burnish.judge import released
 from burnish.pipeline import peaks
@@ -19,6 +21,7 @@ from burnish.pipeline.example import Example
 from burnish.pipeline.measure import Stopwatch
 from burnish.pipeline.tuning import Tuning
 from burnish.runtime import memory
+from burnish.runtime.graphs import refusing_to_wait
 from burnish.runtime.optimized import Engine, Guarded
 from burnish.runtime.recipe import Graph, Recipe
 
@@ -80,7 +83,8 @@ class Savings:
         made = Runner(Graph(forward, frugal=True), device, None)(met.inputs)
         self._example.restore()
         values = dict(zip((*forward.inputs, *forward.outputs), (*met.inputs, *made), strict=True))
-        yield Site(forward, met.inputs, met.count, name=joint.key, untuned={joint.key_from(None): backward})
+        untuned = {joint.key_from(None): backward}
+        yield Site(forward, met.inputs, met.count, name=joint.key, untuned=untuned, results=len(joint.results))
         for roots, count in met.passes.items():
             plan = joint.restricted(backward, roots)
             values |= {name: _drawn(plan.specs[name]) for name in plan.inputs if name not in values}
@@ -99,6 +103,21 @@ class Savings:
 
     def _excess(self, peak: int | None) -> int:
         return max(0, (peak or 0) - (self._most_bytes or 0))
+
+
+def pass_graph(plan: Plan, site: Site, device: Device, frugal: bool) -> Graph:
+    """A forward or a backward pass. Unless `frugal`, it is to be recorded if it can be."""
+    plain = Graph(plan, frugal=True)
+    if frugal or not can_record(plan, site.results):
+        return plain
+    run = Runner(plain, device, None)
+    run(site.inputs)  # libraries choose their algorithms
+    try:
+        with refusing_to_wait():
+            run(site.inputs)
+    except RuntimeError:
+        return plain
+    return replace(plain, cuda_graph=True)
 
 
 def _saved_bytes(forward: Plan, results: int) -> int:

@@ -39,33 +39,35 @@ def graphable(plan: Plan) -> bool:
     return (
         stays_on_the_card(plan)
         and not any(operators.mutated(step) for step in plan.steps if isinstance(step, Call))
-        and all(_is_dense(plan.specs[name]) and 0 not in plan.specs[name].shape for name in copied)
-        and _has_separate_outputs(plan)
+        and all(is_dense(plan.specs[name]) and 0 not in plan.specs[name].shape for name in copied)
+        and has_separate_outputs(plan)
     )
 
 
-def stays_on_the_card(plan: Plan) -> bool:
+def stays_on_the_card(plan: Plan, may_draw: bool = False) -> bool:
     """Whether a graph can replay it, if its caller keeps the arguments where they are. It may update them."""
     used = {name for step in plan.steps for name in step.reads}.union(plan.inputs, plan.outputs)
     if plan.symbols or not plan.steps or not used.issubset(plan.specs):
         return False
     devices = {plan.specs[name].device for name in used}
     calls = [step for step in plan.steps if isinstance(step, Call) and step.op != "aten.copy_.default"]
-    return len(devices) == 1 and devices.pop().startswith("cuda") and all(_is_recordable(c, plan) for c in calls)
+    is_on_one_card = len(devices) == 1 and devices.pop().startswith("cuda")
+    return is_on_one_card and all(_is_recordable(call, plan, may_draw) for call in calls)
 
 
-def _is_recordable(call: Call, plan: Plan) -> bool:
+def _is_recordable(call: Call, plan: Plan, may_draw: bool) -> bool:
     if not operators.is_builtin(call) or operators.mutated(call) or "linalg" in call.op:
         return False
     tags = call.operator.tags
     if torch.Tag.nondeterministic_seeded in tags:
-        return not call.draws
+        # This attention keeps its seed on the card while it is recorded, and its backward might look on the host.
+        return not call.draws or (may_draw and "efficient_attention" not in call.op)
     if call.op.startswith(("aten.index.", "aten.index_put.")):  # a mask's positions are counted on the host
         return all(plan.specs[index.name].dtype not in (torch.bool, torch.uint8) for index in call.args[1] if index)
     return torch.Tag.dynamic_output_shape not in tags and torch.Tag.data_dependent_output not in tags
 
 
-def _is_dense(spec: Spec) -> bool:
+def is_dense(spec: Spec) -> bool:
     """Whether `clone` keeps its strides."""
     expected: Any = 1
     for stride, size in sorted(zip(spec.strides, spec.shape, strict=True)):
@@ -75,7 +77,7 @@ def _is_dense(spec: Spec) -> bool:
     return True
 
 
-def _has_separate_outputs(plan: Plan) -> bool:
+def has_separate_outputs(plan: Plan) -> bool:
     taken = set(plan.inputs)
     for output in plan.outputs:
         memory = operators.sources(plan, [output])
@@ -298,7 +300,7 @@ def rehearsed(run: Callable[[], T], index: int, pool: Any = None, is_proven: boo
 def _capture(run: Callable[[], T], pool: Any, is_proven: bool) -> tuple[Any, T]:
     run()  # libraries choose their algorithms and load their code
     if not is_proven:
-        with _refusing_to_wait():  # a recording that fails half-way leaves the allocator and the generator unusable
+        with refusing_to_wait():  # a recording that fails half-way leaves the allocator and the generator unusable
             run()
     torch.cuda.current_stream().synchronize()
     if not pool:
@@ -321,7 +323,7 @@ def _recorded(run: Callable[[], T], pool: Any) -> tuple[Any, T]:
 
 
 @contextmanager
-def _refusing_to_wait() -> Iterator[None]:
+def refusing_to_wait() -> Iterator[None]:
     """Makes an operator raise if it waits for the device, which none may do in a graph."""
     mode = torch.cuda.get_sync_debug_mode()
     with warnings.catch_warnings(action="ignore"):

@@ -40,6 +40,16 @@ def release_saved(context: Any) -> None:
     context.maybe_clear_saved_tensors()
 
 
+def retains_graph() -> bool:
+    """Inside a backward pass: whether another may follow."""
+    return torch._C._autograd._get_current_graph_task_keep_graph()
+
+
+def hooks_saved_tensors() -> bool:
+    """Whether checkpointing, offloading or the like must be handed all that is saved."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
 def drop_cublas_workspaces() -> None:
     torch._C._cuda_clearCublasWorkspaces()
 

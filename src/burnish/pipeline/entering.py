@@ -1,0 +1,56 @@
+"""Enters Burnish's plan in the race, with or without what it would keep between calls: an arena, or CUDA graphs."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+from burnish.pipeline import measure, peaks
+from burnish.pipeline.race import EAGER, Race
+from burnish.runtime.optimized import Engine
+from burnish.runtime.recipe import Recipe
+from burnish.search.thrift import PRICE
+
+Assemble = Callable[[bool], tuple[Recipe, Engine]]  # it is told whether to be frugal
+
+
+def within_eagers_memory(race: Race, name: str, assemble: Assemble) -> bool:
+    """An arena is as large at the end of a call as at its fullest. Where that matters, the plan runs without.
+
+    Returns whether the one that entered is frugal.
+    """
+    recipe, engine = assemble(False)
+    race.enter(name, recipe, engine)
+    if any(graph.cuda_graph and graph.variant for graph in recipe.graphs.values()):
+        return False  # eager's peak is for one size of many
+    peak, eagers = race.peak(name), race.peak(EAGER)
+    if peak is None or eagers is None or peak <= peaks.tolerated(eagers):
+        return False
+    packed = peaks.packed_bytes(recipe)
+    worthwhile = (peak + packed + eagers) / 2  # a frugal plan that holds more than this is not worth its time
+    if peak - packed <= peaks.tolerated(eagers) or peaks.least_bytes(recipe) + packed > worthwhile:
+        return False
+    del recipe, engine
+    race.enter(name, *assemble(True))
+    if (race.peak(name) or peak) <= worthwhile:
+        return True
+    race.enter(name, *assemble(False))
+    return False
+
+
+def replayed_if_quicker(race: Race, name: str, assemble: Assemble, most_bytes: int | None) -> bool:
+    """For training, where graphs keep all that a step saves. Returns whether the one that entered does without."""
+    recipe, engine = assemble(True)
+    race.enter(name, recipe, engine)
+    if recipe.device.kind != "cuda" or name not in race.entrants:
+        return True
+    seconds = race.seconds_alone(name)
+    steps = sum(len(graph.plan.steps) for graph in recipe.graphs.values() if graph.frugal)  # the rest are untuned
+    if not measure.may_wait_for_launches(seconds, steps):
+        return True
+    del recipe, engine
+    race.enter(name, *assemble(False))
+    if race.seconds_alone(name) * (1 + PRICE) < seconds and (race.peak(name) or 0) <= (most_bytes or math.inf):
+        return False
+    race.enter(name, *assemble(True))
+    return True
