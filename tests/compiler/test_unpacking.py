@@ -220,3 +220,12 @@ def test_the_search_for_one_row_is_offered_far_schedules_that_are_right(lines, w
         assert all(each.registers <= 72 for each in runtime.resources(offered(problem).plan, H100).values())
     else:
         check(function, operands, target, choose=offered, frozen=True, weights=weights)
+
+
+def test_many_lines_of_codes_that_run_across_words_fill_a_tile():
+    function, tensors = layer("int3", "interpreter", 4256, 3584)
+    plan = traced(function, [torch.randn(1, 3584), *tensors], "interpreter", weights=range(1, 1 + len(tensors)))
+    (problem,) = problems(plan, "interpreter", frozen=True)[1]
+    (kernel,) = compile_problem(problem, Settings("summed")).kernels
+    assert {each.columns for each in kernel.neighbours(H100) if each.depth == 64} >= {8, 16}
+    assert all(each.columns.bit_count() == 1 for each in kernel.neighbours(H100))

@@ -352,7 +352,8 @@ def test_sizes_that_come_again_are_replayed_within_a_bound(tuned, frozen, monkey
 def test_sizes_beyond_the_most_volume_are_neither_tuned_for_nor_checked_and_buckets_share_arguments():
     example = Example(lambda x, table: x.sin() + table.sum(), (torch.randn(2, 7), torch.randn(99)), None)
     with example.borrowed():
-        captured = capture_ranges(example, True, Ranges.of("batch=1..16, length=2..512", example), 512)
+        ranges = replace(Ranges.of("batch=1..16, length=2..512", example), most_volume=512)
+        captured = capture_ranges(example, True, ranges)
     inputs = [each for site in captured.sites.values() for each in (site.inputs, *dict(map(reversed, site.elsewhere)))]
     assert max(x.numel() for x, *_ in (*inputs, *(batch.args for batch in captured.checked))) == 512
     assert {len(x) for x, _ in inputs} >= {1, 16} and len({table.data_ptr() for _, table in inputs}) == 1

@@ -11,7 +11,7 @@ from torch.testing import assert_close
 import burnish
 from burnish import pipeline
 from burnish.core.device import Device
-from burnish.core.verdict import Timing
+from burnish.core.verdict import Timing, Verdict
 from burnish.judge import peak_bytes
 from burnish.pipeline import line, peaks, race
 from burnish.pipeline.example import Example
@@ -102,9 +102,12 @@ def test_state_that_a_call_replaces_is_measured_in_silence(unsearched, capfd):
     assert not capfd.readouterr().err
 
 
-@pytest.mark.parametrize(("rivals_extra", "winner", "our_peak"), [(0, "torch.compile", 4), (1, "burnish", 6)])
+@pytest.mark.parametrize(
+    ("rivals_extra", "is_right", "winner", "our_peak"),
+    [(0, True, "torch.compile", 4 * MIB), (3, True, "burnish", 6 * MIB), (3, False, "torch.compile", None)],
+)
 def test_a_frugal_plan_that_loses_to_a_wasteful_baseline_races_with_its_arena(
-    rivals_extra, winner, our_peak, judges, monkeypatch
+    rivals_extra, is_right, winner, our_peak, judges, monkeypatch
 ):
     peak_of, rounds = race.Race.peak, iter([3.0, 1.0])
 
@@ -117,10 +120,13 @@ def test_a_frugal_plan_that_loses_to_a_wasteful_baseline_races_with_its_arena(
 
     monkeypatch.setattr(race.Race, "peak", peak)
     monkeypatch.setattr(race, "interleave", timed)
+    if not is_right:
+        verdicts, doubt = race.Race._verdicts, iter([{"burnish": Verdict("inconclusive", "Once.")}])
+        monkeypatch.setattr(race.Race, "_verdicts", lambda *given: verdicts(*given) | next(doubt, {}))
     monkeypatch.setattr(line, "baselines", lambda *_: [Baseline("default")])
     monkeypatch.setattr(line, "tune", lambda sites, device, options, *rest: tune(sites, device, forced, *rest))
     model = nn.Sequential(nn.Linear(8, 512), nn.ReLU(True), nn.Linear(512, 512), nn.ReLU(True), nn.Linear(512, 512))
     options = pipeline.Options(0, frozen=True)
     forced = replace(options, force=True)
     report = pipeline.run(model, (torch.randn(1024, 8),), None, options, None, judges("cpu")).report
-    assert (report.winner, report.contenders[-1].peak_bytes) == (winner, our_peak * MIB)
+    assert (report.winner, report.contenders[-1].peak_bytes) == (winner, our_peak)

@@ -43,30 +43,31 @@ def tune(
         lm, options = twin, replace(options, weights=None, full_size=None if twin is lm else Stepper(lm, kv_cache))
     stepper = Stepper(lm, kv_cache)
     context = min(limits.max_length * 3 // 4, _TYPICAL_CONTEXT)
+    rows, length = min(max_batch, 2), min(_EXAMPLE_PROMPT, limits.chunk // 2)
 
-    def optimized(share: float, dynamic: Any, rows: int, length: int, slot: int) -> Optimized:
-        own = replace(options, budget=share * options.seconds, frozen=True, dynamic=dynamic, own_floats=True)
-        own = replace(own, most_volume=limits.chunk if length > 1 else None)
-        own = replace(own, quantisation=account if length == 1 else None)  # one bundle holds the weights for both
-        return pipeline.run(stepper, _example(lm, like, limits, rows, length, slot), None, own, listener)
+    def optimized(share: float, length: int, slot: int, start: int, **others: Any) -> Optimized:
+        own = replace(options, budget=share * options.seconds, frozen=True, own_floats=True, **others)
+        return pipeline.run(stepper, _example(lm, like, limits, (rows, length), slot, start), None, own, listener)
 
     batches = {"tokens": f"batch=1..{max_batch}", "starts": "batch", "cache": "batch"} if max_batch > 1 else {}
-    rows, last_start = min(max_batch, 2), limits.max_length - limits.chunk
-    step = optimized(STEP_SHARE, batches or None, rows, 1, context)
+    # One bundle holds the quantised weights for both.
+    step = optimized(STEP_SHARE, 1, context, context // 3, dynamic=batches or None, quantisation=account)
     prompts = batches | {"tokens": f"{batches.get('tokens', '_')}, length=2..{limits.chunk}"}
-    length = min(_EXAMPLE_PROMPT, limits.chunk // rows)
-    prefill = optimized(1 - STEP_SHARE, prompts, rows, length, min(context, last_start))
+    slot = min(context, limits.max_length - limits.chunk)
+    prefill = optimized(1 - STEP_SHARE, length, slot, slot + 1, dynamic=prompts, most_volume=limits.chunk)
     return Decoder(lm, limits, step, prefill)
 
 
-def _example(lm: Any, like: Sequence[Tensor], limits: Limits, rows: int, length: int, slot: int) -> tuple[Any, ...]:
-    """The cache is full of numbers of the size that the model makes, and the second row is padded."""
-    dice, device = torch.Generator(lm.device).manual_seed(0), lm.device
-    tokens = torch.randint(vocabulary(lm), (rows, length), generator=dice, device=device)
+def _example(
+    lm: Any, like: Sequence[Tensor], limits: Limits, shape: tuple[int, int], slot: int, start: int
+) -> tuple[Any, ...]:
+    """The cache is full of numbers of the size that the model makes, and a second row is padded up to `start`."""
+    dice, device, rows = torch.Generator(lm.device).manual_seed(0), lm.device, shape[0]
+    tokens = torch.randint(vocabulary(lm), shape, generator=dice, device=device)
     filled = []
     for sample in like:
         spread = sample.float().square().mean().sqrt().nan_to_num(1, 1).item() or 1
         (tensor,) = cache.allocate([sample], rows, limits.max_length)
         filled += cache.coded([tensor.normal_(std=spread, generator=dice)], limits.kv_cache)
-    starts = torch.arange(rows, device=device)[:, None] * (slot // 3)
+    starts = torch.arange(rows, device=device)[:, None] * start
     return tokens, torch.tensor(slot, device=device), starts, filled

@@ -121,7 +121,11 @@ class Budget:
             own = torch.maximum(self._yardstick, (self._size * rounding).clamp_(min=_smallest(self._dtype)))
             settled = own.nan_to_num(0.0, 0.0)
             by_row = torch.linalg.vector_norm(settled, dim=1, keepdim=True) / math.sqrt(own.shape[1])
-            pooled = _by_scale(settled, self._size, _computed(self._yardstick))
+            pooled, inexact = _by_scale(settled, self._size), self._yardstick.amax(1).nonzero()[:, 0]
+            if (
+                0 < len(inexact) * _MOSTLY_EXACT <= len(own)
+            ):  # the rows that a cache only keeps say nothing of a new one
+                pooled[inexact] = _by_scale(settled[inexact], self._size[inexact])
             self._unit = torch.maximum(own, pooled.clamp_(max=by_row))
         return self._unit
 
@@ -135,18 +139,12 @@ def _smallest(dtype: torch.dtype) -> float:
     return max(torch.finfo(working(dtype)).tiny, torch.finfo(dtype).tiny * roundoff(dtype))
 
 
-def _computed(errors: Tensor) -> Tensor | slice:
-    """The rows to pool. Where most are exact, as those that a cache only keeps are, they say nothing of the rest."""
-    inexact = errors.amax(1).nonzero()[:, 0]
-    return inexact if 0 < len(inexact) * _MOSTLY_EXACT <= len(errors) else slice(None)
-
-
-def _by_scale(yardstick: Tensor, size: Tensor, rows: Tensor | slice) -> Tensor:
-    """For each element, the RMS of the yardstick over those in these rows that are not much larger."""
+def _by_scale(yardstick: Tensor, size: Tensor) -> Tensor:
+    """For each element, the RMS of the yardstick over those that are not much larger."""
     binades = size.view(torch.int64) >> 52
-    sampled, order = thinned(binades[rows]).sort()
+    sampled, order = thinned(binades).sort()
     counts = torch.arange(1, len(order) + 1, device=size.device)
-    rms = (thinned(yardstick[rows])[order].square().cumsum(0) / counts).sqrt()
+    rms = (thinned(yardstick)[order].square().cumsum(0) / counts).sqrt()
     members = torch.searchsorted(sampled, torch.arange(2048, device=size.device) + _LIKE_SCALE, right=True)
     return rms[members.clamp(min=_FEWEST_IN_POOL).clamp(max=len(order)) - 1][binades]
 

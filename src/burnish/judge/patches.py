@@ -4,27 +4,25 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
+
+from burnish.judge.spans import Span, cut
 
 _SPARSE = 16  # elements for each that differs
 
 
 @dataclass(frozen=True)
 class Patch:
-    places: Tensor  # among the elements in their logical order
+    places: Tensor  # a row of coordinates for each value
     values: Tensor
 
     @staticmethod
     def of(truth: Tensor, eager: Tensor) -> Patch | None:
         """None if it would save little."""
-        if truth.shape != eager.shape or not truth.is_floating_point():
+        if truth.shape != eager.shape or not (truth.ndim and truth.is_floating_point()) or eager.itemsize == 1:
             return None
-        differs = (truth != eager.detach().to(truth.dtype)).flatten()
-        if int(differs.count_nonzero()) * _SPARSE > len(differs):
-            return None
-        places = differs.nonzero()[:, 0]
-        return Patch(places, truth.take(places))
+        differs = truth != eager
+        return Patch(differs.nonzero(), truth[differs]) if differs.count_nonzero() * _SPARSE <= truth.numel() else None
 
     @property
     def nbytes(self) -> int:
@@ -33,7 +31,12 @@ class Patch:
     def cpu(self) -> Patch:
         return Patch(self.places.cpu(), self.values.cpu())
 
-    def on(self, eager: Tensor) -> Tensor:
-        truth = eager.detach().to(self.values.dtype, copy=True, memory_format=torch.contiguous_format)
-        truth.view(-1)[self.places.to(eager.device)] = self.values.to(eager.device)
-        return truth
+    def on(self, eager: Tensor, span: Span | None) -> Tensor:
+        """That slice of the truth."""
+        truth = cut(eager.detach(), span).to(self.values.dtype, copy=True)
+        places, values = self.places.to(truth.device), self.values.to(truth.device)
+        if span:
+            is_inside = (span.start <= places[:, span.dim]) & (places[:, span.dim] < span.stop)
+            places, values = places[is_inside], values[is_inside]
+            places[:, span.dim] -= span.start
+        return truth.index_put_(places.unbind(1), values)

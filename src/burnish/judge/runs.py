@@ -73,7 +73,7 @@ class Runs:
             return self._replayed(run, name, span)
         truth = (self._whole.get(run) or self._kept(run, self._run_whole(self._rounding(run)))).get(name)
         if isinstance(truth, Patch):
-            truth = truth.on(self._results[name])
+            return truth.on(self._results[name], span)
         if truth is None or truth.shape != self._results[name].shape:  # it hangs on a choice that fell otherwise
             truth = self._results[name].detach()
         return cut(truth, span).to(self._results[name].device)

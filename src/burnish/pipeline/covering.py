@@ -44,8 +44,8 @@ class _Visit:
 _Observer = Callable[[Sizes], tuple[list[_Visit], list[str]]]
 
 
-def capture_ranges(example: Example, frozen: bool, ranges: Ranges, most_volume: int | None = None) -> Captured:
-    ranges, notes = replace(ranges, most_volume=most_volume), []
+def capture_ranges(example: Example, frozen: bool, ranges: Ranges) -> Captured:
+    notes = []
     if frozen and not example.records_gradients:
         try:
             return _covered(Captured(), _Exporter(example, ranges), ranges)

@@ -60,6 +60,7 @@ def run(
     )
     unpadding = None if options.skip_padding is None else Unpadding(options.skip_padding, options.dynamic, example)
     ranges = unpadding.ranges if unpadding else None if options.dynamic is None else Ranges.of(options.dynamic, example)
+    ranges = ranges and replace(ranges, most_volume=options.most_volume)
     device, frozen, name = example.device, options.frozen, describing.model_name(example.model)
     no_toolchain = runtime.missing_toolchain(device)
     with Journal(name, device.name, listener) as tell, ExitStack() as borrowing, ExitStack() as searching:
@@ -75,7 +76,7 @@ def run(
             unpadding.examine(eager.contract)
 
         tell(Progress("capture"))
-        captured = capture_ranges(example, frozen, ranges, options.most_volume) if ranges else capture(example, frozen)
+        captured = capture_ranges(example, frozen, ranges) if ranges else capture(example, frozen)
         agents.prepare(captured.sites.values())
         assemble = partial(assembled, example, captured, eager)
         savings = Savings(example, captured, options.most_bytes, partial(assemble, frugal=True))
@@ -114,7 +115,7 @@ def run(
 
         tell(Progress("race"))
         race.run()
-        if frugal and not (aided or options.train) and race.winner != BURNISH and race.outgrows_eager(race.winner):
+        if frugal and not (aided or options.train) and race.is_lost_to_more_memory:
             race.enter(own, *assemble(unaided))  # the user would get neither its speed nor its thrift
             race.check([own])
             race.run()

@@ -167,9 +167,16 @@ class Race:
                 " ".join([f"{limit}, and the leanest step holds {peaks.shown(least)}.", remedy, *self.notes])
             )
 
-    def outgrows_eager(self, name: str) -> bool:
-        peak, eagers = (self.entrants[each].peak_bytes for each in (name, EAGER))
-        return peak is not None and eagers is not None and peak > peaks.tolerated(eagers)
+    @property
+    def is_lost_to_more_memory(self) -> bool:
+        """Whether Burnish's plan is right, but slower than a baseline that holds more than eager or has CUDA graphs.
+
+        Inductor's modes share a pool, so that shows in only one of their peaks.
+        """
+        winner, eagers = self.entrants[self.winner], self.entrants[EAGER].peak_bytes or math.inf
+        has_graphs = bool(winner.recipe.baseline and winner.recipe.baseline.mode not in (EAGER, "default"))
+        is_slower = self.winner != BURNISH and self.speedup is not None
+        return is_slower and (has_graphs or (winner.peak_bytes or 0) > eagers)
 
     def _fits(self, name: str) -> bool:
         return (self.entrants[name].peak_bytes or 0) <= (self._options.most_bytes or math.inf)

@@ -163,7 +163,7 @@ class Lowering:
         return stored
 
     def worked_out(self, vector: Tensor) -> Tensor:
-        """A `copy` of one that takes any arithmetic, and the same for all who ask."""
+        """A `copy`, unless it is only loaded. Products of one vector share that."""
         if not find([value := vector[vector.anywhere]], Op):
             return vector
         if (key := (vector.shape, value)) not in self._vectors:

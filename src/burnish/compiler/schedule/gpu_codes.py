@@ -46,6 +46,8 @@ class GpuCodes(GpuMatvecs):
             yield replace(schedule, split=1, registers=0)
             yield replace(schedule, stages=STAGES if schedule.stages == 1 else 1, registers=0)
         # Many lines in short trips: hardly a lane is idle, and threads add up their sums once for all trips.
-        wide = Schedule(columns=MANY_LINES // lines.matrices, depth=SHORT_TRIP, lanewise=True)
+        wide = Schedule(
+            columns=max(MANY_LINES // power_of_two_above(lines.matrices), 1), depth=SHORT_TRIP, lanewise=True
+        )
         if lines.terms > SHORT_TRIP and self._programs(nest, wide) > cores:
             yield from (wide, replace(wide, columns=2 * wide.columns, stages=STAGES))
