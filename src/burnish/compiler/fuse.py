@@ -17,7 +17,12 @@ from burnish.compiler.ir.node import Node, find, rewrite, walk
 from burnish.compiler.ir.values import Buffer, Fallback, Load, Reduce, Value, padded
 from burnish.compiler.lining import turned, unpadded
 from burnish.compiler.matvec import in_every_program, in_parts
-from burnish.compiler.siblings import with_elements_beside, with_finishes_behind, with_sums_beside
+from burnish.compiler.siblings import (
+    with_elements_beside,
+    with_finishes_behind,
+    with_reductions_together,
+    with_sums_beside,
+)
 from burnish.compiler.spans import hidden_terms, looks_holed, with_spans
 
 Point = dict[Axis, Index]
@@ -79,6 +84,8 @@ def fuse(
     for nest in reversed(nests):
         if nest.reduces:  # it moves into one reader and is stored for the rest, so they had best be one
             kernels = with_elements_beside(kernels, joins)
+        if nest.matmuls or nest in below:
+            kernels = with_reductions_together(kernels, nest, joins)
         readers = [kernel for kernel in kernels if set(kernel.reads) & set(nest.writes)]
         producer = Nest(_needed(nest.stores, readers, outputs))
         is_free = bool(readers) and nest.name not in apart

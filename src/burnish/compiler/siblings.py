@@ -14,7 +14,7 @@ from burnish.compiler.ir.nest import Nest, volume
 from burnish.compiler.ir.node import find, replace_nodes
 from burnish.compiler.ir.values import EVERYWHERE, Load, narrow
 
-MOST_STORES = 4  # of elementwise kernels that become one
+MOST_STORES = 4  # of elementwise kernels that become one; and the most reductions
 
 
 def with_elements_beside(kernels: Sequence[Nest], is_wanted: Callable[[Nest, Nest], bool]) -> list[Nest]:
@@ -37,6 +37,19 @@ def with_sums_beside(kernels: Sequence[Nest], is_wanted: Callable[[Nest, Nest], 
         for host in hosts if guest in kernels else ():
             both = _beside(host, guest)
             if both and (order := _in_order(kernels, host, guest, both)) and is_wanted(guest, both):
+                kernels = order
+                break
+    return kernels
+
+
+def with_reductions_together(kernels: Sequence[Nest], of: Nest, is_wanted: Callable[[Nest, Nest], bool]) -> list[Nest]:
+    """Those that reduce a nest's results alike join, as a norm's backward sums do. One epilogue then has all."""
+    kernels = list(kernels)
+    readers = [each for each in kernels if _only_reduces(each) and _needs(each, of)]
+    for guest in readers:
+        for host in (each for each in kernels[: kernels.index(guest)] if _only_reduces(each) and _needs(each, of)):
+            both = _reducing_alike(host, guest, of)
+            if both and (order := _in_order(kernels, host, guest, both)) and is_wanted(host, guest):
                 kernels = order
                 break
     return kernels
@@ -74,6 +87,21 @@ def _at_the_same_places(host: Nest, guest: Nest) -> Nest | None:
         return None
     moved = _storing_at(host.stores[0].offset, guest)
     return Nest(host.stores + moved.stores) if moved and _has_at_hand(host, moved) else None
+
+
+def _only_reduces(nest: Nest) -> bool:
+    is_flat = all(reduce.axes == nest.reduced for reduce in nest.reduces) and not nest.shared
+    return bool(nest.reduces) and is_flat and not _is_special(nest)
+
+
+def _reducing_alike(host: Nest, guest: Nest, of: Nest) -> Nest | None:
+    """Both as one nest, if they then read the same elements of that one's results, and reduce the same axes."""
+    if [axis.extent for axis in host.axes] != [axis.extent for axis in guest.axes] or _needs(guest, host):
+        return None
+    moved = guest.substituted(dict(zip(guest.axes, map(Index.of, host.axes), strict=True)))
+    ours, theirs = ({load for load in nest.loads if load.buffer in of.writes} for nest in (host, moved))
+    both = Nest(host.stores + moved.stores)
+    return both if ours == theirs and host.reduced == moved.reduced and len(both.reduces) <= MOST_STORES else None
 
 
 def _behind(host: Nest, guest: Nest) -> Nest | None:

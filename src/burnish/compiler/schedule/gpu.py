@@ -7,12 +7,12 @@ from collections.abc import Iterator
 from burnish.compiler.ir.nest import Nest
 from burnish.compiler.schedule.gpu_chain import GpuChains
 from burnish.compiler.schedule.gpu_codes import GpuCodes
-from burnish.compiler.schedule.gpu_convolution import GpuConvolutions
+from burnish.compiler.schedule.gpu_statistics import GpuStatistics
 from burnish.compiler.schedule.gpu_windows import GpuWindows
 from burnish.compiler.schedule.tiling import Schedule
 
 
-class Gpu(GpuChains, GpuConvolutions, GpuWindows, GpuCodes):
+class Gpu(GpuChains, GpuStatistics, GpuWindows, GpuCodes):
     terms_for_a_store = 600
 
     def fits(self, nest: Nest, schedule: Schedule) -> bool:

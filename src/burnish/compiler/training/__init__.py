@@ -8,6 +8,7 @@ from burnish.compiler.arrange import arranged
 from burnish.compiler.masks import with_least_masks
 from burnish.compiler.training import chunks
 from burnish.compiler.training.ahead import run_ahead
+from burnish.compiler.training.convolutions import with_input_gradients_apart
 from burnish.compiler.training.saving import AUTOGRADS, FUSED, LEANER, Saving, divided
 from burnish.core.device import Device
 from burnish.core.joint import Joint
@@ -28,4 +29,5 @@ def plans_of(joint: Joint, saving: Saving, device: Device) -> tuple[Plan, Plan]:
     forward = joint.plan.between(joint.primals, (*joint.results, *ahead))
     unsaved = {name for product in products for name in chunks.wide_values(forward, product)}
     forward, backward = divided(joint, saving, device, ahead, unsaved)
+    backward = with_input_gradients_apart(backward) if device.kind == "cuda" else backward
     return chunks.in_chunks(forward, products), chunks.in_chunks(backward, products)
