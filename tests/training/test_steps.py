@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from trainable import Block, Reversal, Speaker, assert_same_step, convnet, step
 
 import burnish
-from burnish.core.plan import Call
+from burnish.core.plan import Call, op_names
 from burnish.engines.dynamo import UNSEEN
 from burnish.engines.training import OTHER_ROOTS
 from burnish.pipeline import training
@@ -342,3 +342,15 @@ def test_bad_options_are_refused(options, message):
 def test_a_model_with_nothing_to_train_is_refused(untuned):
     with pytest.raises(burnish.BurnishError, match="nothing to train"):
         untuned(nn.Linear(8, 8).requires_grad_(False), torch.randn(4, 8))
+
+
+def test_cross_entropy_goes_back_with_no_reduction(untuned):
+    logits, labels = (
+        torch.randn(64, 500, requires_grad=True),
+        torch.randint(500, (64,)).index_fill(0, torch.tensor(3), -100),
+    )
+    fast = untuned(lambda logits, labels: F.cross_entropy(logits, labels), logits, labels)
+    plans = [op_names(graph.plan) for graph in fast._recipe.graphs.values()]
+    assert all("sum" not in ops and "amax" not in ops for ops in plans if "scatter" in ops)
+    assert any("scatter" in ops for ops in plans)
+    assert_close(*(torch.autograd.grad(loss(logits, labels), logits) for loss in (fast, F.cross_entropy)))

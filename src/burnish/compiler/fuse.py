@@ -17,6 +17,7 @@ from burnish.compiler.ir.node import Node, find, rewrite, walk
 from burnish.compiler.ir.values import Buffer, Fallback, Load, Reduce, Value, padded
 from burnish.compiler.lining import turned, unpadded
 from burnish.compiler.matvec import in_every_program, in_parts
+from burnish.compiler.online import with_online_softmax
 from burnish.compiler.siblings import (
     with_elements_beside,
     with_finishes_behind,
@@ -102,7 +103,7 @@ def fuse(
         elif producer.stores:
             kernels.insert(0, producer)
     finished: list[Nest] = []
-    arranged = list(map(advisor.arranged, with_elements_beside(kernels, joins)))
+    arranged = [advisor.arranged(with_online_softmax(kernel)) for kernel in with_elements_beside(kernels, joins)]
     arranged = with_sums_beside(
         arranged, lambda sums, both: advisor.has_room(both) and is_chosen(sums.name + BESIDE, True)
     )

@@ -6,19 +6,21 @@ the scores, is such a factor times a `Relative`, which the loop can keep up to d
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from functools import lru_cache
 
 import torch
 
 from burnish.compiler.ir.index import Axis
-from burnish.compiler.ir.nest import Matmul, Nest, Spanned
-from burnish.compiler.ir.node import Node, find, rewrite, walk
+from burnish.compiler.ir.nest import Matmul, Nest, Spanned, volume
+from burnish.compiler.ir.node import Node, find, replace_nodes, rewrite, walk
 from burnish.compiler.ir.reducers import MAX, SUM, Chained, OnlineSoftmax, Plain
 from burnish.compiler.ir.values import BOOL, FLOAT, Const, Op, Part, Reduce, Relative, Value, const, op, where
 from burnish.compiler.lower.narrowing import ROUNDINGS
 
 ONE = const(1, FLOAT)
+LONGEST_HELD = 1 << 14
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,22 @@ def in_one_pass(nest: Nest) -> Nest:
         return factored.finished(total.parts[0])
 
     return rewrite(nest, online)
+
+
+def with_online_softmax(nest: Nest) -> Nest:
+    """A long row's peak, and the sum of exponentials below it, in one pass. A tile holds a short row for both."""
+    found: dict[Node, Node] = {}
+    for total in () if nest.matmuls else nest.reduces:
+        match total.state:
+            case (Op("exp", (Op("sub", (score, peak)),)),) if total.reducer == SUM and peak is _peak(score, total.axes):
+                if (
+                    type(total) is Reduce
+                    and volume(total.axes).typical > LONGEST_HELD
+                    and not _waits(score, total.axes)
+                ):
+                    highest, added = Reduce(OnlineSoftmax(), total.axes, (score, ONE)).parts
+                    found |= {peak: highest, total.parts[0]: where(highest.eq(-math.inf), math.nan, added)}
+    return replace_nodes(nest, found) if found else nest
 
 
 @lru_cache(256)

@@ -9,6 +9,7 @@ from burnish.compiler.masks import with_least_masks
 from burnish.compiler.training import chunks
 from burnish.compiler.training.ahead import run_ahead
 from burnish.compiler.training.convolutions import with_input_gradients_apart
+from burnish.compiler.training.one_hot import with_one_hot_sums_known
 from burnish.compiler.training.saving import AUTOGRADS, FUSED, LEANER, Saving, divided
 from burnish.core.device import Device
 from burnish.core.joint import Joint
@@ -19,6 +20,7 @@ __all__ = ["AUTOGRADS", "FUSED", "LEANER", "Saving", "plans_of"]
 
 def plans_of(joint: Joint, saving: Saving, device: Device) -> tuple[Plan, Plan]:
     """The forward plan returns the results, and then what it saves. The backward takes its inputs by their names."""
+    joint = replace(joint, plan=with_one_hot_sums_known(joint.plan))
     # Checkpoints are known by the names of their values, which a change of layout does not keep.
     joint = replace(joint, plan=(with_least_masks if joint.checkpoints else arranged)(joint.plan, device))
     products = chunks.wide_products(joint.plan.between(joint.primals, joint.results))

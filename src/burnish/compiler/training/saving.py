@@ -29,6 +29,7 @@ _ANY_PRICE = 1 << 16  # at which anything is computed again
 _NEVER = 1 << 100
 _FORWARD, _BACKWARD = ("forward",), ("backward",)
 _HEAVY = re.compile("mm$|mv$|convolution|attention|pool")
+_REDUCTIONS = ("sum", "mean", "amax")
 _FREE = ("_to_copy", "clone", "cat", "arange", "full", "zeros", "ones", "scalar_tensor", "constant_pad_nd", "tril")
 
 
@@ -172,8 +173,9 @@ class _Graph:
             needs = work(replace(self._plan, inputs=call.reads, steps=(call,), outputs=call.writes))
             return 1 + needs.bytes + needs.flops // _FLOPS_A_BYTE[device.kind]
         size, name = self._bytes(call.writes[0]), call.writes[0]
+        points = max(map(self._bytes, (name, *call.reads))) if kind_of(call) in _REDUCTIONS else size
         is_stored = any(_reads_memory(reader) and not self._is_forward(reader) for reader in self._readers[name])
-        return 1 + size // _FUSED_SHARE + 2 * size * is_stored
+        return 1 + points // _FUSED_SHARE + 2 * size * is_stored
 
     def _traffic(self, name: str) -> int:
         """A value that the forward pass stores in any case has only to be read."""
@@ -201,4 +203,4 @@ def _fuses(call: Call) -> bool:
     """Whether it can be done inside the kernel of its reader."""
     kind = kind_of(call)
     is_elementwise = torch.Tag.pointwise in call.operator.tags or kind in _FREE or kind.endswith("_like")
-    return is_elementwise or kind in ("sum", "mean", "amax", "_log_softmax")
+    return is_elementwise or kind in _REDUCTIONS
