@@ -41,3 +41,10 @@ def test_the_sum_of_a_row_with_one_element_is_that_element(marks, factors, filli
     plan = with_one_hot_sums_known(traced(summed, tensors, "cpp"))
     assert ("sum" not in op_names(plan)) == is_known
     torch.testing.assert_close(Executable(plan, Device.of("cpu"))(*tensors)[0], summed(*tensors))
+
+
+def test_a_sum_of_integers_stays():
+    def counted(index, counts):
+        return (torch.full((5, 9), 0).scatter(1, index, 1.0) * counts).sum(1, keepdim=True)
+
+    assert "sum" in op_names(with_one_hot_sums_known(traced(counted, [*torch.randint(9, (2, 5, 1))], "cpp")))

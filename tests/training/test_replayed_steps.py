@@ -17,7 +17,7 @@ from trainable import Speaker, assert_same_step, convnet
 import burnish
 from burnish.engines import replayed_steps
 from burnish.pipeline import entering, line, training
-from burnish.runtime import internals
+from burnish.runtime import graphs, internals
 from burnish.runtime.graphs import Recorder
 from burnish.runtime.memory import fill
 
@@ -51,10 +51,11 @@ def counts(monkeypatch, device):
     monkeypatch.setattr(replayed_steps, "Recorder", recorder)
     monkeypatch.setattr(line, "replayed_if_quicker", lambda race, name, make, **_: race.enter(name, *make(False)))
     if device == "cpu":
-        monkeypatch.setattr(replayed_steps, "stays_on_the_card", lambda plan, may_draw: True)
+        monkeypatch.setattr(replayed_steps, "stays_on_the_card", lambda plan, may_draw: bool(plan.steps))
         monkeypatch.setattr(training, "refusing_to_wait", nullcontext)
         monkeypatch.setattr(internals, "stream_getter", lambda: lambda index: 0)
         monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", bool)
+        monkeypatch.setattr(torch.cuda, "memory_snapshot", list)
     return counts
 
 
@@ -174,8 +175,69 @@ def test_convolutions_are_replayed(untuned, counts, device):
     assert counts["replays"] >= 4
 
 
+class SavedGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x):
+        context.save_for_backward(square := x @ x)
+        return square.sum()
+
+    @staticmethod
+    def backward(context, _):
+        return context.saved_tensors[0]
+
+
+def test_a_gradient_that_is_a_saved_value_outlasts_the_next_step(untuned, counts, device):
+    batches = [torch.randn(64, 64, device=device, requires_grad=True) for _ in range(4)]
+    fast = untuned(lambda x: SavedGradient.apply(x), batches[0])
+    counts.clear()
+    assert_close([torch.autograd.grad(fast(x), x)[0] for x in batches], [x @ x for x in batches])
+    assert counts["replays"] >= 3
+
+
+def test_a_write_to_an_argument_reaches_the_one_that_was_given(untuned, counts, device):
+    layer, batches = nn.Linear(8, 8).to(device), [3 * torch.randn(4, 8, device=device) for _ in range(3)]
+    fast = untuned(lambda x: layer(x.clamp_(-1, 1)), batches[0])
+    counts.clear()
+    for x in batches:
+        for _ in range(3):
+            fast(x.mul_(2)).sum().backward()
+            assert x.abs().max() == 1
+    assert counts["replays"] >= 6
+
+
+def test_weights_that_keep_moving_are_not_recorded_for_ever(replayed, counts):
+    model, _, fast, batch, _ = replayed
+    kept = []
+    for _ in range(12):
+        kept.append(model[0].weight.data)
+        model[0].weight.data = kept[-1].clone()
+        for _ in range(2):
+            fast(batch).sum().backward()
+    assert 0 < counts["recordings"] <= 14
+
+
+def test_a_backward_pass_that_cannot_be_recorded_frees_the_graphs(replayed, counts, monkeypatch):
+    model, twin, fast, batch, _ = replayed
+    model[0].weight.data, held = model[0].weight.data.clone(), graphs.held_bytes()
+    attempts = [again, Mock(side_effect=torch.OutOfMemoryError)]
+    monkeypatch.setattr(replayed_steps, "Recorder", lambda _: lambda run: attempts.pop(0)(run))
+    for side in (fast, twin) * 4:
+        side(batch).sin().sum().backward()
+    assert_alike(model, twin)
+    assert not attempts and graphs.held_bytes() < held
+
+
+def test_graphs_that_fail_the_last_check_leave_the_plan_without_them(untuned, counts, device, monkeypatch):
+    monkeypatch.setattr(replayed_steps, "_copies", lambda tensors: [2 * each for each in tensors])
+    model, x = nn.Linear(8, 8).to(device), torch.randn(4, 8, device=device)
+    fast = untuned(model, x)
+    assert any(note.startswith("With CUDA graphs, Burnish's plan failed") for note in fast.report.notes)
+    for _ in range(3):
+        assert_same_step(fast, model, x)
+
+
 @pytest.mark.parametrize(
-    ("plain", "graphs", "limit", "entries"),
+    ("plain", "replayed", "limit", "entries"),
     [
         (1e-3, 0.9e-3, None, [True, False]),
         (1e-3, 0.99e-3, None, [True, False, True]),
@@ -184,8 +246,8 @@ def test_convolutions_are_replayed(untuned, counts, device):
         (1.0, 0.5, None, [True]),
     ],
 )
-def test_graphs_are_kept_if_they_gain_enough_and_fit(plain, graphs, limit, entries):
-    race = Mock(entrants={"ours": None}, seconds_alone=Mock(side_effect=[plain, graphs]), peak=lambda _: 100)
+def test_graphs_are_kept_if_they_gain_enough_and_fit(plain, replayed, limit, entries):
+    race = Mock(entrants={"ours": None}, seconds_alone=Mock(side_effect=[plain, replayed]), peak=lambda _: 100)
     recipe = SimpleNamespace(device=SimpleNamespace(kind="cuda"), graphs={})
     assert entering.replayed_if_quicker(race, "ours", lambda frugal: (recipe, frugal), limit) == entries[-1]
     assert [each.args[-1] for each in race.enter.call_args_list] == entries

@@ -344,13 +344,11 @@ def test_a_model_with_nothing_to_train_is_refused(untuned):
         untuned(nn.Linear(8, 8).requires_grad_(False), torch.randn(4, 8))
 
 
-def test_cross_entropy_goes_back_with_no_reduction(untuned):
-    logits, labels = (
-        torch.randn(64, 500, requires_grad=True),
-        torch.randint(500, (64,)).index_fill(0, torch.tensor(3), -100),
-    )
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_cross_entropy_goes_back_with_no_reduction(untuned, dtype):
+    logits, labels = torch.randn(64, 500, dtype=dtype, requires_grad=True), torch.randint(500, (64,))
+    labels[3] = -100
     fast = untuned(lambda logits, labels: F.cross_entropy(logits, labels), logits, labels)
     plans = [op_names(graph.plan) for graph in fast._recipe.graphs.values()]
-    assert all("sum" not in ops and "amax" not in ops for ops in plans if "scatter" in ops)
-    assert any("scatter" in ops for ops in plans)
+    assert {not {"sum", "amax"}.intersection(ops) for ops in plans if "scatter" in ops} == {True}
     assert_close(*(torch.autograd.grad(loss(logits, labels), logits) for loss in (fast, F.cross_entropy)))

@@ -23,9 +23,11 @@ from burnish.core.sizes import dense_strides
 aten = torch.ops.aten
 
 # These sum over all rows at once. Taken apart, their work on each row can be done in chunks.
-_LOSSES = [getattr(aten, f"nll_loss{rank}_{way}").default for rank in ("", "2d") for way in ("forward", "backward")]
+_TAKEN_APART = [
+    getattr(aten, f"nll_loss{rank}_{way}").default for rank in ("", "2d") for way in ("forward", "backward")
+]
 # And of this, only each row's statistics then have to be saved or found again.
-_LOSSES += [aten._log_softmax.default, aten._log_softmax_backward_data.default]
+_TAKEN_APART += [aten._log_softmax.default, aten._log_softmax_backward_data.default]
 _BATCH_NORM_BACKWARD, _RUNNING_STATISTICS = "aten.native_batch_norm_backward.default", slice(3, 5)
 _NORMS = re.compile(r"aten\._?native_(layer|group|batch)_norm(?!_backward)")
 _FILLS = {"aten.zeros_like.default": 0, "aten.new_zeros.default": 0, "aten.ones_like.default": 1}
@@ -35,7 +37,7 @@ def trace_joint(module: fx.GraphModule, inputs: Sequence[Tensor], weights: Colle
     """Under the caller's autocast, which the backward pass does not see. May raise Inexpressible."""
     tracer = _Tracer(module, [tensor.requires_grad for tensor in inputs])
     with internals.for_backward_tracing():
-        plan = trace(tracer, *inputs, weights=weights, origin=lambda: tracer.line, decomposed=_LOSSES)
+        plan = trace(tracer, *inputs, weights=weights, origin=lambda: tracer.line, decomposed=_TAKEN_APART)
     results = plan.outputs[: tracer.results]
     tangents, gradients = (
         {key: plan.outputs[at] for key, at in each.items()} for each in (tracer.tangents, tracer.gradients)

@@ -59,16 +59,12 @@ def in_one_pass(nest: Nest) -> Nest:
 def with_online_softmax(nest: Nest) -> Nest:
     """A long row's peak, and the sum of exponentials below it, in one pass. A tile holds a short row for both."""
     found: dict[Node, Node] = {}
-    for total in () if nest.matmuls else nest.reduces:
+    sums = [] if nest.matmuls else [each for each in nest.reduces if type(each) is Reduce and each.reducer == SUM]
+    for total, axes in ((each, each.axes) for each in sums if volume(each.axes).typical > LONGEST_HELD):
         match total.state:
-            case (Op("exp", (Op("sub", (score, peak)),)),) if total.reducer == SUM and peak is _peak(score, total.axes):
-                if (
-                    type(total) is Reduce
-                    and volume(total.axes).typical > LONGEST_HELD
-                    and not _waits(score, total.axes)
-                ):
-                    highest, added = Reduce(OnlineSoftmax(), total.axes, (score, ONE)).parts
-                    found |= {peak: highest, total.parts[0]: where(highest.eq(-math.inf), math.nan, added)}
+            case (Op("exp", (Op("sub", (score, peak)),)),) if peak is _peak(score, axes) and not _waits(score, axes):
+                highest, added = Reduce(OnlineSoftmax(), axes, (score, ONE)).parts
+                found |= {peak: highest, total.parts[0]: where(highest.eq(-math.inf), math.nan, added)}
     return replace_nodes(nest, found) if found else nest
 
 

@@ -14,7 +14,8 @@ from burnish.compiler.ir.nest import Nest, volume
 from burnish.compiler.ir.node import find, replace_nodes
 from burnish.compiler.ir.values import EVERYWHERE, Load, narrow
 
-MOST_STORES = 4  # of elementwise kernels that become one; and the most reductions
+MOST_STORES = 4  # of elementwise kernels that become one
+MOST_REDUCTIONS = 4
 
 
 def with_elements_beside(kernels: Sequence[Nest], is_wanted: Callable[[Nest, Nest], bool]) -> list[Nest]:
@@ -101,7 +102,7 @@ def _reducing_alike(host: Nest, guest: Nest, of: Nest) -> Nest | None:
     moved = guest.substituted(dict(zip(guest.axes, map(Index.of, host.axes), strict=True)))
     ours, theirs = ({load for load in nest.loads if load.buffer in of.writes} for nest in (host, moved))
     both = Nest(host.stores + moved.stores)
-    return both if ours == theirs and host.reduced == moved.reduced and len(both.reduces) <= MOST_STORES else None
+    return both if ours == theirs and host.reduced == moved.reduced and len(both.reduces) <= MOST_REDUCTIONS else None
 
 
 def _behind(host: Nest, guest: Nest) -> Nest | None:

@@ -17,8 +17,10 @@ from burnish.core.device import Device
 from burnish.core.plan import Call, Plan
 from burnish.engines.runner import Runner
 from burnish.runtime import internals, operators
-from burnish.runtime.graphs import Recorder, has_separate_outputs, is_dense, stays_on_the_card
+from burnish.runtime.graphs import RECORDING, Recorder, count_in, has_separate_outputs, is_dense, stays_on_the_card
 from burnish.runtime.memory import fill
+
+_MOST_RECORDINGS = 8  # of a forward pass, for inputs that keep moving
 
 
 def can_record(plan: Plan, results: int | None) -> bool:
@@ -62,37 +64,42 @@ class _Graphs:
 class Step:
     """A forward pass that was replayed. While this lives, the graphs serve no other."""
 
-    def __init__(self, graphs: _Graphs, values: Sequence[Tensor], results: Sequence[Tensor]) -> None:
-        self._graphs = graphs
-        self.values, self.results = values, results  # the plan's inputs and outputs; and copies of the first outputs
+    def __init__(self, graphs: _Graphs, values: Sequence[Tensor]) -> None:
+        self._graphs, self.values = graphs, values  # the plan's inputs and outputs
 
-    def gradients(self, run: Runner, inputs: list[Tensor], tangents: Collection[int]) -> Sequence[Tensor]:
-        """Of a backward plan that has run before. Apart from the `tangents`, its inputs are among the `values`."""
+    def gradients(self, run: Runner, inputs: list[Tensor], tangents: Collection[int]) -> Sequence[Tensor] | None:
+        """Of a backward plan that has run before, and whose other inputs are among the `values`. None lacks memory."""
         recordings = self._graphs.backward
         if run not in recordings:
             try:
                 recordings[run] = _Recording.of(run, inputs, tangents, self._graphs.recorder)
             except torch.OutOfMemoryError:
                 recordings[run] = None
-        recording = recordings[run]
-        return _copies(recording(inputs)) if recording else run(inputs)
+        return _copies(recording(inputs)) if (recording := recordings[run]) else None
 
 
 class Steps:
-    """It records once two calls in a row have the same stream and weights, so the plan has run before."""
+    """It records once two calls in a row have the same stream and addresses, so the plan has run before."""
 
     def __init__(self, plan: Plan, results: int, run: Runner, device: Device) -> None:
         self._results, self._run, self._device = results, run, torch.device(str(device))
-        self._copied, self._written = _arguments(plan), _written(plan)
-        self._kept = sorted({*range(len(plan.inputs))} - self._copied)
+        self._written = list(map(plan.inputs.index, _written(plan)))
+        self._kept = [at for at, name in enumerate(plan.inputs) if name in plan.weight_set or at in self._written]
+        self._copied = {*range(len(plan.inputs))}.difference(self._kept)
         self._lock, self._stream = threading.Lock(), internals.stream_getter()
         self._graphs: _Graphs | None = None
         self._latest: tuple[int, ...] = ()  # the last call's places
         self._step: Callable[[], Step | None] = lambda: None
-        self._has_room = True
+        self._recordings_left = _MOST_RECORDINGS
+        count_in(self)
 
-    def start(self, inputs: Sequence[Tensor]) -> Step | None:
-        """None if the plan must run launch by launch."""
+    @property
+    def kept_bytes(self) -> int:
+        recordings = [self._graphs.forward, *self._graphs.backward.values()] if self._graphs else []
+        return sum(each.inputs[at].nbytes for each in recordings if each for at in each.copied)
+
+    def start(self, inputs: Sequence[Tensor]) -> tuple[Step, list[Tensor]] | None:
+        """With copies of the results. None if the plan must run launch by launch."""
         if torch.cuda.is_current_stream_capturing() or internals.hooks_saved_tensors():
             return None
         with self._lock:
@@ -100,35 +107,40 @@ class Steps:
                 return None
             made = graphs.forward(inputs)
             torch.autograd.graph.increment_version([inputs[at] for at in self._written])
-            step = Step(graphs, [*graphs.forward.inputs, *made], _copies(made[: self._results]))
-            self._step = weakref.ref(step)
-        return step
+            self._step = weakref.ref(step := Step(graphs, [*graphs.forward.inputs, *made]))
+        return step, _copies(made[: self._results])
 
     def _graphs_for(self, inputs: Sequence[Tensor]) -> _Graphs | None:
+        if self._graphs and None in self._graphs.backward.values():  # its pool keeps all that the attempt took
+            self._recordings_left = 0
+            self._forget()
         places = self._stream(self._device.index), *[inputs[at].data_ptr() for at in self._kept]
         is_steady, self._latest = places == self._latest, places
         if self._graphs and self._graphs.places == places:
             return self._graphs
-        if not (is_steady and self._has_room):
+        if not is_steady or not (self._recordings_left or self._graphs):
             return None
-        self._graphs, recorder = None, Recorder(self._device)
-        torch.cuda.empty_cache()  # a recording cannot reclaim what earlier steps have left there
+        self._forget()
+        if self._recordings_left:
+            self._record(inputs, places)
+        return self._graphs
+
+    def _record(self, inputs: Sequence[Tensor], places: tuple[int, ...]) -> None:
+        self._recordings_left, recorder = self._recordings_left - 1, Recorder(self._device)
         try:
             forward = _Recording.of(self._run, [each.detach() for each in inputs], self._copied, recorder)
             self._graphs = _Graphs(places, recorder, forward)
         except torch.OutOfMemoryError:
-            self._has_room = False
-        return self._graphs
+            self._recordings_left = 0
+
+    def _forget(self) -> None:
+        with RECORDING:
+            self._graphs = None
+            torch.cuda.empty_cache()  # a recording cannot reclaim what earlier steps have left there
 
 
-def _written(plan: Plan) -> set[int]:
-    names = {name for step in plan.steps if isinstance(step, Call) for name in operators.mutated(step)}
-    return {at for at, name in enumerate(plan.inputs) if name in names}
-
-
-def _arguments(plan: Plan) -> set[int]:
-    """The places of the inputs that may lie elsewhere at each call."""
-    return {at for at, name in enumerate(plan.inputs) if name not in plan.weight_set} - _written(plan)
+def _written(plan: Plan) -> set[str]:
+    return {name for step in plan.steps if isinstance(step, Call) for name in operators.mutated(step)}
 
 
 def _blank_like(tensor: Tensor) -> Tensor:

@@ -53,9 +53,8 @@ class Trainable:
         return None if self._overlaps and self._overlaps(inputs) else _Node.apply(self, *inputs)
 
     def forward(self, context: Any, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
-        context.step = step = self._steps and self._steps.start(inputs)
-        made = step.results if step else self._run(inputs)
-        values = inputs if step else (*inputs, *made)  # autograd is to see a write to an input in either case
+        context.step, made = (self._steps and self._steps.start(inputs)) or (None, self._run(inputs))
+        values = inputs if context.step else (*inputs, *made)  # autograd is to see a write to an input in either case
         context.save_for_backward(*[values[at] for at in self._saved.values() if at < len(values)])
         # Autograd forbids writes to a view that a function returns. That matters only if the memory has another user.
         results = tuple(each.detach() if is_sole else each for each, is_sole in zip(made, self._is_sole, strict=False))
@@ -70,9 +69,8 @@ class Trainable:
         if given and not way.is_tuned and context.miss:
             context.miss(OTHER_ROOTS)
         saved, step = context.saved_tensors, context.step
-        values = dict(
-            zip(self._saved, [step.values[at] for at in self._saved.values()] if step else saved, strict=True)
-        )
+        saved = [step.values[at] for at in self._saved.values()] if step else saved
+        values = dict(zip(self._saved, saved, strict=True))
         values |= {
             name: _laid_out(given[at], self._untuned.specs[name])
             for at, name in self._joint.tangents.items()
@@ -84,9 +82,11 @@ class Trainable:
         context.step = step if internals.retains_graph() else None
         with self._permission:
             is_replayed = step and way.is_recordable and roots in self._walked
-            gradients = step.gradients(way.run, inputs, way.tangents) if is_replayed else way.run(inputs)
+            gradients = step.gradients(way.run, inputs, way.tangents) if is_replayed else None
+            made = dict(zip(way.plan.outputs, gradients or way.run(inputs), strict=True))
+        if step and not gradients:
+            made |= {name: made[name].clone() for name in way.views}  # the next step overwrites what this one saved
         self._walked.add(roots)
-        made = dict(zip(way.plan.outputs, gradients, strict=True))
         return [made.get(self._joint.gradients.get(at, "")) for at in range(len(self._joint.primals))]
 
     def _pass_from(self, roots: Roots) -> _Pass:
@@ -94,13 +94,15 @@ class Trainable:
         graph = tuned or Graph(self._joint.restricted(self._untuned, roots), frugal=True)
         run = Runner(_unrecorded(graph), self._recipe.device, None, consuming=True)
         tangents = [at for at, name in enumerate(graph.plan.inputs) if name not in self._saved]
-        return _Pass(graph.plan, run, tangents, bool(tuned), graph.cuda_graph)
+        views = [x for x in graph.plan.outputs if not operators.sources(graph.plan, [x]).isdisjoint(self._saved)]
+        return _Pass(graph.plan, run, tangents, views, bool(tuned), graph.cuda_graph)
 
 
 class _Pass(NamedTuple):
     plan: Plan
     run: Runner
     tangents: list[int]  # their places among its inputs
+    views: list[str]  # the gradients that lie in a saved value's memory
     is_tuned: bool
     is_recordable: bool
 

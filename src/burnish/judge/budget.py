@@ -122,9 +122,8 @@ class Budget:
             settled = own.nan_to_num(0.0, 0.0)
             by_row = torch.linalg.vector_norm(settled, dim=1, keepdim=True) / math.sqrt(own.shape[1])
             pooled, inexact = _by_scale(settled, self._size), self._yardstick.amax(1).nonzero()[:, 0]
-            if (
-                0 < len(inexact) * _MOSTLY_EXACT <= len(own)
-            ):  # the rows that a cache only keeps say nothing of a new one
+            # The rows that a cache only keeps say nothing of a new one.
+            if 0 < len(inexact) * _MOSTLY_EXACT <= len(own):
                 pooled[inexact] = _by_scale(settled[inexact], self._size[inexact])
             self._unit = torch.maximum(own, pooled.clamp_(max=by_row))
         return self._unit

@@ -112,6 +112,10 @@ def run(
         tell(Progress("check", "comparing with the original model"))
         race.check()
         unaided, dropped = mended(race, own, unaided, partial(assemble, frugal=frugal), tell)
+        if options.train and not frugal and (fault := race.faults.get(own)):  # bisecting has blamed no kernel
+            race.enter(own, *assemble(unaided, frugal=True))
+            race.check([own])
+            dropped.append(f"With CUDA graphs, Burnish's plan {fault.predicate} It was checked again without.")
 
         tell(Progress("race"))
         race.run()

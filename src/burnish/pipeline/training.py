@@ -111,8 +111,8 @@ def pass_graph(plan: Plan, site: Site, device: Device, frugal: bool) -> Graph:
     if frugal or not can_record(plan, site.results):
         return plain
     run = Runner(plain, device, None)
-    run(site.inputs)  # libraries choose their algorithms
     try:
+        run(site.inputs)  # libraries choose their algorithms
         with refusing_to_wait():
             run(site.inputs)
     except RuntimeError:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache, partial
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 from weakref import WeakSet
 
 import torch
@@ -133,8 +133,7 @@ class Replay:
         self._users: set[int] = set()  # the streams that the allocator knows to use all of it
         self._addresses: list[int] | None = None
         self._recordings: dict[tuple[int, ...], _Recording] = {}  # by sizes
-        with RECORDING:
-            _replays.add(self)
+        count_in(self)
 
     @property
     def kept_bytes(self) -> int:
@@ -205,7 +204,19 @@ class Replay:
         return latest if len(latest) >= size else self._arena.allocate(max(size, 2 * len(latest)))
 
 
-_replays: WeakSet[Replay] = WeakSet()
+class Keeper(Protocol):
+    @property
+    def kept_bytes(self) -> int:
+        """For its graphs, outside their pool."""
+
+
+_keepers: WeakSet[Keeper] = WeakSet()
+
+
+def count_in(keeper: Keeper) -> None:
+    """In `held_bytes`, for as long as it lives."""
+    with RECORDING:
+        _keepers.add(keeper)
 
 
 class Replays(Replay):
@@ -249,9 +260,13 @@ class Recorder:
 
     def __call__(self, run: Callable[[], T]) -> Callable[[], T]:
         """What replays it, and returns the same tensors each time."""
-        with RECORDING, torch.cuda.stream(_side_stream(self._index)):
+        # A recording resets the offset of random draws, which all graphs read as they run.
+        main, side = torch.cuda.current_stream(self._index), _side_stream(self._index)
+        with RECORDING, torch.cuda.stream(side):
+            side.wait_stream(main)
             graph, results = _recorded(run, self._graph and self._graph.pool())
             self._graph = graph
+            main.wait_stream(side)
 
         def replay() -> T:
             graph.replay()
@@ -263,7 +278,7 @@ class Recorder:
 def held_bytes() -> int:
     """All that the process's CUDA graphs keep between calls: their pools, and what Burnish's keep beside those."""
     with RECORDING:
-        return pooled_bytes() + sum(replay.kept_bytes for replay in _replays)
+        return pooled_bytes() + sum(keeper.kept_bytes for keeper in _keepers)
 
 
 def pooled_bytes(pool: tuple[int, int] | None = None) -> int:

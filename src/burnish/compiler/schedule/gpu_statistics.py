@@ -10,10 +10,10 @@ from dataclasses import replace
 from burnish.compiler.ir.nest import Nest, volume
 from burnish.compiler.ir.values import Load
 from burnish.compiler.schedule.gpu_convolution import WARPGROUP_ROWS, GpuConvolutions
-from burnish.compiler.schedule.gpu_matmul import MOST_SUMS
 from burnish.compiler.schedule.tiling import FULL_WIDTH, Schedule, elements
 
 HALF_WIDTH = FULL_WIDTH // 2
+PAIRED_REGISTERS = 128  # with which two programs of eight warps share a multiprocessor
 BOUND_BY_MEMORY = 256  # terms, up to which many small programs are best, to hide each other's waits
 
 
@@ -30,7 +30,7 @@ class GpuStatistics(GpuConvolutions):
         # Swapped, a thread holds a run of rows and reduces it alone. But a tile that is loaded would have to be turned.
         schedule = replace(usual, rows=rows, columns=columns, swap=not loaded and columns >= WARPGROUP_ROWS)
         if rows * columns == FULL_WIDTH**2:
-            schedule = replace(schedule, warps=8, stages=3, registers=MOST_SUMS * schedule.swap)  # two at a time
+            schedule = replace(schedule, warps=8, stages=3, registers=PAIRED_REGISTERS if schedule.swap else 0)
         elif rows * columns >= HALF_WIDTH**2:
             schedule = replace(schedule, warps=4, stages=3)
         return schedule if self.fits(nest, schedule) else usual
