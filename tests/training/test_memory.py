@@ -199,3 +199,13 @@ def test_a_gated_stack_stores_only_what_its_products_need(untuned, monkeypatch):
         return sum(spec.shape == (256, 192) for spec in specs)
 
     assert [stored(plan) for plan in plans(fast)[:2]] == [4 * 3, 4 * 2]
+
+
+def test_a_wide_product_that_is_only_sliced_stays_whole(untuned):
+    def in_parts(logits, _):
+        return F.scaled_dot_product_attention(*(logits[None, None, :, at : at + 64] for at in (0, 64, 128))).sum()
+
+    model, example = Head(in_parts), batch(ROWS)
+    fast = untuned(model, *example)
+    assert len(products(fast)) == 3
+    assert_same_step(fast, model, *example, atol=1e-3)

@@ -56,12 +56,11 @@ def with_least_masks(plan: Plan, device: Device) -> Plan:
         maker = constant(plan, mask.name)
         hidden = _hidden_by(Keyed(maker.key, maker), "cudnn" in call.op) if maker else None
         if hidden == "nothing":
-            given[label] = None
-        elif hidden == "future" and specs[mask.name].shape[-2:] == lengths:
-            given |= {label: None, "is_causal": True}
-        elif "backward" not in call.op:  # which may have to give the mask a gradient
-            given[label] = Ref(narrowed(mask.name))
-        return replace(call, args=tuple(given.pop(name) for name in [*given][: len(call.args)]), kwargs=given)
+            return call.with_arguments(**{label: None})
+        if hidden == "future" and specs[mask.name].shape[-2:] == lengths:
+            return call.with_arguments(**{label: None}, is_causal=True)
+        # A backward pass may have to give the mask a gradient.
+        return call if "backward" in call.op else call.with_arguments(**{label: Ref(narrowed(mask.name))})
 
     for step in plan.steps:
         steps.append(simplified(step) if isinstance(step, Call) and step.op in _MASKS else step)

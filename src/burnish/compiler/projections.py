@@ -5,7 +5,6 @@ Each result becomes a slice of the whole, and is never copied: its readers just 
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
@@ -16,6 +15,7 @@ import torch
 from burnish.compiler.ir.index import Index
 from burnish.compiler.rewrite.graph import kind_of
 from burnish.compiler.rewrite.patterns import PRODUCTS
+from burnish.compiler.wiring import Wiring
 from burnish.core.plan import Call, Plan, Ref, Spec
 
 MOST_MERGED = 4  # all results are alive at once
@@ -34,49 +34,33 @@ class _Projection:
     has_epilogue: bool
 
 
-def with_merged_projections(plan: Plan) -> Plan:
-    """For frozen weights, which are joined once. A pair stays apart if that would cost either its epilogue.
+def with_merged_projections(plan: Plan, most_epilogues: int = MOST_MERGED) -> Plan:
+    """Frozen weights are joined once. A pair stays apart if that would cost either its epilogue.
 
     So do products of one row, which share a kernel without a copy of their weights.
     """
-    calls = [step for step in plan.steps if isinstance(step, Call)]
-    graph = _Graph(plan, calls)
-    found = (graph.projection(call) for call in calls if kind_of(call) in PRODUCTS or "attention" in call.op)
+    graph = _Graph(plan)
+    found = map(graph.projection, filter(is_heavy, graph.calls))
     for _, run in groupby(found, key=lambda each: each and graph.likeness(each.x.name)):
         siblings = [each for each in run if each][:MOST_MERGED]
-        if len(siblings) > 2 or (len(siblings) == 2 and not any(each.has_epilogue for each in siblings)):
+        epilogues = sum(each.has_epilogue for each in siblings)
+        if len(siblings) > 1 + bool(epilogues) and epilogues <= most_epilogues:
             graph.merge(siblings)
-    if not graph.new:
-        return plan
-    steps = tuple(each for call in calls for each in graph.new.get(call.writes, [call]))
-    return replace(plan, steps=steps, specs=graph.specs).pruned()
+    return graph.changed()
 
 
-class _Graph:
-    def __init__(self, plan: Plan, calls: Sequence[Call]) -> None:
-        self.specs = dict(plan.specs)
-        self.new: dict[tuple[str, ...], list[Call]] = {}  # by what the call that they replace writes
-        self._plan = plan
-        self._makers = {name: call for call in calls for name in call.writes}
-        self._readers: dict[str, list[Call]] = defaultdict(list)
-        for call in calls:
-            for name in call.reads:
-                self._readers[name].append(call)
+def is_heavy(call: Call) -> bool:
+    return kind_of(call) in PRODUCTS or "attention" in call.op
 
-    def likeness(self, name: str) -> str:
-        """Equal for equal views of one value."""
-        call = self._makers.get(name)
-        if call is None or not call.is_view:
-            return name
-        return repr((call.op, self.likeness(call.reads[0]), call.args[1:], call.kwargs, call.writes.index(name)))
 
+class _Graph(Wiring):
     def projection(self, call: Call) -> _Projection | None:
         if call.op not in ("aten.mm.default", "aten.addmm.default") or call.kwargs:
             return None
         bias, (x, turned) = call.args[0] if len(call.args) == 3 else None, call.args[-2:]
-        result, maker, weights = call.writes[0], self._makers.get(turned.name), self._plan.weight_set
+        result, maker, weights = call.writes[0], self.maker(turned, "t.default"), self.plan.weight_set
         width = self.specs[result].shape[1]
-        if maker is None or kind_of(maker) != "t" or maker.reads[0] not in weights:
+        if maker is None or maker.reads[0] not in weights:
             return None
         if not isinstance(width, int) or width % ALIGNMENT or not width or self.specs[result].shape[0] == 1:
             return None
@@ -84,9 +68,9 @@ class _Graph:
             return None
         views, readers = [result], list[Call]()
         for name in views:
-            views += [reader.writes[0] for reader in self._readers[name] if kind_of(reader) in _VIEWS]
-            readers += [reader for reader in self._readers[name] if kind_of(reader) not in _VIEWS]
-        is_free = all(map(_takes_any_strides, readers)) and set(views).isdisjoint(self._plan.outputs)
+            views += [reader.writes[0] for reader in self.readers(name) if kind_of(reader) in _VIEWS]
+            readers += [reader for reader in self.readers(name) if kind_of(reader) not in _VIEWS]
+        is_free = all(map(_takes_any_strides, readers)) and set(views).isdisjoint(self.plan.outputs)
         if not is_free or not all(self._widened(name, width, 2 * width) for name in views):
             return None
         has_epilogue = any(torch.Tag.pointwise in each.operator.tags and kind_of(each) != "clone" for each in readers)
@@ -113,7 +97,7 @@ class _Graph:
         whole, start = add(op, args, (like.shape[0], width), (width, 1)), 0
         for each in siblings:
             part = replace(each.call, op="aten.slice.Tensor", args=(whole, 1, start, start + each.width))
-            self.new[each.call.writes] = [*steps, part] if each is first else [part]
+            self.replace(each.call, *(steps if each is first else ()), part)
             self.specs |= {name: spec for name in each.views if (spec := self._widened(name, each.width, width))}
             start += each.width
 
@@ -122,7 +106,7 @@ class _Graph:
         spec, strides = self.specs[name], []
         for pair in zip(spec.shape, spec.strides, strict=True):
             try:
-                extent, stride = (Index.parse(size, self._plan.symbols) for size in pair)
+                extent, stride = (Index.parse(size, self.plan.symbols) for size in pair)
             except ValueError:
                 return None
             rows = stride.exactly_over(width)

@@ -115,6 +115,10 @@ class Call:
         names = (argument.name for argument in self.operator._schema.arguments)
         return dict(zip(names, self.args, strict=False)) | self.kwargs
 
+    def with_arguments(self, **changes: Any) -> Call:
+        given = self.given | changes
+        return replace(self, args=tuple(map(given.pop, [*given][: len(self.args)])), kwargs=given)
+
     def renamed(self, name: Callable[[str], str]) -> Call:
         args, kwargs = map_refs((self.args, self.kwargs), lambda ref: Ref(name(ref.name)))
         return replace(self, args=args, kwargs=kwargs, writes=tuple(map(name, self.writes)))

@@ -79,7 +79,7 @@ def run(
         captured = capture_ranges(example, frozen, ranges) if ranges else capture(example, frozen)
         agents.prepare(captured.sites.values())
         assemble = partial(assembled, example, captured, eager)
-        savings = Savings(example, captured, options.most_bytes, partial(assemble, frugal=True))
+        savings = Savings(example, captured, options, partial(assemble, frugal=True))
         start = time.perf_counter()
         most_bytes = None if options.train else peaks.limit(example)
         unaided = savings.chosen(tune(savings.sites, device, options, judge, store, tell, most_bytes, others))

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from burnish.compiler.training import AUTOGRADS, FUSED, LEANER, Saving, plans_of
+from burnish.compiler.training import AUTOGRADS, FUSED, LEANER, Saving, backward_from, plans_of
 from burnish.core.device import Device
 from burnish.core.plan import Plan, Spec
 from burnish.core.report import SavingReport, TrainingReport
@@ -19,6 +19,7 @@ from burnish.pipeline import peaks
 from burnish.pipeline.capturing import Captured, JointSite, Site
 from burnish.pipeline.example import Example
 from burnish.pipeline.measure import Stopwatch
+from burnish.pipeline.options import Options
 from burnish.pipeline.tuning import Tuning
 from burnish.runtime import memory
 from burnish.runtime.graphs import refusing_to_wait
@@ -38,7 +39,8 @@ class _Way:
 class Savings:
     """The ways that are worth tuning. Each has regions of its own, which share the budget."""
 
-    def __init__(self, example: Example, captured: Captured, most_bytes: int | None, assemble: Assembler) -> None:
+    def __init__(self, example: Example, captured: Captured, options: Options, assemble: Assembler) -> None:
+        most_bytes, self._rewrites = options.most_bytes, options.rewrites
         self._example, self._most_bytes, self._assemble = example, most_bytes, assemble
         self._joints, self._shared = list(captured.joints.values()), tuple(captured.sites.values())
         self.report = TrainingReport((), most_bytes)
@@ -70,7 +72,7 @@ class Savings:
         known = set()
         for saving in savings:
             with released(self._example.device):
-                plans = [plans_of(each.joint, saving, self._example.device) for each in self._joints]
+                plans = [plans_of(each.joint, saving, self._example.device, self._rewrites) for each in self._joints]
             if (keys := tuple(plan.key for group in plans for plan in group)) not in known:
                 known.add(keys)
                 pairs = list(zip(self._joints, plans, strict=True))
@@ -86,7 +88,7 @@ class Savings:
         untuned = {joint.key_from(None): backward}
         yield Site(forward, met.inputs, met.count, name=joint.key, untuned=untuned, results=len(joint.results))
         for roots, count in met.passes.items():
-            plan = joint.restricted(backward, roots)
+            plan = backward_from(roots, joint, backward, device, self._rewrites)
             values |= {name: _drawn(plan.specs[name]) for name in plan.inputs if name not in values}
             yield Site(plan, tuple(values[name] for name in plan.inputs), count, name=joint.key_from(roots))
 

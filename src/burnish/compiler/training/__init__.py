@@ -6,23 +6,24 @@ from dataclasses import replace
 
 from burnish.compiler.arrange import arranged
 from burnish.compiler.masks import with_least_masks
+from burnish.compiler.projections import with_merged_projections
 from burnish.compiler.training import chunks
 from burnish.compiler.training.ahead import run_ahead
 from burnish.compiler.training.convolutions import with_input_gradients_apart
+from burnish.compiler.training.heads import with_grouped_heads
+from burnish.compiler.training.joined_gradients import with_joined_gradients
 from burnish.compiler.training.one_hot import with_one_hot_sums_known
 from burnish.compiler.training.saving import AUTOGRADS, FUSED, LEANER, Saving, divided
 from burnish.core.device import Device
-from burnish.core.joint import Joint
+from burnish.core.joint import Joint, Roots
 from burnish.core.plan import Plan
 
-__all__ = ["AUTOGRADS", "FUSED", "LEANER", "Saving", "plans_of"]
+__all__ = ["AUTOGRADS", "FUSED", "LEANER", "Saving", "backward_from", "plans_of"]
 
 
-def plans_of(joint: Joint, saving: Saving, device: Device) -> tuple[Plan, Plan]:
+def plans_of(joint: Joint, saving: Saving, device: Device, rewrites: bool = True) -> tuple[Plan, Plan]:
     """The forward plan returns the results, and then what it saves. The backward takes its inputs by their names."""
-    joint = replace(joint, plan=with_one_hot_sums_known(joint.plan))
-    # Checkpoints are known by the names of their values, which a change of layout does not keep.
-    joint = replace(joint, plan=(with_least_masks if joint.checkpoints else arranged)(joint.plan, device))
+    joint = replace(joint, plan=_arranged(joint, device, rewrites))
     products = chunks.wide_products(joint.plan.between(joint.primals, joint.results))
     ahead: list[str] = []
     for product in products:
@@ -33,3 +34,18 @@ def plans_of(joint: Joint, saving: Saving, device: Device) -> tuple[Plan, Plan]:
     forward, backward = divided(joint, saving, device, ahead, unsaved)
     backward = with_input_gradients_apart(backward) if device.kind == "cuda" else backward
     return chunks.in_chunks(forward, products), chunks.in_chunks(backward, products)
+
+
+def backward_from(roots: Roots, joint: Joint, backward: Plan, device: Device, rewrites: bool = True) -> Plan:
+    """Gradients are joined only now, since a weight that these results do not reach must get none."""
+    plan = joint.restricted(backward, roots)
+    return with_joined_gradients(plan) if rewrites and device.kind == "cuda" else plan
+
+
+def _arranged(joint: Joint, device: Device, rewrites: bool) -> Plan:
+    plan = with_one_hot_sums_known(joint.plan)
+    if joint.checkpoints:  # they are known by the names of their values, which a change of layout does not keep
+        return with_grouped_heads(with_least_masks(plan, device))
+    plan = with_grouped_heads(arranged(plan, device, rewrites=rewrites))
+    # One slice that is saved would keep all the others, and those with an epilogue are seldom needed.
+    return with_merged_projections(plan, most_epilogues=0) if rewrites and device.kind == "cuda" else plan

@@ -42,8 +42,9 @@ def wide_products(forward: Plan) -> list[str]:
             spec, depth = forward.specs[call.writes[0]], int(forward.specs[call.args[-1].name].shape[0])
             if int(spec.shape[1]) >= WIDER * depth and _elements(spec) * spec.dtype.itemsize >= LEAST_BYTES:
                 with suppress(Inseparable):
-                    calls = Chunking(forward, call.writes[0]).calls
-                    found += [call.writes[0]] * (sum(kind_of(each) in _PRODUCTS for each in calls) == 1)
+                    chunking = Chunking(forward, call.writes[0])
+                    is_alone = sum(kind_of(each) in _PRODUCTS for each in chunking.calls) == 1
+                    found += [call.writes[0]] * (is_alone and chunking.leaves_little)
     return found
 
 
@@ -85,6 +86,14 @@ class Chunking:
     @property
     def calls(self) -> list[Call]:
         return [self._steps[at] for at in sorted(self._cuts)]
+
+    @property
+    def leaves_little(self) -> bool:
+        """Several slices may each be narrow, and together all of the product."""
+        others = (call for at, call in enumerate(self._steps) if at not in self._cuts)
+        left = set(filter(self._is_inside, (*self._plan.outputs, *(name for call in others for name in call.reads))))
+        specs = self._plan.specs
+        return WIDER * sum(_elements(specs[name]) for name in left) <= _elements(specs[self._product])
 
     def is_wide(self, name: str) -> bool:
         specs = self._plan.specs
