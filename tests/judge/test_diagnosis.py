@@ -54,6 +54,13 @@ def spoilt(result, index, value):
     return result
 
 
+def greatest(x, middle=None):
+    """Of each run of nine."""
+    taps = [*x.unfold(1, 9, 1).unbind(2)]
+    taps[4] = taps[4] if middle is None else middle[:, 4:-4]
+    return torch.stack(taps).amax(0)
+
+
 def unwritten(x):
     return torch.full_like(x, -1, dtype=torch.int32).view(torch.float32)
 
@@ -130,6 +137,7 @@ BUGS = {
     "missing scale": (lambda x: x.exp() / 8, torch.exp, ROWS, "factor of 8:"),
     "cached": (torch.exp, cached(torch.exp), ROWS, "cached"),
     "last of ties": (lambda x: x.argmax(1), lambda x: 499 - x.flip(1).argmax(1), ROWS, "ties"),
+    "zero as padding": (greatest, lambda x: greatest(x, spoilt(x.clone(), x == 0, -math.inf)), SQUARE, "ties"),
     "relu as identity": (torch.relu, torch.clone, ROWS, "like the example's"),
     "infinity": (torch.sigmoid, lambda x: x.sigmoid() + x * 0, ROWS, "infinity"),
     "wrong dtype": (torch.exp, lambda x: x.double().exp(), ROWS, "cast"),

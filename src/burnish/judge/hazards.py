@@ -53,8 +53,10 @@ def rows(tensor: Tensor, generator: Generator) -> None:
 
 
 def ties(tensor: Tensor, generator: Generator) -> None:
-    """With a line of zeros along each dimension, as padding and ReLUs leave."""
+    """With a line of zeros along each dimension, as padding and ReLUs leave. In one half, zero is the greatest."""
     tensor.clamp_(-2, 2).round_().add_(0.0)  # the sum turns -0.0 into 0.0
+    if tensor.numel() > 1:
+        tensor.squeeze().tensor_split(2)[1].sub_(2)
     for dim, size in enumerate(tensor.shape):
         if size > 2:
             tensor.select(dim, 1).zero_()
