@@ -1,9 +1,11 @@
 """What a step saves, what it computes again, and what it does in chunks."""
 
 import math
+from dataclasses import replace
 
 import pytest
 import torch
+from compiling import traced
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
@@ -95,6 +97,31 @@ def test_the_logits_of_a_loss_never_exist_whole(untuned, name):
 def test_a_loss_takes_three_products_a_chunk_and_other_reductions_four(untuned):
     assert len(products(untuned(Head(F.cross_entropy), *batch(ROWS)))) == 3 * 4
     assert len(products(untuned(Head(LOSSES["for each row"][0]), *batch(ROWS)))) == 4 * 4
+
+
+def test_a_chunks_share_of_a_gradient_is_not_rounded_to_16_bits(untuned, device):
+    """The first chunk gives 257 and the last -256, and bfloat16 has no 257."""
+    signs = torch.zeros(2 * ROWS, device=device)
+    signs[[0, 1, -1]] = signs.new_tensor([256, 1, -256])
+    model = Head(lambda logits, signs: (logits.float().square().sum(1) * signs).sum() / 2).to(device, torch.bfloat16)
+    nn.init.zeros_(model.weight)
+    nn.init.ones_(model.bias)
+    x = model.weight.new_ones(2 * ROWS, WIDTH)
+    fast = untuned(model, x, signs)
+    assert largest(fast) <= 0.26 * ROWS * CLASSES
+    fast(x, signs).backward()
+    assert model.weight.grad.unique().tolist() == model.bias.grad.unique().tolist() == [1]
+
+
+def test_a_gpu_adds_up_the_chunks_in_the_products_themselves():
+    def step(x, weight):
+        return (x @ weight).tanh().t() @ x
+
+    tensors = [torch.randn(shape, dtype=torch.bfloat16) for shape in ((ROWS, WIDTH), (WIDTH, CLASSES))]
+    plan = traced(step, tensors, "interpreter")
+    plan = replace(plan, specs={name: replace(spec, device="cuda:0") for name, spec in plan.specs.items()})
+    calls = chunks.in_chunks(plan, plan.steps[0].writes).steps
+    assert [call.op for call in calls if call.op.endswith(".dtype")] == ["aten.mm.dtype", *["aten.addmm.dtype"] * 3]
 
 
 def test_generated_kernels_hold_less_than_the_logits_and_share_their_chunks(device):

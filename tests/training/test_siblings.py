@@ -1,5 +1,7 @@
 """Projections of one input go forward and back together, and grouped heads are not repeated."""
 
+import math
+
 import pytest
 import torch
 from torch import nn
@@ -7,7 +9,7 @@ from torch.nn import functional as F
 from trainable import assert_same_step
 
 from burnish.compiler.rewrite.graph import kind_of
-from burnish.compiler.training import backward_from, joined_gradients, plans_of
+from burnish.compiler.training import backward_from, chunks, joined_gradients, plans_of
 from burnish.core.device import H100
 from burnish.pipeline import training
 
@@ -72,6 +74,25 @@ class TestProjections:
             assert_same_step(fast, model, tokens(), rtol=0.02, atol=1e-4)
         assert products(fast)[1] == 2
 
+    def test_gradients_in_float16_are_added_in_float32(self, untuned):
+        model = Projections(lambda x, q, k, v: q(x := x + 1).float() + k(x).float() + v(x).float(), biases=[False] * 3)
+        for layer in model.layers:
+            nn.init.eye_(layer.weight)
+        with torch.autocast("cpu", torch.float16):
+            (gradient,) = torch.autograd.grad(untuned(model, tokens())(x := tokens()).sum() * 30_000, x)
+        assert gradient.unique().tolist() == [90_000]
+
+    def test_those_that_go_in_chunks_stay_apart(self, untuned, monkeypatch):
+        monkeypatch.setattr(chunks, "LEAST_BYTES", 0)
+        model = Projections(lambda x, *heads: sum(head(x).logsumexp(1).mean() for head in heads), [256] * 3)
+        fast = untuned(model, torch.randn(512, 32, requires_grad=True))
+        assert max(math.prod(spec.shape) for plan in passes(fast) for spec in plan.specs.values()) <= 256 * 256
+
+    def test_dropout_meets_the_strides_that_it_meets_in_eager(self, untuned):
+        model = Projections(lambda x, *layers: sum(torch.native_dropout(layer(x), 0.5, True)[0] for layer in layers))
+        forward, _ = passes(untuned(model, tokens()))
+        assert [forward.specs[call.reads[0]].strides for call in forward.steps if call.draws] == [(192, 32, 1)] * 3
+
     @pytest.mark.parametrize(("frozen", "back"), [((0, 1, 2), 1), ((0,), 3), ((1,), 5)])
     def test_frozen_weights_get_no_gradient(self, untuned, frozen, back):
         model = Projections(attention)
@@ -119,6 +140,17 @@ def test_attention_without_a_mask_takes_the_heads_unrepeated(untuned, options, h
     fast = untuned(model, tokens())
     assert heads_of_keys(fast) == [heads, heads]
     assert_same_step(fast, model, tokens())
+
+
+def test_the_gradients_of_unrepeated_heads_are_planned_as_pytorch_lays_them_out(untuned):
+    def function(x, q, k, v):
+        k, v = (layer(x).unflatten(-1, (-1, 8)).transpose(1, 2).contiguous() for layer in (k, v))
+        k, v = (each[:, :, None].expand(-1, -1, 2, -1, -1).flatten(1, 2) for each in (k, v))
+        return F.scaled_dot_product_attention(q(x).unflatten(-1, (-1, 8)).transpose(1, 2), k, v)
+
+    _, backward = passes(untuned(Projections(function, (32, 16, 16)), tokens()))
+    (call,) = (call for call in backward.steps if "attention" in call.op)
+    assert [backward.specs[name].strides for name in call.writes[1:]] == [(96, 8, 16, 1)] * 2
 
 
 def test_heads_that_are_repeated_in_another_order_stay_so(untuned):

@@ -15,7 +15,7 @@ from burnish.core.plan import Call, Plan
 def arranged(plan: Plan, device: Device, frozen: bool = False, rewrites: bool = True) -> Plan:
     """A plan of PyTorch calls with the same inputs and results, whose other values may lie otherwise in memory."""
     plan = plan.pruned()
-    if any(isinstance(call, Call) and _minds_memory(call, plan) for call in plan.steps):
+    if minds_memory(plan):
         return plan
     plan = with_least_masks(plan, device)
     plan = with_short_sorts(plan) if rewrites and device.kind == "cuda" else plan
@@ -25,6 +25,11 @@ def arranged(plan: Plan, device: Device, frozen: bool = False, rewrites: bool = 
     plan = with_channels_last(with_short_joins(plan))
     # A CPU gains nothing from fewer and larger matmuls.
     return with_merged_projections(plan) if frozen and rewrites and device.kind == "cuda" else plan
+
+
+def minds_memory(plan: Plan) -> bool:
+    """Then none of its values may lie otherwise."""
+    return any(isinstance(call, Call) and _minds_memory(call, plan) for call in plan.steps)
 
 
 def _minds_memory(call: Call, plan: Plan) -> bool:

@@ -5,7 +5,7 @@ Each result becomes a slice of the whole, and is never copied: its readers just 
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import Any
@@ -34,17 +34,19 @@ class _Projection:
     has_epilogue: bool
 
 
-def with_merged_projections(plan: Plan, most_epilogues: int = MOST_MERGED) -> Plan:
+def with_merged_projections(plan: Plan, allow_epilogues: bool = True, apart: Collection[str] = ()) -> Plan:
     """Frozen weights are joined once. A pair stays apart if that would cost either its epilogue.
 
-    So do products of one row, which share a kernel without a copy of their weights.
+    So do products of one row, which share a kernel without a copy of their weights, those whose results are
+    named in `apart`, and without `allow_epilogues` all among which one has an epilogue.
     """
     graph = _Graph(plan)
-    found = map(graph.projection, filter(is_heavy, graph.calls))
+    found = (None if call.writes[0] in apart else graph.projection(call) for call in graph.calls if is_heavy(call))
     for _, run in groupby(found, key=lambda each: each and graph.likeness(each.x.name)):
         siblings = [each for each in run if each][:MOST_MERGED]
-        epilogues = sum(each.has_epilogue for each in siblings)
-        if len(siblings) > 1 + bool(epilogues) and epilogues <= most_epilogues:
+        has_epilogue = any(each.has_epilogue for each in siblings)
+        fewest = 3 if has_epilogue else 2
+        if len(siblings) >= fewest and (allow_epilogues or not has_epilogue):
             graph.merge(siblings)
     return graph.changed()
 
@@ -97,7 +99,7 @@ class _Graph(Wiring):
         whole, start = add(op, args, (like.shape[0], width), (width, 1)), 0
         for each in siblings:
             part = replace(each.call, op="aten.slice.Tensor", args=(whole, 1, start, start + each.width))
-            self.replace(each.call, *(steps if each is first else ()), part)
+            self.substitute(each.call, *(steps if each is first else ()), part)
             self.specs |= {name: spec for name in each.views if (spec := self._widened(name, each.width, width))}
             start += each.width
 
@@ -117,6 +119,6 @@ class _Graph(Wiring):
 
 
 def _takes_any_strides(call: Call) -> bool:
-    """And gives a dense result, which a write into part of a copy does not."""
-    is_plain = call.op.startswith("aten.") and not (call.is_view or call.operator._schema.is_mutable)
+    """And gives a dense result, which a write into part of a copy does not. A draw may follow the strides."""
+    is_plain = call.op.startswith("aten.") and not (call.is_view or call.draws or call.operator._schema.is_mutable)
     return is_plain and kind_of(call) != "copy" and not any(word in call.op for word in ("group_norm", "_scatter"))

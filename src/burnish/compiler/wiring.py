@@ -24,7 +24,7 @@ class Wiring:
     def __init__(self, plan: Plan) -> None:
         self.plan, self.specs = plan, dict(plan.specs)
         self.calls = [step for step in plan.steps if isinstance(step, Call)]
-        self.makers = {name: call for call in self.calls for name in call.writes}
+        self._makers = {name: call for call in self.calls for name in call.writes}
         self._readers: dict[str, list[Call]] = defaultdict(list)
         for call in self.calls:
             for name in call.reads:
@@ -33,7 +33,7 @@ class Wiring:
         self._replacements: dict[tuple[str, ...], tuple[Call, ...]] = {}
 
     def maker(self, argument: object, *ops: str) -> Call | None:
-        call = self.makers.get(argument.name) if isinstance(argument, Ref) else None
+        call = self._makers.get(argument.name) if isinstance(argument, Ref) else None
         return call if call and call.op.removeprefix("aten.") in ops else None
 
     def readers(self, name: str, *ops: str) -> list[Call]:
@@ -48,7 +48,7 @@ class Wiring:
 
     def likeness(self, name: str) -> str:
         """Equal for equal views of one value."""
-        call = self.makers.get(name)
+        call = self._makers.get(name)
         if call is None or not call.is_view:
             return name
         return repr((call.op, self.likeness(call.reads[0]), call.args[1:], call.kwargs, call.writes.index(name)))
@@ -59,13 +59,13 @@ class Wiring:
         (self.specs[name],) = specs_of_results(call, [self.specs[read] for read in call.reads])
         return call
 
-    def replace(self, call: Call, *others: Call) -> None:
+    def substitute(self, call: Call, *others: Call) -> None:
         self._replacements[call.writes] = others
 
-    def replace_by_copy(self, call: Call, view: Call) -> None:
+    def substitute_copy(self, call: Call, view: Call) -> None:
         """Of a call whose one result is contiguous."""
         layout = {"memory_format": torch.contiguous_format}
-        self.replace(call, view, replace(call, op="aten.clone.default", args=(result(view),), kwargs=layout))
+        self.substitute(call, view, replace(call, op="aten.clone.default", args=(result(view),), kwargs=layout))
 
     def changed(self) -> Plan:
         if not self._replacements:
@@ -90,3 +90,4 @@ def _when_ready(calls: Sequence[Call]) -> Iterator[Call]:
             unmade.difference_update(call.writes)
             pending += reversed([each for name in call.writes for each in waiting.pop(name, ())])
             yield call
+    assert not waiting, f"the calls that make {sorted(waiting)} wait for each other"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from burnish.compiler.arrange import arranged
+from burnish.compiler.arrange import arranged, minds_memory
 from burnish.compiler.masks import with_least_masks
 from burnish.compiler.projections import with_merged_projections
 from burnish.compiler.training import chunks
@@ -21,10 +21,10 @@ from burnish.core.plan import Plan
 __all__ = ["AUTOGRADS", "FUSED", "LEANER", "Saving", "backward_from", "plans_of"]
 
 
-def plans_of(joint: Joint, saving: Saving, device: Device, rewrites: bool = True) -> tuple[Plan, Plan]:
+def plans_of(joint: Joint, saving: Saving, device: Device, rewrites: bool) -> tuple[Plan, Plan]:
     """The forward plan returns the results, and then what it saves. The backward takes its inputs by their names."""
     joint = replace(joint, plan=_arranged(joint, device, rewrites))
-    products = chunks.wide_products(joint.plan.between(joint.primals, joint.results))
+    products = _wide_products(joint, joint.plan)
     ahead: list[str] = []
     for product in products:
         joint, early = run_ahead(joint, product)
@@ -36,7 +36,7 @@ def plans_of(joint: Joint, saving: Saving, device: Device, rewrites: bool = True
     return chunks.in_chunks(forward, products), chunks.in_chunks(backward, products)
 
 
-def backward_from(roots: Roots, joint: Joint, backward: Plan, device: Device, rewrites: bool = True) -> Plan:
+def backward_from(roots: Roots, joint: Joint, backward: Plan, device: Device, rewrites: bool) -> Plan:
     """Gradients are joined only now, since a weight that these results do not reach must get none."""
     plan = joint.restricted(backward, roots)
     return with_joined_gradients(plan) if rewrites and device.kind == "cuda" else plan
@@ -44,8 +44,16 @@ def backward_from(roots: Roots, joint: Joint, backward: Plan, device: Device, re
 
 def _arranged(joint: Joint, device: Device, rewrites: bool) -> Plan:
     plan = with_one_hot_sums_known(joint.plan)
+    if minds_memory(pruned := plan.pruned()):
+        return pruned
     if joint.checkpoints:  # they are known by the names of their values, which a change of layout does not keep
         return with_grouped_heads(with_least_masks(plan, device))
     plan = with_grouped_heads(arranged(plan, device, rewrites=rewrites))
+    if not rewrites or device.kind != "cuda":
+        return plan
     # One slice that is saved would keep all the others, and those with an epilogue are seldom needed.
-    return with_merged_projections(plan, most_epilogues=0) if rewrites and device.kind == "cuda" else plan
+    return with_merged_projections(plan, allow_epilogues=False, apart=_wide_products(joint, plan))
+
+
+def _wide_products(joint: Joint, plan: Plan) -> list[str]:
+    return chunks.wide_products(plan.between(joint.primals, joint.results))

@@ -17,7 +17,7 @@ from typing import Any
 import torch
 
 from burnish.compiler.rewrite.graph import kind_of, specs_of_results
-from burnish.compiler.training.separable import Cut, cuts_of
+from burnish.compiler.training.separable import PLAIN_PRODUCTS, Cut, cuts_of
 from burnish.core.joint import following
 from burnish.core.plan import Call, Plan, Ref, Spec
 
@@ -38,7 +38,7 @@ def wide_products(forward: Plan) -> list[str]:
     """The results of those that can go in chunks, and that reach no other product at their full width."""
     found = []
     for call in forward.steps:
-        if isinstance(call, Call) and kind_of(call) in _PRODUCTS:
+        if isinstance(call, Call) and call.op in PLAIN_PRODUCTS:
             spec, depth = forward.specs[call.writes[0]], int(forward.specs[call.args[-1].name].shape[0])
             if int(spec.shape[1]) >= WIDER * depth and _elements(spec) * spec.dtype.itemsize >= LEAST_BYTES:
                 with suppress(Inseparable):
@@ -180,6 +180,12 @@ class _Writer:
         for call, cut in calls:
             self._origin = call.origin
             part = _reading(self._resized(call, cut, units), {name: names[name] for name in call.reads if name in cut})
+            if call.writes[0] not in cut and _is_narrow(self.specs[call.writes[0]]):
+                if call.op == "aten.mm.default":
+                    self._accumulate_product(call.writes[0], *part.args)
+                    continue
+                if kind_of(call) == "sum" and not call.kwargs.get("dtype"):
+                    part = replace(part, kwargs={"dtype": torch.float32})
             for name, new in zip(call.writes, self._add(part), strict=True):
                 if self.specs[new].shape != self._shape(name, cut, units):  # as when a chunk of one row is squeezed
                     raise Inseparable
@@ -209,11 +215,21 @@ class _Writer:
             self.calls[-1], self.specs[name] = replace(self.calls[-1], writes=(name,)), self.specs[made]
 
     def _accumulate(self, name: str, part: str) -> None:
-        dtype = self.specs[part].dtype
-        if dtype.is_floating_point and dtype.itemsize < 4:
-            part = self._make("_to_copy.default", Ref(part), dtype=torch.float32)
+        part = self._widened(part) if _is_narrow(self.specs[part]) else part
         total = self._make("add.Tensor", Ref(self._sums[name]), Ref(part)) if name in self._sums else part
         self._sums[name] = self._stored(total)
+
+    def _accumulate_product(self, name: str, a: Ref, b: Ref) -> None:
+        """Of 16-bit operands. Were each chunk's rounded to their type, a sum that cancels would be far off."""
+        if self.specs[name].device == "cpu":  # where PyTorch has no `out_dtype`
+            self._accumulate(name, self._make("mm.default", Ref(self._widened(a.name)), Ref(self._widened(b.name))))
+        elif name in self._sums:
+            self._sums[name] = self._make("addmm.dtype", Ref(self._sums[name]), a, b, torch.float32)
+        else:
+            self._sums[name] = self._make("mm.dtype", a, b, torch.float32)
+
+    def _widened(self, name: str) -> str:
+        return self._make("_to_copy.default", Ref(name), dtype=torch.float32)
 
     def _narrowed(self, name: str, units: range) -> str:
         size = int(self.specs[name].shape[self._dims[name]]) // self._units
@@ -256,6 +272,10 @@ class _Writer:
 
 def _reading(call: Call, names: Mapping[str, str]) -> Call:
     return call.renamed(lambda name: names.get(name, name))
+
+
+def _is_narrow(spec: Spec) -> bool:
+    return spec.dtype.is_floating_point and spec.dtype.itemsize < 4
 
 
 def _elements(spec: Spec) -> int:

@@ -5,8 +5,10 @@ A model repeats them if it has a mask, as it may whenever it is traced. The copi
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from burnish.compiler.wiring import RESHAPES, Wiring
-from burnish.core.plan import Call, Plan, Ref
+from burnish.core.plan import Call, Plan, Ref, Spec
 
 # Without a mask, these take fewer heads of keys than of queries.
 _GROUPING = {
@@ -37,11 +39,18 @@ def _group(forward: Call, wiring: Wiring) -> None:
     if not all(sums.values()):
         return
     for call in (forward, *backward):
-        wiring.replace(call, call.with_arguments(key=key, value=value))
+        wiring.substitute(call, call.with_arguments(key=key, value=value))
     for name, x in gradients.items():
-        wiring.specs[name] = wiring.specs[wiring.new(forward, "empty_like.default", x).writes[0]]
+        wiring.specs[name] = _spec_of_gradient(x, forward, wiring)
         if total := sums.get(name):
-            wiring.replace_by_copy(total, wiring.new(total, "unsqueeze.default", Ref(name), 2))
+            wiring.substitute_copy(total, wiring.new(total, "unsqueeze.default", Ref(name), 2))
+
+
+def _spec_of_gradient(x: Ref, attention: Call, wiring: Wiring) -> Spec:
+    """A GPU's kernels lay it out like `x`. The CPU's puts the heads within each position."""
+    spec = wiring.specs[wiring.new(attention, "empty_like.default", x).writes[0]]
+    _, heads, length, width = map(int, spec.shape)
+    return replace(spec, strides=(length * heads * width, width, heads * width, 1)) if spec.device == "cpu" else spec
 
 
 def _before_repeating(heads: Ref, wiring: Wiring) -> Ref | None:

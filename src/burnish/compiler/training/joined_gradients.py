@@ -10,10 +10,12 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate, groupby
 
+import torch
+
 from burnish.compiler.projections import ALIGNMENT, MOST_MERGED, is_heavy
 from burnish.compiler.wiring import RESHAPES, Wiring, result
 from burnish.core.joint import following
-from burnish.core.plan import Call, Plan, Ref
+from burnish.core.plan import Call, Plan, Ref, Spec
 
 _LAUNCH = 10 << 20  # bytes that a GPU moves in the time that a kernel takes to start and to end
 
@@ -26,7 +28,7 @@ class _Projection:
     to_weight: Call | None  # gradient.t() @ input
     to_bias: Call | None
     term: str  # what `to_input` has become when it is added to the input's other gradients
-    kin: tuple[object, ...]  # equal for those that can be joined
+    kin: tuple[str, str | None, Spec]  # equal for those that can be joined: their sum, input and spec
 
     @property
     def calls(self) -> list[Call]:
@@ -59,9 +61,9 @@ def with_joined_gradients(backward: Plan) -> Plan:
 def _projection(product: Call, wiring: Wiring) -> _Projection | None:
     specs, gradient, term = wiring.specs, product.reads[0], product.writes[0]
     while passing := wiring.sole_reader(term, *RESHAPES, "_to_copy.default"):
-        before, after = specs[term].dtype, specs[term := passing.writes[0]].dtype
-        if before != after and not (after.is_floating_point and after.itemsize > before.itemsize):
+        if not _may_follow_sum(specs[term].dtype, specs[passing.writes[0]].dtype):
             return None
+        term = passing.writes[0]
     total = term
     while (add := wiring.sole_reader(total, "add.Tensor")) and _is_plain_sum(add, wiring):
         total = add.writes[0]
@@ -71,8 +73,14 @@ def _projection(product: Call, wiring: Wiring) -> _Projection | None:
     to_weight = next((mm for name in turned for mm in wiring.readers(name, "mm.default") if mm.reads[0] == name), None)
     sums = wiring.readers(gradient, "sum.dim_IntList")
     to_bias = next((each for each in sums if each.args[1:] == ((0,), True) and not each.kwargs), None)
-    x = to_weight and wiring.likeness(to_weight.args[1].name)
+    x = wiring.likeness(to_weight.args[1].name) if to_weight else None
     return _Projection(product, to_weight, to_bias, term, (total, x, specs[product.writes[0]]))
+
+
+def _may_follow_sum(before: torch.dtype, after: torch.dtype) -> bool:
+    """Whether terms may be added before this cast. Those of float16 could overflow."""
+    is_widening = after.is_floating_point and after.itemsize > before.itemsize
+    return before == after or (is_widening and before != torch.float16)
 
 
 def _is_plain_sum(add: Call, wiring: Wiring) -> bool:
@@ -114,17 +122,20 @@ def _join(siblings: Sequence[_Projection], wiring: Wiring) -> None:
     of_biases = new("sum.dim_IntList", whole, (0,), True)
     of_weights = last.to_weight and new("mm.default", new("t.default", whole), last.to_weight.args[1])
     product = replace(last.to_input, args=(whole, new("cat.default", weights)))
-    wiring.replace(last.to_input, *steps, product)
+    wiring.substitute(last.to_input, *steps, product)
     ends = [0, *accumulate(int(wiring.specs[each.name].shape[1]) for each in gradients)]
     for at, each in enumerate(siblings):
         for call, source, dim in (each.to_weight, of_weights, 0), (each.to_bias, of_biases, 1):
             if call:  # a copy, so that no two gradients share their memory
-                wiring.replace_by_copy(call, wiring.new(call, "slice.Tensor", source, dim, *ends[at : at + 2]))
+                wiring.substitute_copy(call, wiring.new(call, "slice.Tensor", source, dim, *ends[at : at + 2]))
 
 
-def _leave_out(terms: set[str], wiring: Wiring) -> None:
-    for add in (call for call in wiring.calls if not terms.isdisjoint(call.reads)):
-        if others := tuple(Ref(name) for name in add.reads if name not in terms):
-            wiring.replace(add, replace(add, op="aten.alias.default", args=others))
+def _leave_out(terms: Iterable[str], wiring: Wiring) -> None:
+    absent = set(terms)
+    for add in wiring.calls:
+        if absent.isdisjoint(add.reads):
+            continue
+        if others := tuple(Ref(name) for name in add.reads if name not in absent):
+            wiring.substitute(add, replace(add, op="aten.alias.default", args=others))
         else:
-            terms.update(add.writes)
+            absent.update(add.writes)

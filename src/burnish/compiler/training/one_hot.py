@@ -18,7 +18,7 @@ def with_one_hot_sums_known(plan: Plan) -> Plan:
         if call.op == "aten.sum.dim_IntList" and (found := _factor_and_value(call, wiring)):
             product, dtype = wiring.new(call, "mul.Tensor", *found), plan.specs[call.writes[0]].dtype
             cast = replace(call, op="aten._to_copy.default", args=(result(product),), kwargs={"dtype": dtype})
-            wiring.replace(call, product, cast)
+            wiring.substitute(call, product, cast)
     return wiring.changed()
 
 

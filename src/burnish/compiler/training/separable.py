@@ -19,6 +19,7 @@ _FILLS = {"zeros", "full"}
 _ALONG_ONE = {"_softmax", "_log_softmax", "_softmax_backward_data", "_log_softmax_backward_data"}
 _ALONG_ONE |= {"gather", "scatter", "scatter_add", "slice", "slice_backward"}
 _REDUCTIONS = {"sum", "mean", "amax", "amin", "logsumexp", "argmax", "argmin", "max", "min"}
+PLAIN_PRODUCTS = ("aten.mm.default", "aten.addmm.default")  # with no `out_dtype`
 _RESHAPES = {"view", "_unsafe_view", "squeeze", "unsqueeze"}
 
 
@@ -27,7 +28,7 @@ def cuts_of(call: Call, plan: Plan) -> list[Cut]:
         return []
     shapes = {name: tuple(map(int, plan.specs[name].shape)) for name in (*call.reads, *call.writes)}
     kind, result = kind_of(call), call.writes[0]
-    if kind in ("mm", "addmm"):
+    if call.op in PLAIN_PRODUCTS:
         return _of_product(call, shapes)
     if kind in _FILLS:
         return [{result: dim} for dim in range(len(shapes[result]))]
