@@ -223,8 +223,10 @@ class _Writer:
         """Of 16-bit operands. Were each chunk's rounded to their type, a sum that cancels would be far off."""
         if self.specs[name].device == "cpu":  # where PyTorch has no `out_dtype`
             self._accumulate(name, self._make("mm.default", Ref(self._widened(a.name)), Ref(self._widened(b.name))))
-        elif name in self._sums:
-            self._sums[name] = self._make("addmm.dtype", Ref(self._sums[name]), a, b, torch.float32)
+        elif total := self._sums.get(name):
+            self._sums[name] = self._new(self.specs[total])  # PyTorch 2.11 cannot work it out on the meta device
+            operands = Ref(total), a, b, torch.float32
+            self.calls.append(Call("aten.addmm.dtype", operands, {}, (self._sums[name],), self._origin))
         else:
             self._sums[name] = self._make("mm.dtype", a, b, torch.float32)
 
