@@ -12,9 +12,10 @@ from torch.utils.checkpoint import checkpoint
 from trainable import Block, assert_same_step
 
 import burnish
+from burnish import compiler
 from burnish.compiler import partition
 from burnish.compiler.rewrite.graph import kind_of
-from burnish.compiler.training import chunks
+from burnish.compiler.training import chunks, run_ahead
 from burnish.core.amount import bytes_of
 from burnish.core.device import Device
 from burnish.core.problem import Region
@@ -111,6 +112,20 @@ def test_a_chunks_share_of_a_gradient_is_not_rounded_to_16_bits(untuned, device)
     assert largest(fast) <= 0.26 * ROWS * CLASSES
     fast(x, signs).backward()
     assert model.weight.grad.unique().tolist() == model.bias.grad.unique().tolist() == [1]
+
+
+def test_chunks_that_fail_the_last_check_for_going_back_at_once_are_computed_again(untuned, monkeypatch):
+    def wrongly(joint, product):
+        joint, early = run_ahead(joint, product)
+        steps = [replace(call, args=((), 2.0)) if call.args == ((), 1.0) else call for call in joint.plan.steps]
+        return replace(joint, plan=replace(joint.plan, steps=tuple(steps))), early
+
+    monkeypatch.setattr(compiler.training, "run_ahead", wrongly)
+    model, example = Head(F.cross_entropy), batch(ROWS)
+    fast = untuned(model, *example)
+    assert len(products(fast)) == 4 * 4
+    assert any("computes the logits again" in note for note in fast.report.notes)
+    assert_same_step(fast, model, *example)
 
 
 def test_a_gpu_adds_up_the_chunks_in_the_products_themselves():

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -41,6 +41,7 @@ from burnish.search import Store, ceilings, helpers
 from burnish.search.thrift import PRICE
 
 _NO_TF32 = "A CPU has no TF32, so nothing is rounded to it."
+_NOT_AHEAD = "The backward pass computes the logits again. The plan that spared this failed the last check."
 _PRICE_OF_EXCESS = 0.25  # the least gain for which a CUDA graph may take the peak above eager's
 
 
@@ -111,6 +112,12 @@ def run(
             race.enter_baseline(baseline)
         tell(Progress("check", "comparing with the original model"))
         race.check()
+        if (fault := race.faults.get(own)) and fault.evidence and savings.stop_going_ahead():
+            gaps.append(f"{_NOT_AHEAD} {fault.evidence}")
+            with Store() as store, nullcontext() if no_toolchain else Judge(device) as judge:
+                unaided = savings.chosen(tune(savings.sites, device, options, judge, store, tell))
+            frugal = enter(race, own, partial(assemble, unaided))
+            race.check([own])
         unaided, dropped = mended(race, own, unaided, partial(assemble, frugal=frugal), tell)
         if options.train and not frugal and (fault := race.faults.get(own)):  # bisecting has blamed no kernel
             race.enter(own, *assemble(unaided, frugal=True))

@@ -44,6 +44,7 @@ class Savings:
         self._example, self._most_bytes, self._assemble = example, most_bytes, assemble
         self._joints, self._shared = list(captured.joints.values()), tuple(captured.sites.values())
         self.report = TrainingReport((), most_bytes)
+        self._known: set[tuple[str, ...]] = set()
         self._ways = (
             list(self._distinct([FUSED, *LEANER] if most_bytes else [AUTOGRADS, FUSED])) if self._joints else []
         )
@@ -68,13 +69,18 @@ class Savings:
         self._ways = [self._ways[reports.index(best)]]  # the others' examples are as large as a step
         return tunings[reports.index(best)]
 
+    def stop_going_ahead(self) -> bool:
+        """Offers the chosen way again, with all of the backward pass in its place. Returns whether that is another."""
+        others = list(self._distinct([replace(way.saving, goes_ahead=False) for way in self._ways]))
+        self._ways = others or self._ways
+        return bool(others)
+
     def _distinct(self, savings: Sequence[Saving]) -> Iterator[_Way]:
-        known = set()
         for saving in savings:
             with released(self._example.device):
                 plans = [plans_of(each.joint, saving, self._example.device, self._rewrites) for each in self._joints]
-            if (keys := tuple(plan.key for group in plans for plan in group)) not in known:
-                known.add(keys)
+            if (keys := tuple(plan.key for group in plans for plan in group)) not in self._known:
+                self._known.add(keys)
                 pairs = list(zip(self._joints, plans, strict=True))
                 saved = sum(each.count * _saved_bytes(group[0], len(each.joint.results)) for each, group in pairs)
                 yield _Way(saving, tuple(site for pair in pairs for site in self._sites(*pair)), saved)

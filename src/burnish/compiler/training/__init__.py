@@ -26,7 +26,7 @@ def plans_of(joint: Joint, saving: Saving, device: Device, rewrites: bool) -> tu
     joint = replace(joint, plan=_arranged(joint, device, rewrites))
     products = _wide_products(joint, joint.plan)
     ahead: list[str] = []
-    for product in products:
+    for product in products if saving.goes_ahead else ():
         joint, early = run_ahead(joint, product)
         ahead += early
     forward = joint.plan.between(joint.primals, (*joint.results, *ahead))

@@ -38,6 +38,7 @@ class Saving:
     name: str  # completes "It recomputes ..."
     price: int
     in_stretches: bool = False  # whatever crosses the graph's narrow places is saved, so little is rebuilt at once
+    goes_ahead: bool = True  # a loss's chunks go back during the forward pass, if they can
 
 
 AUTOGRADS = Saving("nothing", 0)
