@@ -14,7 +14,7 @@ import torch
 
 from burnish.compiler.ir.index import Index
 from burnish.compiler.rewrite.graph import kind_of
-from burnish.compiler.rewrite.patterns import PRODUCTS
+from burnish.compiler.rewrite.patterns import PLAIN_MATMULS, PRODUCTS
 from burnish.compiler.wiring import Wiring
 from burnish.core.plan import Call, Plan, Ref, Spec
 
@@ -57,7 +57,7 @@ def is_heavy(call: Call) -> bool:
 
 class _Graph(Wiring):
     def projection(self, call: Call) -> _Projection | None:
-        if call.op not in ("aten.mm.default", "aten.addmm.default") or call.kwargs:
+        if call.op not in PLAIN_MATMULS or call.kwargs:
             return None
         bias, (x, turned) = call.args[0] if len(call.args) == 3 else None, call.args[-2:]
         result, maker, weights = call.writes[0], self.maker(turned, "t.default"), self.plan.weight_set

@@ -18,6 +18,7 @@ MATMULS = {
     "addmm": ("mat1", "mat2"),
     "baddbmm": ("batch1", "batch2"),
 }
+PLAIN_MATMULS = ("aten.mm.default", "aten.addmm.default")  # of two matrices, with no `out_dtype`
 PRODUCTS = (*MATMULS, "convolution")
 _RUNNING_NORMS = ("_native_batch_norm_legit_no_training", "native_batch_norm", "cudnn_batch_norm")
 AFFINE = ("add", "sub", "rsub", "mul", "div", "neg", *_RUNNING_NORMS)

@@ -17,7 +17,8 @@ from typing import Any
 import torch
 
 from burnish.compiler.rewrite.graph import kind_of, specs_of_results
-from burnish.compiler.training.separable import PLAIN_PRODUCTS, Cut, cuts_of
+from burnish.compiler.rewrite.patterns import PLAIN_MATMULS
+from burnish.compiler.training.separable import Cut, cuts_of
 from burnish.core.joint import following
 from burnish.core.plan import Call, Plan, Ref, Spec
 
@@ -38,7 +39,7 @@ def wide_products(forward: Plan) -> list[str]:
     """The results of those that can go in chunks, and that reach no other product at their full width."""
     found = []
     for call in forward.steps:
-        if isinstance(call, Call) and call.op in PLAIN_PRODUCTS:
+        if isinstance(call, Call) and call.op in PLAIN_MATMULS:
             spec, depth = forward.specs[call.writes[0]], int(forward.specs[call.args[-1].name].shape[0])
             if int(spec.shape[1]) >= WIDER * depth and _elements(spec) * spec.dtype.itemsize >= LEAST_BYTES:
                 with suppress(Inseparable):
@@ -185,7 +186,7 @@ class _Writer:
                     self._accumulate_product(call.writes[0], *part.args)
                     continue
                 if kind_of(call) == "sum" and not call.kwargs.get("dtype"):
-                    part = replace(part, kwargs={"dtype": torch.float32})
+                    part = part.with_arguments(dtype=torch.float32)
             for name, new in zip(call.writes, self._add(part), strict=True):
                 if self.specs[new].shape != self._shape(name, cut, units):  # as when a chunk of one row is squeezed
                     raise Inseparable

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import torch
 
 from burnish.compiler.rewrite.graph import kind_of
+from burnish.compiler.rewrite.patterns import PLAIN_MATMULS
 from burnish.core.plan import Call, Plan
 
 # The dimension of each tensor that is cut. Other operands are read whole. If the result is not cut, its parts add up.
@@ -19,7 +20,6 @@ _FILLS = {"zeros", "full"}
 _ALONG_ONE = {"_softmax", "_log_softmax", "_softmax_backward_data", "_log_softmax_backward_data"}
 _ALONG_ONE |= {"gather", "scatter", "scatter_add", "slice", "slice_backward"}
 _REDUCTIONS = {"sum", "mean", "amax", "amin", "logsumexp", "argmax", "argmin", "max", "min"}
-PLAIN_PRODUCTS = ("aten.mm.default", "aten.addmm.default")  # with no `out_dtype`
 _RESHAPES = {"view", "_unsafe_view", "squeeze", "unsqueeze"}
 
 
@@ -28,7 +28,7 @@ def cuts_of(call: Call, plan: Plan) -> list[Cut]:
         return []
     shapes = {name: tuple(map(int, plan.specs[name].shape)) for name in (*call.reads, *call.writes)}
     kind, result = kind_of(call), call.writes[0]
-    if call.op in PLAIN_PRODUCTS:
+    if call.op in PLAIN_MATMULS:
         return _of_product(call, shapes)
     if kind in _FILLS:
         return [{result: dim} for dim in range(len(shapes[result]))]
