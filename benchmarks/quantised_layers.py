@@ -85,7 +85,8 @@ def main() -> None:
     options = pipeline.Options(flags.budget, frozen=True, on_miss="raise", force=True)
     for case in (case for case in flags.case if case not in results):
         format, _, batch = case.rpartition("x")
-        twins = {format: twins.get(format) or quantise(model, Weights(format))[0]}
+        with hold(device):
+            twins = {format: twins.get(format) or quantise(model, Weights(format))[0]}
         inputs = [torch.randn(int(batch), layer.in_features, **like) for layer in model]
         fast = pipeline.run(twins[format], (inputs,), None, options)
         with autotuning(device):

@@ -16,6 +16,7 @@ from burnish.decode import cache
 from burnish.decode.decoder import Decoder
 from burnish.decode.limits import Limits, check_model, vocabulary
 from burnish.decode.step import Reader, Stepper, check_stepper
+from burnish.judge import hold
 from burnish.pipeline.quantising import check_twin
 from burnish.quant.quantiser import quantise
 from burnish.runtime.optimized import Optimized, original
@@ -38,7 +39,8 @@ def tune(
     check_stepper(Stepper(lm), cache.allocate(like, 1, limits.max_length))
     if options.weights:
         reading = partial(Reader, like=like, kv_cache=kv_cache) if kv_cache else None
-        twin, account = quantise(lm, options.weights, None, listener, reading)
+        with hold(lm.device):
+            twin, account = quantise(lm, options.weights, None, listener, reading)
         check_twin(twin, lm, account)
         lm, options = twin, replace(options, weights=None, full_size=None if twin is lm else Stepper(lm, kv_cache))
     stepper = Stepper(lm, kv_cache)
