@@ -214,7 +214,7 @@ def test_the_search_for_one_row_is_offered_far_schedules_that_are_right(lines, w
         return next(x for x in moves if any(wanted <= each.items() for each in x.settings["schedules"].values()))
 
     function, tensors = layer("int4", target, lines, width)
-    operands, weights = [torch.randn(1, width), *tensors], range(1, 1 + len(tensors))
+    operands, weights = placed([torch.randn(1, width), *tensors], target), range(1, 1 + len(tensors))
     if "registers" in knobs:  # which changes no line of the kernel
         (problem,) = problems(traced(function, operands, target, weights=weights), target, frozen=True)[1]
         assert all(each.registers <= 72 for each in runtime.resources(offered(problem).plan, H100).values())

@@ -19,7 +19,7 @@ from burnish.compiler.training import chunks, run_ahead
 from burnish.core.amount import bytes_of
 from burnish.core.device import Device
 from burnish.core.problem import Region
-from burnish.pipeline import training
+from burnish.pipeline import measure, training
 
 ROWS, WIDTH, CLASSES = 256, 4, 256
 LOGITS = 4 * ROWS * CLASSES  # bytes
@@ -139,7 +139,8 @@ def test_a_gpu_adds_up_the_chunks_in_the_products_themselves():
     assert [call.op for call in calls if call.op.endswith(".dtype")] == ["aten.mm.dtype", *["aten.addmm.dtype"] * 3]
 
 
-def test_generated_kernels_hold_less_than_the_logits_and_share_their_chunks(device):
+def test_generated_kernels_hold_less_than_the_logits_and_share_their_chunks(device, monkeypatch):
+    monkeypatch.setattr(measure, "may_wait_for_launches", lambda *_: False)  # a CUDA graph's least pool is larger
     model, example = Head(F.cross_entropy).to(device), batch(4 * ROWS, device=device)
     fast = burnish.optimize(model, example, train=True, force=True, budget=0, on_miss="raise")
     assert peaks(fast)["burnish"] < 4 * LOGITS / 2

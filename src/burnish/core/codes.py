@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 import re
 from dataclasses import dataclass
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -93,10 +94,16 @@ def _levels(words: Tensor, table: Tensor | None, after: Tensor, bits: int, rule:
     codes = unpacked(words, bits).contiguous()
     if rule == INTEGER:
         return (codes - (1 << bits - 1)).to(dtype)
-    table = torch.tensor(by_rule(rule, bits), device=words.device) if table is None else table
+    table = _table(rule, bits, words.device) if table is None else table
     if table.ndim == 1:
         return table.to(dtype).index_select(0, codes.flatten()).view(codes.shape)
     return table.to(dtype).expand(*codes.shape[:-1], -1).gather(-1, codes.long())
+
+
+@cache
+def _table(rule: str, bits: int, device: torch.device) -> Tensor:
+    """Kept, since a CUDA graph cannot record its copy from the host."""
+    return torch.tensor(by_rule(rule, bits), device=device)
 
 
 def _shape(words: Tensor, table: Tensor | None, after: Tensor, bits: int, rule: str, dtype: torch.dtype) -> Tensor:
