@@ -320,6 +320,16 @@ def test_activations_of_16_bits_are_within_an_ulp_of_each_result(dtype, target):
         assert ((actual - truth).abs() <= 0.75 * torch.finfo(dtype).eps * truth.abs()).all()
 
 
+@pytest.mark.parametrize("target", TARGETS)
+def test_one_index_for_a_whole_row_that_is_padded(target):
+    def padded(table):
+        rows, columns = (torch.arange(count, device=table.device) for count in (5, 4096))
+        return F.pad((table * columns)[rows[:, None], columns], (0, 8))
+
+    plan = check(padded, [floats(5, 1)], target)
+    assert len(plan.kernels) == 1 and (target == "cpp" or runtime.resources(plan, H100))
+
+
 @pytest.mark.parametrize("target", TARGETS[:2])
 @pytest.mark.parametrize("index", [-1, 5])
 def test_an_index_out_of_range_raises(index, target):

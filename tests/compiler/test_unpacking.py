@@ -24,6 +24,8 @@ def layer(format, target, lines=70, width=256, dtype=torch.float32):
     module = PackedLinear(
         packed(torch.randn(lines, width).to(dtype), format_of(format)), torch.nn.Parameter(torch.randn(lines).to(dtype))
     )
+    if target != "cpp" and format_of(format).rule != codes.TABLE:
+        module.packed.table = None
     function, tensors = as_function(module)
     return function, [each if target == "cpp" else each.contiguous() for each in tensors]
 
@@ -54,12 +56,30 @@ def test_one_row_never_stores_the_weights(format, target):
 
 
 @pytest.mark.parametrize("target", TARGETS)
+def test_a_table_overrules_a_small_floats_rule(target):
+    """The judge draws a new one, as it does any weight."""
+
+    def values(words, table):
+        return torch.ops.burnish.levels(words, table, table, 4, "e2m1", torch.float32) * 2
+
+    assert not left_to_pytorch(check(values, [torch.randint(1 << 30, (9, 4)).int(), torch.randn(16)], target))
+
+
+@pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize("rows", [3, 150])
 @pytest.mark.parametrize("format", ["int3", "int4/32", "fp8", "learned4", "intfp4"])
 def test_several_rows_in_sixteen_bits_and_a_width_that_no_group_divides(format, rows, target):
     function, tensors = layer(format, target, width=200, dtype=torch.bfloat16)
     plan = checked(function, torch.randn(rows, 200).bfloat16(), tensors, target)
     assert rows > 3 or largest_result(plan) < 70 * 200 // 2
+
+
+@pytest.mark.parametrize("target", TARGETS[1:])
+@pytest.mark.parametrize(("recipe", "rows"), [("summed_ordered", 1), ("unpacked_ordered", 3), ("unpacked_ordered", 40)])
+@pytest.mark.parametrize("format", ["int4", "int7", "fp8", "nvfp4"])
+def test_rows_that_are_put_in_the_order_of_the_codes(format, recipe, rows, target):
+    function, tensors = layer(format, target, width=200, dtype=torch.bfloat16)
+    assert len(checked(function, torch.randn(rows, 200).bfloat16(), tensors, target, recipe).kernels) >= 2
 
 
 @pytest.mark.parametrize("target", TARGETS)

@@ -10,7 +10,7 @@ from burnish.compiler.chains import chain_recipes, is_chain, is_cramped
 from burnish.compiler.groups import vector_of
 from burnish.compiler.keyed import Keyed, keyed
 from burnish.compiler.lower.recipe import Recipe
-from burnish.compiler.recipes import LIBRARY, SUMMED, recipes_for
+from burnish.compiler.recipes import LIBRARY, recipes_for, sums_for
 from burnish.compiler.regions import in_place_of, partition
 from burnish.compiler.rewrite import rewritten
 from burnish.compiler.rewrite.graph import kind_of
@@ -96,7 +96,7 @@ def _joint_recipes(problem: Problem, whole: Plan) -> list[Recipe]:
         return []
     if count == 2 and is_chain(whole, problem.device):
         return chain_recipes(whole)
-    return [SUMMED] if 1 < count == vectors else []
+    return sums_for(problem) if 1 < count == vectors else []
 
 
 def _products(plan: Plan) -> int:

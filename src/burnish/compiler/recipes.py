@@ -18,6 +18,8 @@ from burnish.compiler.lower.site import ONE, Tensor
 from burnish.compiler.lower.sweeps import Convolution, Sweep
 from burnish.compiler.lower.unpacking import packing_of
 from burnish.compiler.schedule.tiling import FULL_WIDTH
+from burnish.core.codes import LEVELS, Unit
+from burnish.core.plan import Call
 from burnish.core.problem import Problem
 
 LIBRARY = "library"  # the recipe that leaves a matmul or a convolution to PyTorch, and compiles what lies around it
@@ -33,6 +35,7 @@ NARROW = 32  # filters, so few that loading the pixels takes longer than multipl
 FEW_USES = 128  # multiply-adds for each element, up to which copying a matmul's operands first does not pay
 FEW_LINES = 32  # the same, for an operand that would otherwise be fetched element by element
 FEW_ROWS_OF_CODES = 8
+NEAR_CODES = 8  # in a unit, up to which reading a vector as it lies costs less than a launch that orders it
 SHORTEST_SHARE = 512  # of a matmul's depth
 
 
@@ -101,12 +104,23 @@ def _for_codes(problem: Problem, a: Tensor) -> list[Recipe]:
     """Few rows unpack each code as they multiply by it. For many, it is unpacked once at each call, and stored."""
     rows = product(a.shape[:-1]).typical
     if a.shape[-2] is ONE:
-        return [SUMMED]
+        return sums_for(problem)
     if problem.device.kind == "cpu":
         return [SUMMED, Recipe("packed")] if rows <= FEW_ROWS_OF_CODES else [Recipe("packed")]
     if a.dtype == FLOAT or not is_a_matrix(a):
         return [SUMMED, Recipe("direct")] if rows <= FEW_ROWS_OF_CODES else [Recipe("direct")]
-    return [Recipe("unpacked"), Recipe("direct")][:: 1 if rows <= FULL_WIDTH else -1]
+    if rows > FULL_WIDTH:
+        return [Recipe("direct"), Recipe("unpacked")]
+    return [Recipe("unpacked"), Recipe("unpacked_ordered"), Recipe("direct")]
+
+
+def sums_for(problem: Problem) -> list[Recipe]:
+    """For products with one vector. The more codes a unit has, the further apart a GPU's threads would read that."""
+    calls = (step for step in problem.reference.steps if isinstance(step, Call) and step.op == LEVELS)
+    codes = max((Unit.of(call.given["bits"]).codes for call in calls), default=0)
+    if problem.device.kind == "cpu" or not codes:
+        return [SUMMED]
+    return [SUMMED, Recipe("summed_ordered")][:: 1 if codes <= NEAR_CODES else -1]
 
 
 def _for_attention(problem: Problem, matmuls: list[tuple[Tensor, Tensor]]) -> list[Recipe]:

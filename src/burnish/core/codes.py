@@ -88,7 +88,7 @@ def unpacked(words: Tensor, bits: int) -> Tensor:
 def _levels(words: Tensor, table: Tensor | None, after: Tensor, bits: int, rule: str, dtype: torch.dtype) -> Tensor:
     """The values of the codes in `words`, whose last dimension is a group. A table may differ by their first ones.
 
-    Beside a small float's rule, a table must say the same: it is for a device that looks up faster than it computes.
+    A table overrules a small float's rule: it is for a device that looks up faster than it computes.
     `after` is not read. With it the result depends on more than weights, so freezing does not keep it at full size.
     """
     codes = unpacked(words, bits).contiguous()

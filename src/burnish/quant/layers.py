@@ -86,7 +86,8 @@ class Packed(nn.Module):
             table = None if table is None else part(table)
             return torch.ops.burnish.levels(part(words), table, after.detach(), bits, rule, self.dtype)
 
-        values = levels(self.words, self.table, format.bits, format.rule)
+        looks_up = format.rule == codes.TABLE or self.words.is_cpu  # a GPU computes a small float sooner
+        values = levels(self.words, self.table if looks_up else None, format.bits, format.rule)
         scales = (
             part(self.scales).to(self.dtype)
             if format.scale == "bfloat16"

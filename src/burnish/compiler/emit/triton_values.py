@@ -185,6 +185,8 @@ class Values(Writer):
 
     def _lookup(self, lookup: Lookup) -> str:
         value, extent = self._value(lookup.value), self._index(lookup.extent)
+        if self.program.tiled(lookup.value.free) != self.program.tiled(lookup.free):  # its mask spans more
+            value = self._named(self._spread(lookup.value, lookup.free))
         if isinstance(lookup, Code):
             return value
         valid = self._named(f"({value} >= 0) & ({value} < {extent})")

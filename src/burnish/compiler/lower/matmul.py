@@ -90,10 +90,9 @@ def _product(lowering: Lowering, a: Tensor, b: Tensor) -> Product:
         transposed = _product(lowering, b, a)
         return lambda at: transposed((*at[:-2], at[-1], at[-2]))
     lowering.matmuls.append((a, b))
-    if way in ("summed", "unpacked") and (packing := unpacking.packing_of(lowering, b)):
-        return _with_codes(lowering, a, b, packing)
-    if way in ("summed", "unpacked"):
-        return _contracted(lowering, a, b, SUM)
+    if way.startswith(("summed", "unpacked")):
+        packing = unpacking.packing_of(lowering, b)
+        return _with_codes(lowering, a, b, packing) if packing else _contracted(lowering, a, b, SUM)
     if way == "packed" and a.shape[-2] is ONE and is_a_matrix(b):
         return _packed(lowering, a, b)
     # One line for each head is enough for a chain. Heads that share their keys become its rows.
@@ -104,10 +103,13 @@ def _product(lowering: Lowering, a: Tensor, b: Tensor) -> Product:
 
 
 def _with_codes(lowering: Lowering, a: Tensor, b: Tensor, packing: Packing) -> Product:
-    if lowering.recipe.way == "unpacked":
-        return unpacking.multiplied(lowering, _operand(lowering, a), b, packing)
+    way, _, is_ordered = lowering.recipe.way.partition("_")
+    if way == "unpacked":
+        a = unpacking.ordered(lowering, a, packing, a.dtype) if is_ordered else _operand(lowering, a)
+        return unpacking.multiplied(lowering, a, b, packing)
     if lowering.device.kind == "cuda":  # unpacking leaves no time to work on the vector again in each program
-        return unpacking.summed(lowering, lowering.worked_out(a), b, packing)
+        a = unpacking.ordered(lowering, a, packing, FLOAT) if is_ordered else lowering.worked_out(a)
+        return unpacking.summed(lowering, a, b, packing)
     # A CPU's vectors run across the matrix's rows, which no prologue or epilogue may disturb.
     product = unpacking.summed(lowering, lowering.copy("operand", a, FLOAT), b, packing)
     return lowering.copy("sums", Tensor((*a.shape[:-1], b.shape[-2]), FLOAT, product)).__getitem__

@@ -163,10 +163,12 @@ class Lowering:
         return stored
 
     def worked_out(self, vector: Tensor) -> Tensor:
-        """A `copy`, unless it is only loaded. Products of one vector share that."""
-        if not find([value := vector[vector.anywhere]], Op):
-            return vector
-        if (key := (vector.shape, value)) not in self._vectors:
+        """A copy, unless it is only loaded."""
+        return self.copied_once(vector) if find([vector[vector.anywhere]], Op) else vector
+
+    def copied_once(self, vector: Tensor) -> Tensor:
+        """For all the products that read it."""
+        if (key := (vector.shape, vector[vector.anywhere])) not in self._vectors:
             self._vectors[key] = self.copy("vector", vector)
         return self._vectors[key]
 

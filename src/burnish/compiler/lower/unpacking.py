@@ -36,12 +36,12 @@ def levels(site: Site, words: Tensor, table: Tensor | None, after: Tensor, bits:
         field, bit = _field(lambda word: cast(words[(*at[:-1], word * units + lane)], INT), place * bits, bits, unit)
         if rule == INTEGER:
             return integer(field, bit, bits) if is_cpu or device.is_amd else op("level", field, bit, bits)
-        if small and not is_cpu:
-            return _small_float(field, bit, bits, small)
-        field = _right(field, bit)
         if small and table is None:
-            return _without_denormals(field, bits, small)
+            return (
+                _without_denormals(_right(field, bit), bits, small) if is_cpu else _small_float(field, bit, bits, small)
+            )
         assert table
+        field = _right(field, bit)
         if is_cpu and table.rank > 1:  # each lane has a table of its own
             return _chosen([table[(*at[:-1], Index.of(code))] for code in range(1 << bits)], field)
         code = Index.of(Code(field & (1 << bits) - 1, Index.of(1 << bits), EVERYWHERE))
@@ -80,6 +80,19 @@ def multiplied(lowering: Lowering, a: Tensor, b: Tensor, packing: Packing) -> Ca
         return reduced(Contraction("add", a.dtype), [unit], reduce(operator.add, terms))
 
     return product
+
+
+def ordered(lowering: Lowering, a: Tensor, packing: Packing, dtype: torch.dtype) -> Tensor:
+    """A copy in which all that meets one code of the units lies together, so that a tile's loads fill cache lines."""
+    *batch, rows, depth = a.shape
+    group, units = packing.group, packing.units
+    shape = (*batch, Index.of(packing.codes), depth // group, rows, Index.of(units))
+    copy = lowering.copied_once(
+        Tensor(shape, dtype, lambda at: a[(*at[:-4], at[-2], at[-3] * group + at[-4] * units + at[-1])])
+    )
+    return copy.reindexed(
+        a.shape, lambda at: (*at[:-2], at[-1] % group // units, at[-1] // group, at[-2], at[-1] % units)
+    )
 
 
 def _factors(
