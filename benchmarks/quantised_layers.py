@@ -2,8 +2,8 @@
 
     python benchmarks/quantised_layers.py [--case int4x1 int4x16 nf4x1 ...] [--blocks 7] [--out FILE]
 
-A case is a format and a batch. The weights are random, and the blocks together are far larger than the L2 cache.
-On a GPU all sides are replayed as CUDA graphs, and GemLite joins them if it is installed.
+A case is a format and a batch. The weights are random. Some blocks, together far larger than the L2 cache, run in turn
+until they stand for all 28. On a GPU each side is one CUDA graph, and GemLite joins them if it is installed.
 """
 
 import argparse
@@ -55,7 +55,10 @@ def gemlites_int4(layer: nn.Linear):
 
 
 def replayed(call, inputs):
-    work = partial(call, inputs)
+    def work():
+        for _ in range(BLOCKS * len(SIDES) // len(inputs)):
+            call(inputs)
+
     if not inputs[0].is_cuda:
         return work
     work()
@@ -68,7 +71,7 @@ def replayed(call, inputs):
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--case", nargs="+", default=CASES, metavar="FORMATxBATCH")
-    parser.add_argument("--blocks", type=int, default=7)
+    parser.add_argument("--blocks", type=int, default=7, choices=[2, 4, 7, 14, 28])
     parser.add_argument("--budget", default="10")
     parser.add_argument("--device", default="cuda")
     parser.add_argument("--out", type=Path)
@@ -95,7 +98,7 @@ def main() -> None:
         with hold(device):
             sides = {name: replayed(call, inputs) for name, call in (rivals | {"burnish": fast}).items()}
             timings = interleave(sides, device, 0.5)
-        times = {name: each.seconds * BLOCKS / flags.blocks for name, each in timings.items()}
+        times = {name: each.seconds for name, each in timings.items()}
         regions = [{"seconds": each.seconds, "rejections": each.rejections} for each in fast.report.regions]
         results.add(case, {"seconds": times, "regions": regions, "notes": fast.report.notes})
         print(case, "; ".join(f"{name} {1e3 * seconds:.3f} ms" for name, seconds in times.items()), flush=True)

@@ -116,7 +116,7 @@ def optimize(
         ray: The address of a Ray cluster to search on.
         weights: A low-bit format for the linear layers, such as "int4"; or `Weights`, to say more. It implies `frozen`.
         train: Optimise the backward pass too. The race is then of whole steps.
-        memory: With `train`, the most that a step may hold beside its inputs and weights, such as "12GB".
+        memory: The most that a call or a step may hold beside its inputs and weights: "12GB", say, or "eager".
     """
     from burnish import pipeline
     from burnish.exchange.folder import read_solution

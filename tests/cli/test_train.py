@@ -15,4 +15,4 @@ def test_a_step_is_optimised_within_a_limit_and_its_page_says_so(burnish, proble
 
 
 def test_a_limit_needs_training(refused, problem):
-    assert "Give `train` too" in refused("optimize", problem(), "--memory", "1GB")
+    assert "not an amount of memory" in refused("optimize", problem(), "--memory", "much")

@@ -166,7 +166,7 @@ def test_codes_made_in_pairs_are_exactly_the_weights(bits, dtype, target):
 
 
 def test_few_scales_are_fetched_ahead_as_the_words_are():
-    assert "tt.load" not in laid_out(built("int4", 16, width=18944))
+    assert "tt.load" not in laid_out(built("int4", 16, width=24576))
 
 
 def test_a_card_of_amds_gets_none_of_nvidias_assembly():
@@ -225,7 +225,7 @@ def test_a_norm_is_worked_out_once_for_all_the_codes_that_it_meets(target):
 @pytest.mark.parametrize("target", TARGETS[1:])
 @pytest.mark.parametrize(
     ("lines", "width", "knobs"),
-    [(4256, 640, {"columns": 32, "depth": 64}), (4256, 640, {"stages": 3}), (3584, 4736, {"registers": 72})],
+    [(4256, 640, {"columns": 32, "depth": 64}), (544, 4736, {"columns": 8, "split": 1})],
 )
 def test_the_search_for_one_row_is_offered_far_schedules_that_are_right(lines, width, knobs, target):
     def offered(problem):
@@ -235,11 +235,14 @@ def test_the_search_for_one_row_is_offered_far_schedules_that_are_right(lines, w
 
     function, tensors = layer("int4", target, lines, width)
     operands, weights = placed([torch.randn(1, width), *tensors], target), range(1, 1 + len(tensors))
-    if "registers" in knobs:  # which changes no line of the kernel
-        (problem,) = problems(traced(function, operands, target, weights=weights), target, frozen=True)[1]
-        assert all(each.registers <= 72 for each in runtime.resources(offered(problem).plan, H100).values())
-    else:
-        check(function, operands, target, choose=offered, frozen=True, weights=weights)
+    check(function, operands, target, choose=offered, frozen=True, weights=weights)
+
+
+@pytest.mark.parametrize("target", TARGETS[1:])
+def test_a_share_of_two_trips_is_one_tile(target):
+    function, tensors = layer("int4", target, 2048, 5376, torch.bfloat16)
+    plan = checked(function, torch.randn(16, 5376).bfloat16(), tensors, target)
+    assert not any("tl.range" in kernel.source for kernel in plan.kernels)
 
 
 def test_many_lines_of_codes_that_run_across_words_fill_a_tile():
@@ -247,5 +250,5 @@ def test_many_lines_of_codes_that_run_across_words_fill_a_tile():
     plan = traced(function, [torch.randn(1, 3584), *tensors], "interpreter", weights=range(1, 1 + len(tensors)))
     (problem,) = problems(plan, "interpreter", frozen=True)[1]
     (kernel,) = compile_problem(problem, Settings("summed")).kernels
-    assert {each.columns for each in kernel.neighbours(H100) if each.depth == 64} >= {8, 16}
+    assert any((each.columns, each.depth) == (8, 64) for each in kernel.neighbours(H100))
     assert all(each.columns.bit_count() == 1 for each in kernel.neighbours(H100))

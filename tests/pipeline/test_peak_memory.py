@@ -9,10 +9,10 @@ from torch import nn
 from torch.testing import assert_close
 
 import burnish
-from burnish import pipeline
+from burnish import pipeline, runtime
 from burnish.core.device import Device
 from burnish.core.verdict import Timing, Verdict
-from burnish.judge import peak_bytes
+from burnish.judge import TOO_LITTLE_MEMORY, Trial, peak_bytes
 from burnish.pipeline import line, peaks, race
 from burnish.pipeline.example import Example
 from burnish.pipeline.tuning import tune
@@ -130,3 +130,38 @@ def test_a_frugal_plan_that_loses_to_a_wasteful_baseline_races_with_its_arena(
     forced = replace(options, force=True)
     report = pipeline.run(model, (torch.randn(1024, 8),), None, options, None, judges("cpu")).report
     assert (report.winner, report.contenders[-1].peak_bytes) == (winner, our_peak)
+
+
+@pytest.mark.filterwarnings("ignore:Burnish returns a model")
+def test_under_a_limit_only_what_keeps_to_it_can_win(monkeypatch):
+    monkeypatch.setattr(runtime, "missing_toolchain", lambda device: "There is no compiler.")
+
+    def model(x):
+        return (x * 2).add_(1)  # which a plan does out of place
+
+    def within(memory):
+        return burnish.optimize(model, (torch.ones(MIB // 4),), frozen=True, force=True, memory=memory).report
+
+    assert within("3MiB").winner == "burnish"
+    assert (report := within("eager")).winner == "eager" and "over the memory limit" in report.notes[-1]
+    with pytest.raises(burnish.BurnishError, match=r"the leanest call holds 1\.0 MiB"):
+        within("0.5MiB")
+
+
+def test_a_limit_takes_the_place_of_eagers_peak(device, judges):
+    """A CUDA graph's pool, like an arena, would still be there beside the result."""
+    layers = [layer for _ in range(12) for layer in (nn.Linear(128, 128), nn.ReLU(True))]
+    model, x = nn.Sequential(*layers, nn.Linear(128, 2048)).to(device), torch.randn(256, 128, device=device)
+    found = {}
+    for limit in ("eager", "1GB"):
+        options = pipeline.Options(0, frozen=True, force=True, memory=limit)
+        report = pipeline.run(model, (x,), None, options, None, judges(device)).report
+        found[limit] = report.contenders[-1].peak_bytes
+        assert report.winner == "burnish"
+    assert found["eager"] <= peaks.tolerated(report.contenders[0].peak_bytes) and found["eager"] < found["1GB"]
+
+
+def test_regions_that_lacked_the_memory_for_their_check_are_noted(tuned, monkeypatch):
+    monkeypatch.setattr(Trial, "check", lambda *_, **__: Verdict("inconclusive", TOO_LITTLE_MEMORY))
+    notes = tuned(lambda x: x.sin() * 1.75, torch.ones(77)).report.notes
+    assert any(note.startswith("For lack of memory to judge kernels, PyTorch keeps 1 of") for note in notes)

@@ -12,6 +12,7 @@ from burnish import export, pipeline
 from burnish.pipeline.quantising import quantised
 from burnish.quant.quantiser import quantise
 from burnish.report import summary
+from burnish.report.closing import quantisation_remarks
 from burnish.runtime import bundle
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -64,7 +65,8 @@ def test_a_bundle_minds_its_model_and_its_weights(optimised, tmp_path):
     fast.save(tmp_path)
     tuned = mlp()
     tuned[3].weight.data *= 1.1
-    for other, message in ((tuned, "other weights than those of 3"), (mlp()[:3], "layer '3' of 64 x 70")):
+    faults = {"other weights than those of 3": tuned, "layer '3' of 64 x 70": mlp()[:3]}
+    for message, other in (faults | {"0.bias is on the meta device": mlp().to("meta")}).items():
         with pytest.raises(burnish.BurnishError, match=message):
             burnish.load(tmp_path, other)
     with pytest.raises(burnish.BurnishError, match="holds quantised weights"):
@@ -131,8 +133,19 @@ def test_formats_are_chosen_from_an_example_of_inference_mode():
 def test_gptq_learns_from_the_example():
     model, x = mlp(), torch.randn(30, 200)
     options = (pipeline.Options(weights=burnish.Weights("int3", method=method)) for method in ("round", "gptq"))
-    rounded, learnt = (quantised(model, (x,), None, each, None)[1].quantisation.error for each in options)
-    assert learnt < rounded / 2
+    rounded, learnt = (quantised(model, (x,), None, each, None)[1].quantisation for each in options)
+    assert learnt.error < rounded.error / 2
+    assert ["fitted to that example" in " ".join(quantisation_remarks(each)) for each in (rounded, learnt)] == [0, 1]
+
+
+def test_other_calls_to_learn_from_leave_the_example_as_a_fair_test():
+    model, mixing = mlp(), torch.randn(20, 200)
+    x, *others = (torch.randn(50, 20) @ mixing for _ in range(4))
+    wishes = [burnish.Weights("int3"), burnish.Weights("int3", method="gptq", calibration=[*zip(others)])]
+    rounded, learnt = (
+        quantised(model, (x,), None, pipeline.Options(weights=each), None)[1].quantisation for each in wishes
+    )
+    assert learnt.error < rounded.error / 2 and not learnt.is_fitted_to_example
 
 
 @pytest.mark.parametrize("device", DEVICES)

@@ -115,6 +115,9 @@ def test_a_new_format_is_a_line():
         (lambda: Format("x", 1), "Give 2 to 8"),
         (lambda: Format("x", 4, "e4m3"), "signed float of its width"),
         (lambda: Format("x", 2, (0.0, 1.0, 2.0)), "4 finite levels"),
+        (lambda: Format("x", 2, tuple("abcd")), "4 finite levels"),
+        (lambda: Format("x", 2, unused=(0, 1, 3)), "leave a level"),
+        (lambda: Format("x", 2, unused=(9,)), "from 0 to 3"),
         (lambda: Format("x", 4, scale="int8"), "scales of 'int8'"),
     ],
 )

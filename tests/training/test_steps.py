@@ -329,7 +329,6 @@ def test_a_double_backward_raises(untuned):
         ({"train": True, "frozen": True}, "rules out `frozen`"),
         ({"train": True, "weights": "int4"}, "rules out `weights`"),
         ({"train": True, "dynamic": "batch=1..4"}, "rules out `dynamic`"),
-        ({"memory": "1GB"}, "Give `train` too"),
         ({"train": True, "memory": "much"}, "not an amount of memory"),
         ({"train": True, "memory": 0}, "not an amount of memory"),
     ],

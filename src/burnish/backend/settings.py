@@ -36,12 +36,12 @@ class Settings:
         """For inference."""
         llm = self.llm if self.llm is None or isinstance(self.llm, LLM) else LLM(self.llm)
         others: dict[str, Any] = {"llm": llm, "uses_solutions": self.solutions, "precision": self.precision}
-        return Options(self.budget, self.frozen, self.on_miss, self.force, **others)
+        return Options(self.budget, self.frozen, self.on_miss, self.force, memory=self.memory, **others)
 
     @property
     def training_options(self) -> Options:
         """Dynamo brings another graph for `eval()`."""
-        return replace(self.options, frozen=False, llm=None, train=self.train, memory=self.memory, other_modes=False)
+        return replace(self.options, frozen=False, llm=None, train=self.train, other_modes=False)
 
     @staticmethod
     def of(mode: str, options: Mapping[str, Any]) -> Settings:

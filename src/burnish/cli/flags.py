@@ -22,7 +22,7 @@ Budget = Annotated[str, typer.Option(metavar="TIME", help="Time to search for on
 Live = Annotated[bool, typer.Option("--live", help="Read the weights at each call. Without this, they are frozen.")]
 Train = Annotated[bool, typer.Option("--train", help="Optimise the backward pass too. It implies --live.")]
 Memory = Annotated[
-    str | None, typer.Option(metavar="AMOUNT", help="With --train, the most that a step may hold, such as 12GB.")
+    str | None, typer.Option(metavar="AMOUNT", help="The most that a call or a step may hold, such as 12GB, or eager.")
 ]
 Force = Annotated[bool, typer.Option("--force", help="Use Burnish's kernels wherever they pass, even if slower.")]
 MaxAutotune = Annotated[bool, typer.Option("--max-autotune", help="Race that mode of torch.compile too.")]

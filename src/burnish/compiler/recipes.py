@@ -35,6 +35,7 @@ NARROW = 32  # filters, so few that loading the pixels takes longer than multipl
 FEW_USES = 128  # multiply-adds for each element, up to which copying a matmul's operands first does not pay
 FEW_LINES = 32  # the same, for an operand that would otherwise be fetched element by element
 FEW_ROWS_OF_CODES = 8
+WORTH_ORDERING = 3 << 29  # multiply-adds with codes, from which on a launch that orders the rows pays
 NEAR_CODES = 8  # in a unit, up to which reading a vector as it lies costs less than a launch that orders it
 SHORTEST_SHARE = 512  # of a matmul's depth
 
@@ -47,7 +48,7 @@ def recipes_for(problem: Problem) -> list[str]:
     elif len(lowering.matmuls) > 1:
         own = _for_attention(problem, lowering.matmuls)
     elif lowering.matmuls and packing_of(lowering, lowering.matmuls[0][1]):
-        own = _for_codes(problem, lowering.matmuls[0][0])
+        own = _for_codes(problem, *lowering.matmuls[0])
     elif lowering.matmuls:
         own = _for_matmul(problem, *lowering.matmuls[0])
     else:
@@ -100,7 +101,7 @@ def _blocks(whole: Convolution) -> list[int]:
     return sorted(blocks, key=lambda block: abs(block * filters - FULL_WIDTH // 2))
 
 
-def _for_codes(problem: Problem, a: Tensor) -> list[Recipe]:
+def _for_codes(problem: Problem, a: Tensor, b: Tensor) -> list[Recipe]:
     """Few rows unpack each code as they multiply by it. For many, it is unpacked once at each call, and stored."""
     rows = product(a.shape[:-1]).typical
     if a.shape[-2] is ONE:
@@ -111,7 +112,8 @@ def _for_codes(problem: Problem, a: Tensor) -> list[Recipe]:
         return [SUMMED, Recipe("direct")] if rows <= FEW_ROWS_OF_CODES else [Recipe("direct")]
     if rows > FULL_WIDTH:
         return [Recipe("direct"), Recipe("unpacked")]
-    return [Recipe("unpacked"), Recipe("unpacked_ordered"), Recipe("direct")]
+    ways = ["unpacked", "unpacked_ordered"][:: 1 if _work(a, b) < WORTH_ORDERING else -1]
+    return [*map(Recipe, ways), Recipe("direct")]
 
 
 def sums_for(problem: Problem) -> list[Recipe]:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Collection
 from dataclasses import dataclass, replace
+from numbers import Real
 from statistics import NormalDist
 from typing import Literal
 
@@ -56,7 +58,7 @@ class Format:
             return f"has scales of {self.scale!r}. Use one of {', '.join(SCALE_BITS)}"
         codes = Unit.of(self.bits).codes
         if self.group is not None and (type(self.group) is not int or self.group < 1 or self.group % codes):
-            return f"has groups of {self.group!r}. With {self.bits} bits, give a multiple of {codes}"
+            return f"has groups of {self.group!r}. With {self.bits} bits, give a multiple of {codes}, or None for a row"
         if isinstance(self.levels, str) and self.levels != INTEGER:
             small = SmallFloat.parse(self.levels)
             if not small or small.exponent + small.mantissa + 1 != self.bits:
@@ -64,15 +66,24 @@ class Format:
         tables = [
             table for table in (self.levels, self.other_levels) if table is not None and not isinstance(table, str)
         ]
-        if any(
-            len(table) != 1 << self.bits or not all(map(math.isfinite, table)) or not any(table) for table in tables
-        ):
+        if not all(_is_table(table, 1 << self.bits) for table in tables):
             return f"needs {1 << self.bits} finite levels in a table, not all of them zero"
+        is_known = isinstance(self.unused, tuple | list) and all(code in range(1 << self.bits) for code in self.unused)
+        if not is_known or not any(value for code, value in enumerate(self.values) if code not in self.unused):
+            return (
+                f"has the unused codes {self.unused!r}. Give some from 0 to {(1 << self.bits) - 1}, and leave a level"
+            )
         if self.fitted and (self.fitted not in ("rows", "cubic") or self.rule != TABLE or self.other_levels):
             return 'can be fitted only by "rows" or as a "cubic", from a table, and with no other levels'
         return (
             "has other levels, and so needs a scale with a sign" if self.other_levels and self.scale == "e8m0" else None
         )
+
+
+def _is_table(levels: object, count: int) -> bool:
+    if not isinstance(levels, Collection) or len(levels) != count:
+        return False
+    return all(isinstance(level, Real) and math.isfinite(level) for level in levels) and any(levels)
 
 
 def _normal_quantiles() -> tuple[float, ...]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -27,7 +27,8 @@ class Weights:
         rotate: Turn blocks of each row by a Hadamard matrix first, which spreads outliers.
         activations: Where a layer meets 32 rows or more, it rounds them and its weights to this, for tensor cores.
         text: On which a causal language model's loss is measured. A text, a list of texts, or tokens.
-        calibration: Other text, from which GPTQ and the choice among formats learn. By default the example is used.
+        calibration: Other text, or a list of tuples of arguments, from which GPTQ and the choice among formats learn.
+            By default the example is used.
         tokenizer: For those texts. By default the one that came with the model.
         bits: The most bits a weight, on average and with scales, for a choice among formats.
         max_kl: The highest mean KL divergence from the original on `text`, in nats a token.
@@ -42,7 +43,7 @@ class Weights:
     rotate: bool = False
     activations: Literal["int8", "fp8"] | None = None
     text: Text | None = None
-    calibration: Text | None = None
+    calibration: Text | Sequence[tuple[Any, ...]] | None = None
     tokenizer: Any = None
     bits: float | None = None
     max_kl: float | None = None
@@ -55,6 +56,12 @@ class Weights:
             raise BurnishError(f'The method is {self.method!r}. Use "round" or "gptq".')
         if self.activations not in (None, "int8", "fp8"):
             raise BurnishError(f'activations is {self.activations!r}. Use "int8" or "fp8".')
+        if self.format is not None and not self.formats:
+            raise BurnishError('The list of formats is empty. Give one, such as "int4".')
+        if not isinstance(self.keep, Collection) or not all(isinstance(pattern, str) for pattern in self.keep):
+            raise BurnishError(f'keep is {self.keep!r}. Give a pattern such as "*.q_proj", or a list of them.')
+        if self.tokenizer is not None and not callable(self.tokenizer):
+            raise BurnishError(f"tokenizer is {self.tokenizer!r}. Give one that is loaded, as by `AutoTokenizer`.")
         if self.activations and not self.formats:
             raise BurnishError('Eight-bit activations need low-bit weights. Give a format, such as "int8/row".')
         for name in ("bits", "max_kl", "max_perplexity_rise", "min_agreement"):
@@ -114,3 +121,4 @@ class Quantisation:
     bytes: int
     loss: Loss | None = None
     error: float | None = None  # without a text: the relative RMS change of the example's results
+    is_fitted_to_example: bool = False  # so other inputs' results change more

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -17,11 +17,12 @@ from burnish.core.origin import text_at
 from burnish.core.plan import Call, Plan, Spec
 from burnish.core.precision import Precision
 from burnish.core.problem import Problem
-from burnish.core.report import Anatomy, Operation
+from burnish.core.report import Anatomy, Operation, RegionReport
 from burnish.core.roofline import work
 from burnish.core.source import described
 from burnish.core.tree import Flat
 from burnish.core.verdict import Verdict
+from burnish.judge import TOO_LITTLE_MEMORY
 from burnish.pipeline.example import Example
 from burnish.pipeline.options import Options
 from burnish.runtime import operators
@@ -34,6 +35,15 @@ def dispensable(what: str, notes: list[str]) -> Iterator[None]:
         yield
     except Exception as error:
         notes.append(f"The report lacks {what}, because of {first_line(error)}.")
+
+
+def unjudged(regions: Iterable[RegionReport]) -> str:
+    """A note, or nothing. The plan is right without those kernels, but may be far slower."""
+    if count := sum(region.reason == TOO_LITTLE_MEMORY for region in regions):
+        return (
+            f"For lack of memory to judge kernels, PyTorch keeps {count} of the regions. Free some, and optimise again."
+        )
+    return ""
 
 
 def model_name(model: Callable[..., Any]) -> str:

@@ -14,13 +14,18 @@ from burnish.search.thrift import PRICE
 Assemble = Callable[[bool], tuple[Recipe, Engine]]  # it is told whether to be frugal
 
 
-def within_eagers_memory(race: Race, name: str, assemble: Assemble) -> bool:
+def within_memory(race: Race, name: str, assemble: Assemble, most_bytes: int | None) -> bool:
     """An arena is as large at the end of a call as at its fullest. Where that matters, the plan runs without.
 
-    Returns whether the one that entered is frugal.
+    Eager's peak is an aim, and `most_bytes` a limit. Returns whether the one that entered is frugal.
     """
     recipe, engine = assemble(False)
     race.enter(name, recipe, engine)
+    if most_bytes:
+        del recipe, engine
+        if is_over := (race.peak(name) or 0) > most_bytes:
+            race.enter(name, *assemble(True))
+        return is_over
     if any(graph.cuda_graph and graph.variant for graph in recipe.graphs.values()):
         return False  # eager's peak is for one size of many
     peak, eagers = race.peak(name), race.peak(EAGER)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, nullcontext
@@ -23,7 +24,7 @@ from burnish.pipeline.blaming import mended
 from burnish.pipeline.capturing import Captured, capture
 from burnish.pipeline.consulting import Consultation
 from burnish.pipeline.covering import capture_ranges
-from burnish.pipeline.entering import replayed_if_quicker, within_eagers_memory
+from burnish.pipeline.entering import replayed_if_quicker, within_memory
 from burnish.pipeline.example import Example
 from burnish.pipeline.journal import Journal
 from burnish.pipeline.options import Options
@@ -72,6 +73,7 @@ def run(
         helping = searching.enter_context(ExitStack())
         others = () if no_toolchain else helping.enter_context(helpers(device, options.all_gpus, options.ray))
         borrowing.enter_context(example.borrowed(options.precision))
+        options = peaks.with_eagers(example, options)
         eager = eager_recipe(example, options, ranges)
         if unpadding:
             unpadding.examine(eager.contract)
@@ -79,10 +81,10 @@ def run(
         tell(Progress("capture"))
         captured = capture_ranges(example, frozen, ranges) if ranges else capture(example, frozen)
         agents.prepare(captured.sites.values())
-        assemble = partial(assembled, example, captured, eager)
+        assemble = partial(assembled, example, captured, eager, is_limited=bool(options.most_bytes))
         savings = Savings(example, captured, options, partial(assemble, frugal=True))
         start = time.perf_counter()
-        most_bytes = None if options.train else peaks.limit(example)
+        most_bytes = None if options.train else peaks.limit(example, options.most_bytes)
         unaided = savings.chosen(tune(savings.sites, device, options, judge, store, tell, most_bytes, others))
         helping.close()
         aided = agents.improve(unaided, judge) if judge and not (no_toolchain or options.train) else None
@@ -100,7 +102,7 @@ def run(
         tell(Progress("check", "assembling"))
         race = Race(example, options, eager, captured.checked, captured.sampled, unpadding)
         own = UNAIDED if aided else BURNISH
-        enter = partial(replayed_if_quicker, most_bytes=options.most_bytes) if options.train else within_eagers_memory
+        enter = partial(replayed_if_quicker if options.train else within_memory, most_bytes=options.most_bytes)
         frugal = bool(unaided.cuts) and enter(race, own, partial(assemble, unaided))
         if aided:
             with agents.guarded("The agents' solutions cannot be assembled"):
@@ -126,7 +128,7 @@ def run(
 
         tell(Progress("race"))
         race.run()
-        if frugal and not (aided or options.train) and race.is_lost_to_more_memory:
+        if frugal and not (aided or options.train or options.most_bytes) and race.is_lost_to_more_memory:
             race.enter(own, *assemble(unaided))  # the user would get neither its speed nor its thrift
             race.check([own])
             race.run()
@@ -141,6 +143,7 @@ def run(
             example.restore()
             left = measure.left_alone(shown, device, frozen, timed=not (no_toolchain or options.studies))
         notes = [no_toolchain, _NO_TF32 * ((options.precision, device.kind) == ("tf32", "cpu")), *captured.notes]
+        notes.append(describing.unjudged(tuning.regions))
         report = Report(
             device=device.name,
             versions=versions(),
@@ -192,11 +195,11 @@ def eager_recipe(example: Example, options: Options, ranges: Ranges | None) -> R
 
 
 def assembled(
-    example: Example, captured: Captured, recipe: Recipe, tuning: Tuning, frugal: bool = False
+    example: Example, captured: Captured, recipe: Recipe, tuning: Tuning, frugal: bool = False, is_limited: bool = False
 ) -> tuple[Recipe, Engine]:
     device, frozen = recipe.device, recipe.frozen
     # Training never has an arena, which would still be full when the saved values are most.
-    price = PRICE if recipe.contract.trains else _PRICE_OF_EXCESS if frugal else None
+    price = PRICE if recipe.contract.trains else None if not frugal else math.inf if is_limited else _PRICE_OF_EXCESS
     graphs = {
         site.key: pass_graph(plan, site, device, frugal)
         if site.name

@@ -15,6 +15,8 @@ from burnish.core.weights import Quantisation, Weights
 from burnish.pipeline.ranges import Dynamic
 from burnish.search.selection import POLICIES
 
+AS_EAGER = "eager"  # as a limit on memory
+
 
 @dataclass(frozen=True)
 class Options:
@@ -45,7 +47,7 @@ class Options:
     full_size: Any = None  # if the model is a quantised twin: the one that it was made from, which the baselines run
     quantisation: Quantisation | None = None  # for the report; the bundle then holds the twin's packed weights
     train: bool = False  # optimise the backward pass too
-    memory: int | str | None = None  # in training, the most that a step may hold beside its inputs and weights
+    memory: int | str | None = None  # the most that a call or a step may hold beside its inputs and weights
     other_modes: bool = True  # in training, prepare for `eval()` and `train()` too
 
     def __post_init__(self) -> None:
@@ -64,8 +66,8 @@ class Options:
             raise BurnishError("A solution is written for one shape, so varying sizes rule out `llm` and `start_from`.")
         if self.weights and (self.start_from or self.skip_padding is not None):
             raise BurnishError("Low-bit weights rule out `start_from` and `skip_padding`. Leave one out.")
-        if self.most_bytes and not self.train:
-            raise BurnishError("`memory` limits a training step. Give `train` too, or leave it out.")
+        if self.memory not in (None, AS_EAGER):
+            bytes_of(self.memory, "The memory limit")
         others = {"frozen": self.frozen, "weights": self.weights, "llm": self.llm, "start_from": self.start_from}
         others |= {"dynamic": self.dynamic is not None, "skip_padding": self.skip_padding is not None}
         if self.train and (named := [name for name, is_given in others.items() if is_given]):
@@ -79,7 +81,8 @@ class Options:
 
     @property
     def most_bytes(self) -> int | None:
-        return None if self.memory is None else bytes_of(self.memory, "The memory limit")
+        """None also while eager's peak is yet to be measured."""
+        return None if self.memory in (None, AS_EAGER) else bytes_of(self.memory, "The memory limit")
 
     @property
     def varies(self) -> bool:

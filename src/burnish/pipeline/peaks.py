@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -15,6 +16,7 @@ from burnish.core.tree import Flat
 from burnish.judge import bytes_to_judge, peak_bytes
 from burnish.pipeline.entrants import Entrant
 from burnish.pipeline.example import Batch, Example
+from burnish.pipeline.options import AS_EAGER, Options
 from burnish.runtime import hoist, internals, occupancy
 from burnish.runtime.recipe import Recipe
 
@@ -38,11 +40,20 @@ def _peak_beside_workspaces(example: Example, call: Callable[..., Any]) -> int |
     return peak_bytes(partial(example.call, call), example.device)
 
 
-def limit(example: Example) -> int | None:
-    """The most that a plan's values may fill, if its peak is to count as no higher than eager's."""
+def limit(example: Example, asked: int | None = None) -> int | None:
+    """The most that a plan's values may fill, if its peak is to count as no higher than eager's, or as was asked."""
     eagers = _peak_beside_workspaces(example, example.model)
     example.restore()
-    return None if eagers is None else tolerated(eagers)
+    return min(filter(None, [asked, eagers is not None and tolerated(eagers)]), default=None)
+
+
+def with_eagers(example: Example, options: Options) -> Options:
+    """Eager's peak as the limit, if that was asked for."""
+    if options.memory != AS_EAGER:
+        return options
+    eagers = peak_of(example, example.model)
+    example.restore()
+    return replace(options, memory=None if eagers is None else tolerated(eagers))
 
 
 def of_check(example: Example, batch: Batch) -> int:

@@ -162,10 +162,11 @@ class Race:
         if not self._fits(self.winner):
             least = min(each.peak_bytes for each in self.entrants.values() if each.counts and each.peak_bytes)
             limit = f"The memory limit is {peaks.shown(self._options.most_bytes or 0)}"
-            remedy = "Raise it, use a smaller batch, or checkpoint the model's layers."
-            raise BurnishError(
-                " ".join([f"{limit}, and the leanest step holds {peaks.shown(least)}.", remedy, *self.notes])
+            unit, other = ("step", ", or checkpoint the model's layers") if self._options.train else ("call", "")
+            account = (
+                f"{limit}, and the leanest {unit} holds {peaks.shown(least)}. Raise it, or use a smaller batch{other}."
             )
+            raise BurnishError(" ".join([account, *self.notes]))
 
     @property
     def is_lost_to_more_memory(self) -> bool:

@@ -5,14 +5,14 @@ from __future__ import annotations
 from bisect import bisect_left
 from collections.abc import Callable, Mapping, Sequence
 from fnmatch import fnmatchcase
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from burnish.core.errors import BurnishError, QualityError
+from burnish.core.errors import BurnishError, QualityError, first_line
 from burnish.core.formats import Format, format_of
 from burnish.core.report import Listener, Progress
 from burnish.core.weights import Loss, Quantisation, Weights
@@ -45,11 +45,10 @@ def quantise(
     if wishes.bits is not None and least > wishes.bits:
         raise BurnishError(f"These formats need {least:.3f} bits a weight or more, and the limit is {wishes.bits:g}.")
     text = None if wishes.text is None else windows(wishes.text, model, wishes.tokenizer, device, "text")
-    uses: Sequence[Use] = [example] if example else []
-    if wishes.calibration is not None:
-        uses = windows(wishes.calibration, model, wishes.tokenizer, device, "calibration text")
-    elif not uses and (wishes.method == "gptq" or len(formats) > 1):
+    learns_from_example = wishes.calibration is None and (wishes.method == "gptq" or len(formats) > 1)
+    if learns_from_example and not example:
         raise BurnishError("GPTQ, and a choice among formats, learn from a text. Give `calibration`.")
+    uses = [example] if example and learns_from_example else _calls(wishes, model, device)
 
     @cache
     def measured(rung: int) -> tuple[nn.Module, Loss | None]:
@@ -66,16 +65,31 @@ def quantise(
         sizes = [sum(offer.bits for offer in rung.values()) / count for rung in rungs]
         rung = sum(size <= (wishes.bits or size) for size in sizes[1:])
         if fault := breach(rung):
-            raise QualityError(
-                f"{f'At {sizes[rung]:.2f} bits a weight' if layers else 'With that cache'}, {fault}. Allow more bits."
-            )
+            where = f"At {sizes[rung]:.2f} bits a weight" if layers else "With that cache"
+            raise QualityError(f"{where}, {fault}. Allow more bits, or raise the limit.")
         if wishes.bits is None:
             rung = bisect_left(range(rung), True, key=lambda lower: not breach(lower))
         twin, loss = measured(rung)
         error = quality.error_on(example, model, twin) if example and not text else None
     names = {name: offer.packed.outline.format.name for name, offer in rungs[rung].items()}
     sized = sizes[rung], bytes_of(model), bytes_of(twin)
-    return twin, Quantisation(names, wishes.method, wishes.rotate, wishes.activations, *sized, loss, error)
+    quality_lost = loss, error, learns_from_example
+    return twin, Quantisation(names, wishes.method, wishes.rotate, wishes.activations, *sized, *quality_lost)
+
+
+def _calls(wishes: Weights, model: nn.Module, device: torch.device) -> Sequence[Use]:
+    """To calibrate on."""
+    given: Any = wishes.calibration
+    if isinstance(given, list | tuple) and given and all(isinstance(each, tuple) for each in given):
+        return [partial(_call, args) for args in given]
+    return [] if given is None else windows(given, model, wishes.tokenizer, device, "calibration text")
+
+
+def _call(args: tuple[Any, ...], model: nn.Module) -> Any:
+    try:
+        return model(*args)
+    except (RuntimeError, TypeError, ValueError, IndexError) as error:
+        raise BurnishError(f"On the calibration's arguments the model fails with {first_line(error)}.") from error
 
 
 def packed(
@@ -106,11 +120,15 @@ def _chosen_layers(model: Any, wishes: Weights) -> list[Layer]:
         modules = [module for name, module in model.named_modules() if fnmatchcase(name, pattern)]
         named = {id(each) for name, each in model.named_parameters() if fnmatchcase(name, pattern)}
         if not (modules or named):
-            raise BurnishError(f"The pattern {pattern!r} of layers to keep matches none of the model's.")
+            raise BurnishError(
+                f"The pattern {pattern!r} of layers to keep matches none of the model's whole names. "
+                "Let * stand for the rest."
+            )
         kept = named | {id(each) for module in modules for each in module.parameters()}
         layers = {name: layer for name, layer in layers.items() if id(layer.weight) not in kept}
     if not layers:
-        raise BurnishError(f"The model has nothing to quantise: no plain linear layer of {PANEL} x {PANEL} or more.")
+        lack = f"no plain linear layer of {PANEL} x {PANEL} or more{' beside those to keep' * bool(wishes.keep)}"
+        raise BurnishError(f"The model has nothing to quantise: {lack}.")
     for name, layer in layers.items():
         if layer.weight.is_meta or not layer.weight.isfinite().all():
             fault = (

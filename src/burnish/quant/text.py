@@ -34,7 +34,10 @@ class Window:
 def windows(text: Text, lm: Any, tokenizer: Any, device: torch.device, role: str) -> list[Window]:
     if isinstance(text, Tensor):
         if text.is_floating_point() or text.ndim not in (1, 2):
-            raise BurnishError(f"The {role} is a tensor, but not of tokens. Give integers, in one or two dimensions.")
+            other = ", or a list of tuples of arguments" * role.startswith("calibration")
+            raise BurnishError(
+                f"The {role} is a tensor, but not of tokens. Give integers in one or two dimensions{other}."
+            )
         rows = list(torch.atleast_2d(text))
     else:
         texts = list(text) if isinstance(text, list | tuple) else [text]
@@ -67,7 +70,10 @@ def _check_causal(lm: Any, window: Window, role: str) -> None:
 
 def _own_tokenizer(lm: Any) -> Any:
     if not (name := getattr(lm, "name_or_path", None)):
-        raise BurnishError("The model does not say where its tokenizer is. Give `tokenizer`, or tokens for a text.")
+        raise BurnishError(
+            "A text is for a causal language model, and this model does not say where its tokenizer is. "
+            "Give `tokenizer`, or tokens for a text."
+        )
     from transformers import AutoTokenizer
 
     try:

@@ -69,7 +69,8 @@ def twin_of(model: nn.Module, packed: Mapping[str, Packed], device: torch.device
         if not is_plain_tensor(tensor):
             return tensor
         if tensor.is_meta and device:
-            raise BurnishError("Only the weights that the bundle holds may be left on the meta device.")
+            name = next(name for name, each in (*model.named_parameters(), *model.named_buffers()) if each is tensor)
+            raise BurnishError(f"{name} is on the meta device, and the bundle does not hold it. Give it its values.")
         moved = tensor.detach().to(device or tensor.device, copy=tensor.ndim < 2)
         is_parameter = isinstance(tensor, nn.Parameter)
         return copies.setdefault(id(tensor), nn.Parameter(moved, tensor.requires_grad) if is_parameter else moved)

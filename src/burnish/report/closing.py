@@ -55,6 +55,8 @@ def quantisation_remarks(account: Quantisation) -> Iterator[str]:
         )
     elif account.error is not None:
         yield f"That changes the example's results by {account.error:.2%} (RMS). The errors above leave this out."
+        if account.is_fitted_to_example:
+            yield "The codes were fitted to that example, so other results may change far more. Give `calibration`."
     else:
         yield "What that costs in quality was not measured, since no text was given."
 

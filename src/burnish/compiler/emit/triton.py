@@ -15,7 +15,7 @@ from burnish.compiler.ir.nest import Store
 from burnish.compiler.ir.node import Node, find, walk
 from burnish.compiler.ir.reducers import identity
 from burnish.compiler.ir.values import Const, Load, Lookup
-from burnish.compiler.matvec import is_matrix_vector, matrices_of, scales_of, streams_codes
+from burnish.compiler.matvec import is_matrix_vector, matrices_of, scales_of
 from burnish.compiler.tiles import (
     Assign,
     Dot,
@@ -172,8 +172,6 @@ class Triton(Scans, Dots, Tables):
         loops = loops if all(isinstance(statement, Dot) for statement in loops[-1].body) else [loop]
         counts = [self._trips(each) for each in loops]
         trip, stages = f"{loop.axis}_trip", ", num_stages=1" * self._is_rare
-        if streams_codes(self.program.nest) and self.program.schedule.stages > 1:  # unasked, only matmuls fetch ahead
-            stages = f", num_stages={self.program.schedule.stages}"
         bounds = self._spanned(loop, loop.span) if loop.span else " * ".join(counts)
         with self.block(f"for {trip} in tl.range({bounds}{stages}):"):
             for each, count in reversed(list(zip(loops, counts, strict=True))):

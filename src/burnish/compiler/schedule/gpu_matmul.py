@@ -29,7 +29,7 @@ DEEP = 4096  # from this depth on, a program's start and its epilogue take littl
 FEW_TERMS = 512  # up to here the epilogue counts, and the widest tile leaves no room for a program to overlap it
 SHORT = 1024  # and up to here it is best hidden behind another program's products
 MOST_TERMS = 256  # of all products in one trip. Packed codes have one for each code of a unit.
-UNPACKERS = 4  # programs for each multiprocessor
+UNPACKERS = 5  # programs that fit a multiprocessor
 SHORTEST_SHARE = 1024  # of a depth that is split
 MANY_TURNS = 16  # of a resident program, for its one start to be worth a fixed order of tiles
 ENOUGH_STAGED = 1 << 17  # bytes on their way to one multiprocessor, to cover the wait for memory
@@ -71,8 +71,7 @@ class GpuMatmuls(Model):
         elif paired := self._in_pairs(nest, schedule):
             return paired
         if _unpacks(matmul) and volume(matmul.rows).typical <= SMALLEST_DOT:
-            # As the first operand, codes stay in registers. With two stages, more programs hide each other's waits.
-            return replace(schedule, swap=True, stages=2)
+            return self._for_few_rows_of_codes(nest, schedule)
         schedule = self._staged(nest, schedule)
         if matmul.is_tf32:
             # Only the matrix unit's first operand may come from registers, where transposing it costs nothing.
@@ -83,6 +82,14 @@ class GpuMatmuls(Model):
         tma = overlap and is_deep and self._has_boxes(nest, schedule)
         is_resident = tma and schedule.warps == 8 and programs(tilings) >= MANY_TURNS * self.device.cores
         return replace(schedule, overlap=overlap, tma=tma, resident=self.device.cores * is_resident)
+
+    def _for_few_rows_of_codes(self, nest: Nest, schedule: Schedule) -> Schedule:
+        """As the first operand, codes stay in registers. With two stages, more programs hide each other's waits.
+
+        Two trips are too few to fetch ahead. Taken as one, all their loads start at once.
+        """
+        single = replace(scaled(schedule, columns=2, depth=2, warps=2), swap=True, split=1, stages=1)
+        return single if schedule.split == 2 and self.fits(nest, single) else replace(schedule, swap=True, stages=2)
 
     def _in_pairs(self, nest: Nest, schedule: Schedule) -> Schedule | None:
         """Where the epilogue counts, two programs share a multiprocessor, and one multiplies while the other stores."""
