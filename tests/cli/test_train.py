@@ -14,5 +14,5 @@ def test_a_step_is_optimised_within_a_limit_and_its_page_says_so(burnish, proble
     assert "a forward and a backward pass, within 1.0 MiB" in (tmp_path / "page.html").read_text()
 
 
-def test_a_limit_needs_training(refused, problem):
+def test_a_limit_must_be_an_amount(refused, problem):
     assert "not an amount of memory" in refused("optimize", problem(), "--memory", "much")

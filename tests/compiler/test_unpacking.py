@@ -24,7 +24,7 @@ def layer(format, target, lines=70, width=256, dtype=torch.float32):
     module = PackedLinear(
         packed(torch.randn(lines, width).to(dtype), format_of(format)), torch.nn.Parameter(torch.randn(lines).to(dtype))
     )
-    if target != "cpp" and format_of(format).rule != codes.TABLE:
+    if target == "interpreter" and format_of(format).rule != codes.TABLE:  # as a layer on a card does
         module.packed.table = None
     function, tensors = as_function(module)
     return function, [each if target == "cpp" else each.contiguous() for each in tensors]

@@ -15,6 +15,7 @@ from burnish.core.verdict import Timing, Verdict
 from burnish.judge import TOO_LITTLE_MEMORY, Trial, peak_bytes
 from burnish.pipeline import line, peaks, race
 from burnish.pipeline.example import Example
+from burnish.pipeline.retuning import options_of
 from burnish.pipeline.tuning import tune
 from burnish.runtime import Executable
 from burnish.runtime.recipe import Baseline
@@ -133,14 +134,17 @@ def test_a_frugal_plan_that_loses_to_a_wasteful_baseline_races_with_its_arena(
 
 
 @pytest.mark.filterwarnings("ignore:Burnish returns a model")
-def test_under_a_limit_only_what_keeps_to_it_can_win(monkeypatch):
+def test_under_a_limit_only_what_keeps_to_it_can_win(monkeypatch, tmp_path):
     monkeypatch.setattr(runtime, "missing_toolchain", lambda device: "There is no compiler.")
 
     def model(x):
         return (x * 2).add_(1)  # which a plan does out of place
 
     def within(memory):
-        return burnish.optimize(model, (torch.ones(MIB // 4),), frozen=True, force=True, memory=memory).report
+        fast = burnish.optimize(model, args := (torch.ones(MIB // 4),), frozen=True, force=True, memory=memory)
+        fast.save(tmp_path / "bundle")
+        assert options_of(tmp_path / "bundle", model, args, None, 0).memory == memory
+        return fast.report
 
     assert within("3MiB").winner == "burnish"
     assert (report := within("eager")).winner == "eager" and "over the memory limit" in report.notes[-1]

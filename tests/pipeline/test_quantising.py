@@ -138,6 +138,27 @@ def test_gptq_learns_from_the_example():
     assert ["fitted to that example" in " ".join(quantisation_remarks(each)) for each in (rounded, learnt)] == [0, 1]
 
 
+def test_calibration_leaves_no_trace_in_its_arguments_or_in_the_twin():
+    model, x = nn.Sequential(nn.SiLU(inplace=True), nn.BatchNorm1d(200), mlp()), torch.randn(9, 200)
+
+    def twin(*calls):
+        wishes = burnish.Weights(["int3", "int8"], bits=9, method="gptq", calibration=calls)
+        return quantised(model, (x.clone(),), None, pipeline.Options(weights=wishes), None)[0]
+
+    with torch.inference_mode():
+        made_there = x.clone()
+    assert twin([given := x.clone()], (made_there,), (x,))[1].num_batches_tracked <= 1
+    assert torch.equal(given, made_there) and model[1].num_batches_tracked == 0
+    with pytest.raises(burnish.BurnishError, match="calibration's arguments the model fails"):
+        twin((torch.ones(9, 3),))
+
+
+def test_eagers_memory_is_that_of_the_model_at_full_size():
+    model, x = nn.Linear(1024, 1024), torch.randn(64, 1024)  # so many rows unpack the whole layer
+    with pytest.raises(burnish.BurnishError, match=r"limit is 258\.6 KiB, and the leanest call holds [\d.]+ MiB"):
+        burnish.optimize(model, (x,), weights="int4", budget=0, force=True, memory="eager")
+
+
 def test_other_calls_to_learn_from_leave_the_example_as_a_fair_test():
     model, mixing = mlp(), torch.randn(20, 200)
     x, *others = (torch.randn(50, 20) @ mixing for _ in range(4))

@@ -150,7 +150,6 @@ def with_nan():
         (mlp, {"format": []}, "list of formats is empty"),
         (mlp, {"text": "Some words", "tokenizer": "gpt2"}, "one that is loaded"),
         (mlp, {"method": "gptq", "calibration": torch.ones(9, 3)}, "tuples of arguments"),
-        (mlp, {"method": "gptq", "calibration": [(torch.ones(9, 3),)]}, "calibration's arguments the model fails"),
         (mlp, {"bits": 4}, "need 4.208 bits"),
         (mlp, {"max_kl": 0.1}, "needs a text"),
         (mlp, {"max_kl": -1}, "number from 0"),

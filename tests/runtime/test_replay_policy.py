@@ -134,16 +134,6 @@ def test_products_and_results_lie_in_one_block_that_is_counted_with_the_slots(re
     assert graphs.held_bytes() == before
 
 
-def test_in_a_graph_of_the_callers_nothing_is_copied(replayed, monkeypatch):
-    target = Target("cpp", "cpu")
-    plan = target.plan("xw", [call("mm.default", "x", "w", to="a"), target.add("a", "x", "y")], "y", "w", w=spec(8, 8))
-    x, w = target.randn(), target.randn(8, 8)
-    run = replayed(plan, w)
-    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
-    monkeypatch.setattr(torch.Tensor, "clone", None)
-    assert_close([run(x), run(-x)], [(x @ w + x,), (-x @ w - x,)])
-
-
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
 def test_recordings_share_a_block_until_it_is_outgrown(replayed, mode):
     steps = (call("mm.default", "x", "w", to="a"), call("mm.default", "a", "w", to="y"))

@@ -30,18 +30,20 @@ class Settings:
     def __post_init__(self) -> None:
         """A bad value is refused now. Later it would pass for a graph that cannot be optimised."""
         _ = self.training_options
+        if self.memory is not None and not self.train:
+            raise BurnishError("The backend's `memory` limits a training step. Give `train` too, or leave it out.")
 
     @property
     def options(self) -> Options:
         """For inference."""
         llm = self.llm if self.llm is None or isinstance(self.llm, LLM) else LLM(self.llm)
         others: dict[str, Any] = {"llm": llm, "uses_solutions": self.solutions, "precision": self.precision}
-        return Options(self.budget, self.frozen, self.on_miss, self.force, memory=self.memory, **others)
+        return Options(self.budget, self.frozen, self.on_miss, self.force, **others)
 
     @property
     def training_options(self) -> Options:
         """Dynamo brings another graph for `eval()`."""
-        return replace(self.options, frozen=False, llm=None, train=self.train, other_modes=False)
+        return replace(self.options, frozen=False, llm=None, train=self.train, memory=self.memory, other_modes=False)
 
     @staticmethod
     def of(mode: str, options: Mapping[str, Any]) -> Settings:

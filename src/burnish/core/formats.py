@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Collection
 from dataclasses import dataclass, replace
-from numbers import Real
 from statistics import NormalDist
 from typing import Literal
 
@@ -68,7 +67,7 @@ class Format:
         ]
         if not all(_is_table(table, 1 << self.bits) for table in tables):
             return f"needs {1 << self.bits} finite levels in a table, not all of them zero"
-        is_known = isinstance(self.unused, tuple | list) and all(code in range(1 << self.bits) for code in self.unused)
+        is_known = isinstance(self.unused, Collection) and all(code in range(1 << self.bits) for code in self.unused)
         if not is_known or not any(value for code, value in enumerate(self.values) if code not in self.unused):
             return (
                 f"has the unused codes {self.unused!r}. Give some from 0 to {(1 << self.bits) - 1}, and leave a level"
@@ -80,10 +79,11 @@ class Format:
         )
 
 
-def _is_table(levels: object, count: int) -> bool:
-    if not isinstance(levels, Collection) or len(levels) != count:
+def _is_table(levels: Collection[float], count: int) -> bool:
+    try:
+        return len(levels) == count and all(map(math.isfinite, levels)) and any(levels)
+    except TypeError:
         return False
-    return all(isinstance(level, Real) and math.isfinite(level) for level in levels) and any(levels)
 
 
 def _normal_quantiles() -> tuple[float, ...]:

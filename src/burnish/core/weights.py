@@ -27,8 +27,8 @@ class Weights:
         rotate: Turn blocks of each row by a Hadamard matrix first, which spreads outliers.
         activations: Where a layer meets 32 rows or more, it rounds them and its weights to this, for tensor cores.
         text: On which a causal language model's loss is measured. A text, a list of texts, or tokens.
-        calibration: Other text, or a list of tuples of arguments, from which GPTQ and the choice among formats learn.
-            By default the example is used.
+        calibration: Other text, from which GPTQ and the choice among formats learn. `optimize` also takes a list of
+            tuples of arguments. By default the example is used.
         tokenizer: For those texts. By default the one that came with the model.
         bits: The most bits a weight, on average and with scales, for a choice among formats.
         max_kl: The highest mean KL divergence from the original on `text`, in nats a token.
@@ -82,6 +82,12 @@ class Weights:
         if self.format is None:
             return []
         return list(self.format) if isinstance(self.format, list | tuple) else [self.format]  # type: ignore[list-item]
+
+    @property
+    def calls(self) -> list[Any]:
+        """The arguments of each, if those are the calibration."""
+        given = list(self.calibration) if isinstance(self.calibration, list | tuple) else []
+        return given if all(isinstance(each, list | tuple) for each in given) else []
 
     @property
     def has_limit(self) -> bool:

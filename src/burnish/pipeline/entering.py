@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from functools import partial
 
 from burnish.pipeline import measure, peaks
+from burnish.pipeline.options import Options
 from burnish.pipeline.race import EAGER, Race
 from burnish.runtime.optimized import Engine
 from burnish.runtime.recipe import Recipe
@@ -14,18 +16,24 @@ from burnish.search.thrift import PRICE
 Assemble = Callable[[bool], tuple[Recipe, Engine]]  # it is told whether to be frugal
 
 
-def within_memory(race: Race, name: str, assemble: Assemble, most_bytes: int | None) -> bool:
-    """An arena is as large at the end of a call as at its fullest. Where that matters, the plan runs without.
+def way_to_enter(options: Options) -> Callable[[Race, str, Assemble], bool]:
+    """Each returns whether the plan that entered is frugal."""
+    if options.train:
+        return partial(replayed_if_quicker, most_bytes=options.most_bytes)
+    return partial(within_limit, most_bytes=options.most_bytes) if options.most_bytes else within_eagers_memory
 
-    Eager's peak is an aim, and `most_bytes` a limit. Returns whether the one that entered is frugal.
-    """
+
+def within_limit(race: Race, name: str, assemble: Assemble, most_bytes: int) -> bool:
+    race.enter(name, *assemble(False))
+    if is_over := (race.peak(name) or 0) > most_bytes:
+        race.enter(name, *assemble(True))
+    return is_over
+
+
+def within_eagers_memory(race: Race, name: str, assemble: Assemble) -> bool:
+    """An arena is as large at the end of a call as at its fullest. Where that matters, the plan runs without."""
     recipe, engine = assemble(False)
     race.enter(name, recipe, engine)
-    if most_bytes:
-        del recipe, engine
-        if is_over := (race.peak(name) or 0) > most_bytes:
-            race.enter(name, *assemble(True))
-        return is_over
     if any(graph.cuda_graph and graph.variant for graph in recipe.graphs.values()):
         return False  # eager's peak is for one size of many
     peak, eagers = race.peak(name), race.peak(EAGER)
@@ -44,7 +52,7 @@ def within_memory(race: Race, name: str, assemble: Assemble, most_bytes: int | N
 
 
 def replayed_if_quicker(race: Race, name: str, assemble: Assemble, most_bytes: int | None) -> bool:
-    """For training, where graphs keep all that a step saves. Returns whether the one that entered does without."""
+    """For training, where graphs keep all that a step saves."""
     recipe, engine = assemble(True)
     race.enter(name, recipe, engine)
     if recipe.device.kind != "cuda" or name not in race.entrants:

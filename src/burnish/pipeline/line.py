@@ -24,7 +24,7 @@ from burnish.pipeline.blaming import mended
 from burnish.pipeline.capturing import Captured, capture
 from burnish.pipeline.consulting import Consultation
 from burnish.pipeline.covering import capture_ranges
-from burnish.pipeline.entering import replayed_if_quicker, within_memory
+from burnish.pipeline.entering import way_to_enter
 from burnish.pipeline.example import Example
 from burnish.pipeline.journal import Journal
 from burnish.pipeline.options import Options
@@ -73,7 +73,7 @@ def run(
         helping = searching.enter_context(ExitStack())
         others = () if no_toolchain else helping.enter_context(helpers(device, options.all_gpus, options.ray))
         borrowing.enter_context(example.borrowed(options.precision))
-        options = peaks.with_eagers(example, options)
+        flags, options = describing.flags(options, device), peaks.with_eagers(example, options)
         eager = eager_recipe(example, options, ranges)
         if unpadding:
             unpadding.examine(eager.contract)
@@ -102,7 +102,7 @@ def run(
         tell(Progress("check", "assembling"))
         race = Race(example, options, eager, captured.checked, captured.sampled, unpadding)
         own = UNAIDED if aided else BURNISH
-        enter = partial(replayed_if_quicker if options.train else within_memory, most_bytes=options.most_bytes)
+        enter = way_to_enter(options)
         frugal = bool(unaided.cuts) and enter(race, own, partial(assemble, unaided))
         if aided:
             with agents.guarded("The agents' solutions cannot be assembled"):
@@ -167,7 +167,7 @@ def run(
             is_sampled=bool(captured.sampled),
             model=name,
             arguments=describing.arguments(example),
-            flags=describing.flags(options, device),
+            flags=flags,
             ceilings=limits,
             bucket=next((cut.site.bucket for cut in shown.cuts), ""),
             left=left,

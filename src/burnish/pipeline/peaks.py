@@ -51,7 +51,7 @@ def with_eagers(example: Example, options: Options) -> Options:
     """Eager's peak as the limit, if that was asked for."""
     if options.memory != AS_EAGER:
         return options
-    eagers = peak_of(example, example.model)
+    eagers = peak_of(example, example.model if options.full_size is None else options.full_size)
     example.restore()
     return replace(options, memory=None if eagers is None else tolerated(eagers))
 

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from torch import Tensor
 
 from burnish.capture import State
-from burnish.core.errors import BurnishError
+from burnish.core.errors import BurnishError, first_line
 from burnish.core.report import Listener
 from burnish.core.weights import Quantisation
 from burnish.pipeline.example import Batch, Example
@@ -24,14 +25,24 @@ def quantised(
     assert options.weights
     example = Example(model, args, kwargs)
 
-    def use(each: Any) -> Any:
-        kwargs = {name: _ordinary(value) for name, value in example.kwargs.items()}
-        results = example.call(each, Batch(tuple(map(_ordinary, example.args)), kwargs))
+    def use(batch: Batch, each: Any) -> Any:
+        kwargs = {name: _own(value) for name, value in batch.kwargs.items()}
+        results = example.call(each, Batch(tuple(map(_own, batch.args)), kwargs))
         example.restore()  # not before: that would take the calibration's hooks away
         return results
 
+    def calibrating(args: Sequence[Any], each: Any) -> Any:
+        try:
+            return use(Batch(tuple(args), {}), each)
+        except (RuntimeError, TypeError, ValueError, IndexError) as error:
+            raise BurnishError(f"On the calibration's arguments the model fails with {first_line(error)}.") from error
+
+    own, calls = (
+        partial(use, Batch(example.args, example.kwargs)),
+        [partial(calibrating, each) for each in options.weights.calls],
+    )
     with example.borrowed():
-        twin, account = quantise(example.model, options.weights, use, listener)
+        twin, account = quantise(example.model, options.weights, own, listener, calls=calls)
     check_twin(twin, example.model, account)
     return twin, replace(options, weights=None, frozen=True, full_size=example.model, quantisation=account)
 
@@ -46,6 +57,6 @@ def check_twin(twin: Any, model: Any, account: Quantisation) -> None:
         )
 
 
-def _ordinary(value: Any) -> Any:
-    """A backward pass may not keep a tensor of inference mode."""
-    return value.clone() if isinstance(value, Tensor) and value.is_inference() else value
+def _own(value: Any) -> Any:
+    """The model may write to it, and a backward pass may not keep a tensor of inference mode."""
+    return value.clone() if isinstance(value, Tensor) else value

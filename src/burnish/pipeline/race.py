@@ -160,7 +160,8 @@ class Race:
 
     def require_winner(self) -> None:
         if not self._fits(self.winner):
-            least = min(each.peak_bytes for each in self.entrants.values() if each.counts and each.peak_bytes)
+            eligible = (each for each in self.entrants.values() if each.counts and not each.is_full_size)
+            least = min(each.peak_bytes for each in eligible if each.peak_bytes)
             limit = f"The memory limit is {peaks.shown(self._options.most_bytes or 0)}"
             unit, other = ("step", ", or checkpoint the model's layers") if self._options.train else ("call", "")
             account = (
@@ -284,11 +285,13 @@ class Race:
 
     def _keep_the_better_plan(self) -> None:
         aided, unaided = (self.entrants[name].seconds if name in self.entrants else None for name in (AIDED, UNAIDED))
-        self.is_aided = bool(aided and (self._options.force or not unaided or aided <= unaided))
+        is_too_large = bool(aided and unaided) and self._fits(UNAIDED) and not self._fits(AIDED)
+        self.is_aided = bool(aided and (self._options.force or not unaided or aided <= unaided)) and not is_too_large
         if kept := self.entrants.pop(AIDED if self.is_aided else UNAIDED, None):
             self.entrants[BURNISH] = kept
         if aided and not self.is_aided:
-            self._notes.append("The agents' solutions are not used: the whole model is faster without them.")
+            gain = "keeps to the memory limit only" if is_too_large else "is faster"
+            self._notes.append(f"The agents' solutions are not used: the whole model {gain} without them.")
 
     def _warm_up(
         self, name: str, entrant: Entrant, batches: Sequence[Batch], calls: int, first: Scope = nullcontext

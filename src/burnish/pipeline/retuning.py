@@ -40,7 +40,7 @@ def options_of(path: bundle.Place, model: Any, args: Any, kwargs: Any, budget: f
         dynamic=_dynamic(recipe.contract, names),
         skip_padding="~" * skipping.marks_padding + names[skipping.mask] if skipping else None,
         train=recipe.contract.trains,
-        memory=report.training.most_bytes if report.training else None,
+        memory=report.flags.get("memory"),
     )
 
 

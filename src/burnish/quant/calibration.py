@@ -37,8 +37,8 @@ def moments(model: nn.Module, layers: Sequence[Layer], uses: Sequence[Use], rota
             for later in layers[number:]:
                 if sum(each.nbytes for each in sums.values()) < MOST_BYTES:
                     sums[later] = later.matrix.new_zeros([later.matrix.shape[1]] * 2, dtype=torch.float32)
-            with _watching(list(sums), add):
-                for use in uses:
+            for use in uses:  # each may end by putting the model back as it was, with no hooks
+                with _watching(list(sums), add):
                     use(model)
         yield sums.pop(layer)
 
@@ -64,8 +64,8 @@ def sensitivities(
 
     dice = torch.Generator(layers[0].weight.device).manual_seed(0)
     linear = [layer for layer in layers if not layer.stack]
-    with _watching(linear, note), _with_gradients(stacked) as weights, torch.enable_grad():
-        for use in uses:
+    for use in uses:
+        with _watching(linear, note), _with_gradients(stacked) as weights, torch.enable_grad():
             try:
                 probe = _probe(use(model), isinstance(use, Window), dice)
             except RuntimeError as error:

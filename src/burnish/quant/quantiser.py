@@ -5,14 +5,14 @@ from __future__ import annotations
 from bisect import bisect_left
 from collections.abc import Callable, Mapping, Sequence
 from fnmatch import fnmatchcase
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from burnish.core.errors import BurnishError, QualityError, first_line
+from burnish.core.errors import BurnishError, QualityError
 from burnish.core.formats import Format, format_of
 from burnish.core.report import Listener, Progress
 from burnish.core.weights import Loss, Quantisation, Weights
@@ -31,8 +31,12 @@ def quantise(
     example: Use | None = None,
     listener: Listener | None = None,
     reading: Callable[[nn.Module], nn.Module] | None = None,
+    calls: Sequence[Use] = (),
 ) -> tuple[nn.Module, Quantisation]:
-    """The `example` stands in for a text that was not given. A `reading` of the twin adds a loss of its own."""
+    """The `example` stands in for a text that was not given, and `calls` for a calibration that is none.
+
+    A `reading` of the twin adds a loss of its own.
+    """
     if not wishes.formats and not (reading and wishes.text is not None):
         raise BurnishError(
             "With no format, `Weights` only measures a `kv_cache` on its `text`. Give those, or a format."
@@ -48,7 +52,9 @@ def quantise(
     learns_from_example = wishes.calibration is None and (wishes.method == "gptq" or len(formats) > 1)
     if learns_from_example and not example:
         raise BurnishError("GPTQ, and a choice among formats, learn from a text. Give `calibration`.")
-    uses = [example] if example and learns_from_example else _calls(wishes, model, device)
+    uses = [example] if example and learns_from_example else calls
+    if wishes.calibration is not None and not calls:
+        uses = windows(wishes.calibration, model, wishes.tokenizer, device, "calibration text")
 
     @cache
     def measured(rung: int) -> tuple[nn.Module, Loss | None]:
@@ -75,21 +81,6 @@ def quantise(
     sized = sizes[rung], bytes_of(model), bytes_of(twin)
     quality_lost = loss, error, learns_from_example
     return twin, Quantisation(names, wishes.method, wishes.rotate, wishes.activations, *sized, *quality_lost)
-
-
-def _calls(wishes: Weights, model: nn.Module, device: torch.device) -> Sequence[Use]:
-    """To calibrate on."""
-    given: Any = wishes.calibration
-    if isinstance(given, list | tuple) and given and all(isinstance(each, tuple) for each in given):
-        return [partial(_call, args) for args in given]
-    return [] if given is None else windows(given, model, wishes.tokenizer, device, "calibration text")
-
-
-def _call(args: tuple[Any, ...], model: nn.Module) -> Any:
-    try:
-        return model(*args)
-    except (RuntimeError, TypeError, ValueError, IndexError) as error:
-        raise BurnishError(f"On the calibration's arguments the model fails with {first_line(error)}.") from error
 
 
 def packed(

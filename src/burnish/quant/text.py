@@ -4,15 +4,12 @@ from __future__ import annotations
 
 import inspect
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from burnish.core.errors import BurnishError, first_line
-
-if TYPE_CHECKING:
-    from burnish.core.weights import Text
 
 WINDOW = 512  # tokens
 
@@ -31,18 +28,16 @@ class Window:
         return logits[0].float()
 
 
-def windows(text: Text, lm: Any, tokenizer: Any, device: torch.device, role: str) -> list[Window]:
+def windows(text: object, lm: Any, tokenizer: Any, device: torch.device, role: str) -> list[Window]:
+    other = " `optimize` also takes a list of tuples of arguments." * role.startswith("calibration")
     if isinstance(text, Tensor):
         if text.is_floating_point() or text.ndim not in (1, 2):
-            other = ", or a list of tuples of arguments" * role.startswith("calibration")
-            raise BurnishError(
-                f"The {role} is a tensor, but not of tokens. Give integers in one or two dimensions{other}."
-            )
+            raise BurnishError(f"The {role} is a tensor, but not of tokens in one or two dimensions.{other}")
         rows = list(torch.atleast_2d(text))
     else:
         texts = list(text) if isinstance(text, list | tuple) else [text]
         if not all(isinstance(each, str) for each in texts):
-            raise BurnishError(f"The {role} must be a string, a list of strings, or a tensor of tokens.")
+            raise BurnishError(f"The {role} must be a string, a list of strings, or a tensor of tokens.{other}")
         encode = tokenizer or _own_tokenizer(lm)
         rows = [torch.tensor(encode(each, verbose=False)["input_ids"], dtype=torch.int64) for each in texts]
     table = lm.get_input_embeddings() if hasattr(lm, "get_input_embeddings") else None

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import torch
@@ -60,12 +60,10 @@ class Executable:
         constants = () if prepare is None else steady.weights
         self._prepare, self._allocator = prepare, allocator
         parts = (cuda_graph and tails.split(steady)) or (steady,)
-
-        def program(part: Plan, recorded: bool = False) -> Program:
-            return Program(part, device, constants, allocator, after_step, takes_sizes, frugal, recorded, consuming)
-
-        self._programs = list(map(program, parts, (cuda_graph, False)))
-        self._unrecorded = partial(program, steady)
+        self._programs = [
+            Program(part, device, constants, allocator, after_step, takes_sizes, frugal, recorded, consuming)
+            for part, recorded in zip(parts, (cuda_graph, False), strict=False)
+        ]
         weights = steady.weight_set
         self._is_weight = [name in weights for name in steady.inputs if not (constants and name in weights)]
         self.refresh(shelf=shelf)
@@ -89,8 +87,7 @@ class Executable:
         if self.cuda_graph:
             tail = partial(_finish, rest[0], len(self._is_weight)) if rest else None
             kind = Replays if self._takes_sizes else Replay
-            replay = kind(run, self._is_weight, self.device.index, tail, self._is_proven, self._programs[0].arena)
-            run = partial(_replayed, replay, cache(partial(_bound, self._unrecorded, constants)))
+            run = kind(run, self._is_weight, self.device.index, tail, self._is_proven, self._programs[0].arena)
         self.run = self._on_device(run)
 
     def _prepared(self, weights: Sequence[torch.Tensor] | None, shelf: Shelf | None) -> tuple[Any, ...]:
@@ -118,15 +115,6 @@ class Executable:
 
 def _fits(weight: torch.Tensor, spec: Spec) -> bool:
     return (weight.shape, weight.dtype, str(weight.device)) == (spec.shape, spec.dtype, spec.device)
-
-
-def _bound(program: Callable[[], Program], constants: Sequence[Any]) -> Function:
-    return program().bind(constants)
-
-
-def _replayed(replay: Replay, unrecorded: Callable[[], Function], *inputs: Any) -> tuple[Any, ...]:
-    """A graph that the caller is recording gets the launches themselves, with nothing copied in or out."""
-    return (unrecorded() if torch.cuda.is_current_stream_capturing() else replay)(*inputs)
 
 
 def _finish(tail: Function, count: int, inputs: Sequence[Any], handed: Sequence[Any]) -> tuple[Any, ...]:

@@ -142,6 +142,8 @@ class Replay:
         return sum(kept.values())
 
     def __call__(self, *inputs: Any) -> tuple[Any, ...]:
+        if torch.cuda.is_current_stream_capturing():
+            return self._step_by_step(inputs)
         with self._lock:
             if self._current_stream(self._index) != self._stream.cuda_stream:
                 self._change_stream()
@@ -151,6 +153,9 @@ class Replay:
                 self._addresses = addresses
             if recording := self._recording(inputs):
                 return self._finish(inputs, recording(inputs))
+        return self._step_by_step(inputs)
+
+    def _step_by_step(self, inputs: Sequence[Any]) -> tuple[Any, ...]:
         with torch.no_grad():
             return self._finish(inputs, self._run(*inputs))
 

@@ -103,8 +103,8 @@ def _product(lowering: Lowering, a: Tensor, b: Tensor) -> Product:
 
 
 def _with_codes(lowering: Lowering, a: Tensor, b: Tensor, packing: Packing) -> Product:
-    way, _, is_ordered = lowering.recipe.way.partition("_")
-    if way == "unpacked":
+    is_ordered = lowering.recipe.way in ("summed_ordered", "unpacked_ordered")
+    if lowering.recipe.way.startswith("unpacked"):
         a = unpacking.ordered(lowering, a, packing, a.dtype) if is_ordered else _operand(lowering, a)
         return unpacking.multiplied(lowering, a, b, packing)
     if lowering.device.kind == "cuda":  # unpacking leaves no time to work on the vector again in each program

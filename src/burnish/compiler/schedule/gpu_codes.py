@@ -45,15 +45,16 @@ class GpuCodes(GpuMatvecs):
 
     def _loop_moves(self, nest: Nest, schedule: Schedule) -> Iterator[Schedule]:
         if streams_codes(nest):
+            schedule = replace(schedule, registers=0)  # the limit suits one tile alone
+            yield schedule
             yield from self._code_moves(nest, schedule)
         yield from super()._loop_moves(nest, schedule)
 
     def _code_moves(self, nest: Nest, schedule: Schedule) -> Iterator[Schedule]:
         """Each is too many steps from the default for a search to find."""
-        lines, free = Lines.of(nest), replace(schedule, registers=0)
-        yield free
+        lines = Lines.of(nest)
         if any(tiling.is_looped for tiling in self.tilings(nest, schedule).values()):
-            yield scaled(replace(free, split=1), columns=4)
+            yield scaled(replace(schedule, split=1), columns=4)
         # Many lines in short trips: hardly a lane is idle, and threads add up their sums once for all trips.
         columns = max(MANY_LINES // power_of_two_above(lines.matrices), 1)
         wide = Schedule(columns=columns, depth=SHORT_TRIP, lanewise=True)
