@@ -49,7 +49,7 @@ def counts(monkeypatch, device):
         return counting
 
     monkeypatch.setattr(replayed_steps, "Recorder", recorder)
-    monkeypatch.setattr(line, "replayed_if_quicker", lambda race, name, make, **_: race.enter(name, *make(False)))
+    monkeypatch.setattr(line, "way_to_enter", lambda _: lambda race, name, make: race.enter(name, *make(False)))
     if device == "cpu":
         monkeypatch.setattr(replayed_steps, "stays_on_the_card", lambda plan, may_draw: bool(plan.steps))
         monkeypatch.setattr(training, "refusing_to_wait", nullcontext)
