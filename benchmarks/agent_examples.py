@@ -23,7 +23,7 @@ EXAMPLES = Path(__file__).parents[1] / "examples" / "agents"
 REGIONS = {
     "router": ["topk", "_softmax"],
     "messages": ["index", "mul", "zeros_like", "index_add", "relu"],
-    "gru": ["zeros", "gru"],
+    "gru": ["gru"],
 }
 
 

@@ -28,15 +28,15 @@ def messages(features, source, target, weight):
     return torch.zeros_like(features).index_add(0, target, features[source] * weight[:, None]).relu()
 
 
-def gru(x, *weights):
-    return torch.gru(x, x.new_zeros(1, len(x), 128), weights, True, 1, 0.0, False, False, True)[0]
+def gru(x, initial, *weights):
+    return torch.gru(x, initial, weights, True, 1, 0.0, False, False, True)[0]
 
 
 EDGES = torch.empty(1000, dtype=torch.int64)
 REGIONS = {
     router: ([torch.empty(64, 256)], ()),
     messages: ([torch.empty(100, 128), EDGES, EDGES, torch.empty(1000)], ()),
-    gru: ([torch.empty(shape) for shape in [(4, 32, 80), (384, 80), (384, 128), 384, 384]], range(1, 5)),
+    gru: ([torch.empty(shape) for shape in [(4, 32, 80), (1, 4, 128), (384, 80), (384, 128), 384, 384]], range(2, 6)),
 }
 
 
@@ -63,7 +63,7 @@ def test_it_compiles_for_an_h100_with_no_spills(region, desk):
     [
         ("router", ("topk", "_softmax")),
         ("messages", ("index", "mul", "zeros_like", "index_add", "relu")),
-        ("gru", ("zeros", "gru")),
+        ("gru", ("gru",)),
     ],
 )
 def test_it_passes_on_a_card(name, ops, tmp_path):

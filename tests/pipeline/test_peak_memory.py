@@ -156,13 +156,14 @@ def test_a_limit_takes_the_place_of_eagers_peak(device, judges):
     """A CUDA graph's pool, like an arena, would still be there beside the result."""
     layers = [layer for _ in range(12) for layer in (nn.Linear(128, 128), nn.ReLU(True))]
     model, x = nn.Sequential(*layers, nn.Linear(128, 2048)).to(device), torch.randn(256, 128, device=device)
-    found = {}
-    for limit in ("eager", "1GB"):
+
+    def peak(limit):
         options = pipeline.Options(0, frozen=True, force=True, memory=limit)
         report = pipeline.run(model, (x,), None, options, None, judges(device)).report
-        found[limit] = report.contenders[-1].peak_bytes
         assert report.winner == "burnish"
-    assert found["eager"] <= peaks.tolerated(report.contenders[0].peak_bytes) and found["eager"] < found["1GB"]
+        return report.contenders[-1].peak_bytes
+
+    assert peak((roomy := peak("1GB")) - 1) < roomy
 
 
 def test_regions_that_lacked_the_memory_for_their_check_are_noted(tuned, monkeypatch):

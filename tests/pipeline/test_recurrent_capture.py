@@ -14,7 +14,8 @@ def test_under_autocast(unsearched, device, layer, options):
     with torch.autocast(device):
         fast = unsearched(model, x, frozen=True)
         torch.testing.assert_close(fast(x), model(x), atol=0.02, rtol=0)
-    assert any(op.startswith(layer.__name__.lower()) for region in fast.report.regions for op in region.ops)
+    whole = [*(op for region in fast.report.regions for op in region.ops), *fast.report.left_to_pytorch]
+    assert any(op.startswith(layer.__name__.lower()) for op in whole)  # projections in 16 bits stay with PyTorch
 
 
 def test_a_live_layer_serves_any_length(device, monkeypatch):

@@ -35,7 +35,7 @@ __device__ float sigmoid(float x) { return __fdividef(1.f, 1.f + __expf(-x)); }
 template <int HIDDEN, int UNITS>
 __global__ void __launch_bounds__(2 * HIDDEN, 1)
 recur(const float4* __restrict__ gates, const float4* __restrict__ weight, const float* __restrict__ bias,
-      float* __restrict__ states, int frames, int batch) {
+      const float* __restrict__ initial, float* __restrict__ states, int frames, int batch) {
   constexpr int SPLIT = 2 * UNITS, QUADS = HIDDEN / 4 / SPLIT, LOADERS = 3 * HIDDEN / 4, AHEAD = 4;
   __shared__ float4 shared[2][HIDDEN / 4];  // one is read while the other is written, so a frame needs one barrier
   __shared__ float4 ring[2 * AHEAD][LOADERS];
@@ -53,7 +53,7 @@ recur(const float4* __restrict__ gates, const float4* __restrict__ weight, const
 
   // Slot u is for unit ^ u. So when threads swap halves of their slots, each is left with its own unit in slot 0.
   float4 w[3][UNITS][QUADS];
-  float b[3], state = 0.f;
+  float b[3], state = initial[blockIdx.x * HIDDEN + unit];
 #pragma unroll
   for (int g = 0; g < 3; ++g) {
 #pragma unroll
@@ -109,11 +109,11 @@ class ModelNew(torch.nn.Module):
         super().__init__()
         self.w1, self.w2, self.w3, self.w4 = (torch.nn.Parameter(w, requires_grad=False) for w in (w1, w2, w3, w4))
 
-    def forward(self, x):
+    def forward(self, x, initial):
         batch, frames, features = x.shape
         assert batch * frames % ROWS == 0 and features % 16 == 0
         gates, states = x.new_empty(batch, frames, 3 * HIDDEN), x.new_empty(frames, batch, HIDDEN)
         grid = 3 * HIDDEN // COLUMNS, batch * frames // ROWS
         project[grid](x, self.w1, self.w3, gates, ROWS, COLUMNS, features, num_warps=WARPS)
-        recur[batch, 2 * HIDDEN](gates, self.w2, self.w4, states, frames, batch)
+        recur[batch, 2 * HIDDEN](gates, self.w2, self.w4, initial, states, frames, batch)
         return states.transpose(0, 1)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+from contextlib import nullcontext
 from types import SimpleNamespace
 from typing import Any
 
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.nn import functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 _PADDING_MASK = 1  # of the keys of each sequence; the other types broadcast as they are
 
@@ -91,7 +93,13 @@ def _dot_product_attention(
     """On a GPU, a mask whose keys are not side by side would make it fall apart into float32 matmuls."""
     if attn_mask is None or not query.is_cuda or statically_known_true(attn_mask.stride(-1) == 1):
         return F.scaled_dot_product_attention(query, key, value, attn_mask, *args, **kwargs)
-    return F.scaled_dot_product_attention(query, key, value, attn_mask.contiguous(), *args, **kwargs).contiguous()
+    # cuDNN's is given a finite number for False, so a row that is all hidden would not be zeros, as it is in eager.
+    with (
+        sdpa_kernel([SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
+        if attn_mask.dtype == torch.bool
+        else nullcontext()
+    ):
+        return F.scaled_dot_product_attention(query, key, value, attn_mask.contiguous(), *args, **kwargs).contiguous()
 
 
 _BAG = inspect.signature(F.embedding_bag)
