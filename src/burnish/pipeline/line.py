@@ -198,8 +198,9 @@ def assembled(
     example: Example, captured: Captured, recipe: Recipe, tuning: Tuning, frugal: bool = False, is_limited: bool = False
 ) -> tuple[Recipe, Engine]:
     device, frozen = recipe.device, recipe.frozen
+    price_of_excess = math.inf if is_limited else _PRICE_OF_EXCESS
     # Training never has an arena, which would still be full when the saved values are most.
-    price = PRICE if recipe.contract.trains else None if not frugal else math.inf if is_limited else _PRICE_OF_EXCESS
+    price = PRICE if recipe.contract.trains else price_of_excess if frugal else None
     graphs = {
         site.key: pass_graph(plan, site, device, frugal)
         if site.name

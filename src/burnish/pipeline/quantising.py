@@ -37,10 +37,8 @@ def quantised(
         except (RuntimeError, TypeError, ValueError, IndexError) as error:
             raise BurnishError(f"On the calibration's arguments the model fails with {first_line(error)}.") from error
 
-    own, calls = (
-        partial(use, Batch(example.args, example.kwargs)),
-        [partial(calibrating, each) for each in options.weights.calls],
-    )
+    own = partial(use, Batch(example.args, example.kwargs))
+    calls = [partial(calibrating, each) for each in options.weights.calls]
     with example.borrowed():
         twin, account = quantise(example.model, options.weights, own, listener, calls=calls)
     check_twin(twin, example.model, account)
