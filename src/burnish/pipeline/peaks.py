@@ -44,7 +44,7 @@ def limit(example: Example, asked: int | None = None) -> int | None:
     """The most that a plan's values may fill, if its peak is to count as no higher than eager's, or as was asked."""
     eagers = _peak_beside_workspaces(example, example.model)
     example.restore()
-    return min(filter(None, [asked, eagers is not None and tolerated(eagers)]), default=None)
+    return asked if eagers is None else min(tolerated(eagers), asked or tolerated(eagers))
 
 
 def with_eagers(example: Example, options: Options) -> Options:

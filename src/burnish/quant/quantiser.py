@@ -78,9 +78,8 @@ def quantise(
         twin, loss = measured(rung)
         error = quality.error_on(example, model, twin) if example and not text else None
     names = {name: offer.packed.outline.format.name for name, offer in rungs[rung].items()}
-    sized = sizes[rung], bytes_of(model), bytes_of(twin)
-    quality_lost = loss, error, learns_from_example
-    return twin, Quantisation(names, wishes.method, wishes.rotate, wishes.activations, *sized, *quality_lost)
+    costs = sizes[rung], bytes_of(model), bytes_of(twin), loss, error
+    return twin, Quantisation(names, wishes.method, wishes.rotate, wishes.activations, *costs, learns_from_example)
 
 
 def packed(
