@@ -96,6 +96,9 @@ KINDS = {
     "attention": case(causal, tensors(*[(8, 16, 1024, 128)] * 3, dtype=HALF), "chained", shows="softmax"),
     "float32 attention": case(hidden_by_data, [*tensors(*HEADS), MASK], "chained", shows="tf32"),
     "holes": case(hidden_by_data, [*tensors(*HEADS, dtype=HALF), MASK], with_holes, shows="next_marked"),
+    "clear tiles": case(
+        F.scaled_dot_product_attention, tensors(*[(1, 8, 2048, 128)] * 3, (2048, 2048), dtype=HALF), shows="_edge"
+    ),
     "small recurrence": case(lstm, lstm_tensors(4, 16), shows="recurrence"),
     "shared recurrence": case(lstm, lstm_tensors(16, 256), tf32=True, shows="volatile"),
 }

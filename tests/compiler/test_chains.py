@@ -229,6 +229,49 @@ def test_holes_in_a_mask_are_left_out_whatever_the_tile(keys, tile, target):
     torch.testing.assert_close(run(plan, tensors, target)[0], expected, equal_nan=True, rtol=0, atol=0)
 
 
+def added(q, k, v, bias):
+    return (q @ k.mT + bias).softmax(-1) @ v
+
+
+def multiplied(q, k, v, scale):
+    return (q @ k.mT * scale) @ v
+
+
+def spared(problem):
+    settings = Settings("chained")
+    settings = replace(settings, against=tuple(x for x in compile_problem(problem, settings).choices if "_clear" in x))
+    kernel = compile_problem(problem, settings).kernels[-1]
+    schedule = replace(kernel.program.schedule, rows=32, depth=32, split=0)
+    return compile_problem(problem, replace(settings, schedules={kernel.name: schedule}))
+
+
+@pytest.mark.parametrize("target", TARGETS[1:])
+@pytest.mark.parametrize("function", [hidden_by_data, hidden_by_bias, added, multiplied])
+def test_a_stored_mask_is_heeded_although_clear_tiles_do_not_read_it(function, target):
+    """Each 32 rows have one kind: a window, a hole, an odd value, a hidden row, and all keys up to a ragged end."""
+    rows, keys = torch.arange(150)[:, None], torch.arange(430)
+    keep = (keys >= rows + 7) & (keys <= rows + 250)
+    keep[40, 170] = keep[100] = False
+    keep[128:] = True
+    mask = {added: torch.where(keep, 0.0, -math.inf), multiplied: keep.float()}.get(function, keep)
+    mask[70, 200] = 3
+    plan = check(function, [*operands(150, 430, heads=4), mask], target, choose=spared)
+    assert "_edge" in plan.kernels[-1].source
+
+
+@pytest.mark.parametrize("target", TARGETS[1:])
+@pytest.mark.parametrize("function", [hidden_by_data, hidden_by_bias, added, multiplied])
+def test_a_span_without_a_hole_is_found_clear(function, target):
+    keep = torch.arange(430) < torch.arange(64)[:, None] + 200
+    keep[9, 50] = False
+    mask = {added: torch.where(keep, 0.0, -math.inf), multiplied: keep.float()}.get(function, keep)
+    tensors = placed([*operands(64, 430, heads=4), mask], target)
+    plan = compiled(function, tensors, target, choose=spared)
+    (clear,) = (name for step in plan.steps for name in step.writes if "clear" in name)
+    (found,) = run(replace(plan, outputs=(clear,)), tensors, target)
+    assert found.flatten().tolist() == [0 if row == 9 else 200 + row for row in range(64)]
+
+
 def with_sinks(q, k, v):
     scores = q @ k.mT
     keys = torch.arange(scores.shape[-1], device=q.device)

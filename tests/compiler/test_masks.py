@@ -69,6 +69,21 @@ def test_a_transposed_mask_that_hides_a_whole_row_gives_zeros_there(target):
     assert not run(compiled(function, tensors, target), tensors, target)[0][:, :, 5].any()
 
 
+@pytest.mark.parametrize("target", [TARGETS[0], TARGETS[2]])
+def test_a_mask_of_whole_rows_gives_zeros_there_and_keeps_pytorchs_choice_of_kernel(target):
+    def function(query, key, value, keep):
+        return F.scaled_dot_product_attention(query, key, value, keep[:, None].expand(LENGTH, LENGTH))
+
+    def kernels(function):
+        return [name for name in op_names(traced(function, tensors, target)) if "attention" in name]
+
+    tensors = placed([*operands(torch.bfloat16), torch.arange(LENGTH) % 3 > 0], target)
+    (result,) = run(compiled(function, tensors, target), tensors, target)
+    assert_close(result, function(*tensors), atol=0.02, rtol=0.02)
+    assert not result[:, :, ::3].any()
+    assert kernels(function) == kernels(lambda *given: F.scaled_dot_product_attention(*given[:3]))
+
+
 def test_a_mask_of_data_or_of_chance_stays():
     def function(query, key, value, bias):
         drawn = torch.rand(LENGTH, LENGTH) * 0

@@ -93,6 +93,9 @@ def _dot_product_attention(
     """On a GPU, a mask whose keys are not side by side would make it fall apart into float32 matmuls."""
     if attn_mask is None or not query.is_cuda or statically_known_true(attn_mask.stride(-1) == 1):
         return F.scaled_dot_product_attention(query, key, value, attn_mask, *args, **kwargs)
+    if attn_mask.dtype == torch.bool and statically_known_true(attn_mask.stride(-1) == 0):  # it hides only whole rows
+        unmasked = F.scaled_dot_product_attention(query, key, value, None, *args, **kwargs)
+        return unmasked.where(attn_mask[..., :1], 0).contiguous()
     # cuDNN's is given a finite number for False, so a row that is all hidden would not be zeros, as it is in eager.
     with (
         sdpa_kernel([SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])

@@ -24,7 +24,7 @@ from burnish.compiler.siblings import (
     with_reductions_together,
     with_sums_beside,
 )
-from burnish.compiler.spans import hidden_terms, looks_holed, with_spans
+from burnish.compiler.spans import hidden_terms, looks_holed, stored_mask, with_spans
 
 Point = dict[Axis, Index]
 
@@ -32,6 +32,7 @@ TWICE = "_twice"  # after a nest's name: the choice between storing it and compu
 SPANS = "_spans"  # and for a chain, whether it leaves out the terms that are hidden
 BESIDE = "_beside"  # whether it joins a kernel that only reads the same
 HOLES = "_holes"  # also between the first that counts and the last
+CLEAR = "_clear"  # whether it reads a stored mask only at the ends of the spans
 
 
 class Advisor(Protocol):
@@ -51,6 +52,9 @@ class Advisor(Protocol):
 
     def skips(self, hidden: Value, chain: Nest) -> bool:
         """Whether finding a chain's hidden terms is likely to cost less than leaving them out saves."""
+
+    def spares_mask(self, chain: Nest) -> bool | None:
+        """Whether a loop of their own pays for the tiles that a stored mask leaves alone. None if it cannot."""
 
 
 @dataclass(frozen=True)
@@ -110,7 +114,10 @@ def fuse(
     for kernel in with_finishes_behind(arranged, outputs):
         hidden = hidden_terms(kernel) if kernel.prologue else None
         if hidden and is_chosen(kernel.name + SPANS, advisor.skips(hidden, kernel)):
-            finder, chain = with_spans(kernel, hidden, is_chosen(kernel.name + HOLES, looks_holed(kernel, hidden)))
+            has_holes = is_chosen(kernel.name + HOLES, looks_holed(kernel, hidden))
+            mask, advice = None if has_holes else stored_mask(kernel, hidden), advisor.spares_mask(kernel)
+            is_spared = mask and advice is not None and is_chosen(kernel.name + CLEAR, advice)
+            finder, chain = with_spans(kernel, hidden, has_holes, mask if is_spared else None)
             finished += [advisor.arranged(finder), chain]
         else:
             finished.append(kernel)

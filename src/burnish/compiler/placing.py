@@ -33,7 +33,20 @@ from burnish.compiler.ir.values import (
 )
 from burnish.compiler.online import in_one_pass
 from burnish.compiler.schedule.tiling import Schedule, Tilings
-from burnish.compiler.tiles import Assign, Dot, Fold, Loop, Program, Running, Span, Statement, Var, When, operands
+from burnish.compiler.tiles import (
+    Assign,
+    Clearing,
+    Dot,
+    Fold,
+    Loop,
+    Program,
+    Running,
+    Span,
+    Statement,
+    Var,
+    When,
+    operands,
+)
 
 LARGE_OPERAND = 1 << 21  # elements; it would leave the cache before it is read again
 SMALLEST_SCALE = 2.0**-64  # of scores; two whose difference overflows are then still far apart
@@ -128,11 +141,16 @@ class _Builder:
             body.append(Fold(var, operation, value, rows, rows) if rows else Assign((var,), (value,)))
             return var
 
+        clearing = None
+        if nest.clear and nest.usual and not tiling.block:
+            first = over_rows("clear", "max", op("trunc_div", nest.first + (tiling.tile - 1), tiling.tile))
+            clearing = Clearing(first, over_rows("edge", "min", op("trunc_div", nest.clear, tiling.tile)), *nest.usual)
         self._spans[tiling.axis] = Span(
             over_rows("first", "min", op("trunc_div", nest.first, tiling.tile)),
             over_rows("stop", "max", op("trunc_div", nest.stop + (tiling.tile - 1), tiling.tile)),
             over_rows("marks", "or", nest.marks) if nest.marks else None,
             Spanned.stretch(tiling.axis),
+            clearing,
         )
         return body
 

@@ -18,7 +18,7 @@ def without_repeats(plan: Plan) -> Plan:
     What each layer makes anew from inputs or from nothing, as it may a mask, can be made in its reader's own kernel.
     """
     calls = [step for step in plan.steps if isinstance(step, Call)]
-    returned = _returned(plan, calls)
+    returned = returned_memory(plan, calls)
     firsts: dict[str, Call] = {}
     equals: dict[str, str] = {}  # for a value, the first that is equal to it
     computed: dict[str, str] = {}  # for a computed value and each view of it, that value
@@ -43,7 +43,7 @@ def without_repeats(plan: Plan) -> Plan:
 def without_repeated_launches(plan: Plan) -> Plan:
     """Equal regions may each work out the same from a value that they share, as attention does from its mask."""
     calls = [step for step in plan.steps if isinstance(step, Call)]
-    kept = _returned(plan, calls).union(*(call.reads for call in calls))  # PyTorch may write to what it is given
+    kept = returned_memory(plan, calls).union(*(call.reads for call in calls))  # PyTorch may write to what it is given
     firsts: dict[object, Launch] = {}
     dropped: dict[str, str] = {}
     steps = []
@@ -96,7 +96,7 @@ def _repeats(call: Call, first: Call, plan: Plan) -> bool:
     return call.op.startswith("aten.") and not call.has_effects and specs[0] == specs[1] and None not in specs[0]
 
 
-def _returned(plan: Plan, calls: Sequence[Call]) -> set[str]:
+def returned_memory(plan: Plan, calls: Sequence[Call]) -> set[str]:
     """The results, and what they are views of. Eager gives each its own memory."""
     names = set(plan.outputs)
     for call in reversed(calls):

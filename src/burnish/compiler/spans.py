@@ -25,6 +25,7 @@ from burnish.compiler.ir.values import (
     Op,
     Reduce,
     Value,
+    cast,
     const,
     op,
     position,
@@ -71,13 +72,24 @@ def looks_holed(chain: Nest, hidden: Value) -> bool:
     return has_union(hidden, "and") or any(depth in each.free for each in [*find([hidden], Division), *remainders])
 
 
-def with_spans(chain: Nest, hidden: Value, marks_holes: bool) -> tuple[Nest, Spanned]:
-    """The kernel that finds the spans, and the chain that reads them."""
+def stored_mask(chain: Nest, hidden: Value) -> Load | None:
+    """The chain's one reading of a mask that has an element for each of its terms."""
+    matmul = chain.matmuls[0]
+    whole = (load for load in find([hidden], Load) if matmul.depth in load.free and load.free & matmul.rows)
+    return next((mask for mask in whole if [x for x in chain.loads if x.buffer == mask.buffer] == [mask]), None)
+
+
+def with_spans(chain: Nest, hidden: Value, marks_holes: bool, mask: Load | None) -> tuple[Nest, Spanned]:
+    """The kernel that finds the spans, and the chain that reads them. It need not read a `mask` inside a clear span."""
     depth = chain.matmuls[0].depth
     found = _found(hidden, depth, marks_holes)
     if (strictly := hidden_terms(chain, -math.inf)) is not hidden:
         others = _found(strictly or const(False, BOOL), depth, marks_holes)
         found = {label: where(found["stop"].eq(0), others[label], found[label]) for label in found}
+    usual = (mask.buffer, _usual(mask, hidden)) if mask else None
+    if mask and usual:
+        (count,) = Reduce(SUM, frozenset([depth]), (cast(~hidden & mask.eq(usual[1]), INT),)).parts
+        found["clear"] = where(count.eq(found["stop"] - found["first"]), found["stop"], 0)
     rows = sorted(frozenset().union(*(value.free for value in found.values())))
     shape = tuple(axis.extent for axis in rows)
     offset = flatten(list(map(Index.of, rows)), shape)
@@ -87,8 +99,18 @@ def with_spans(chain: Nest, hidden: Value, marks_holes: bool) -> tuple[Nest, Spa
         )
         for label, value in found.items()
     )
-    first, stop, *marks = (Load(store.buffer, offset, EVERYWHERE) for store in stores)
-    return Nest(stores), Spanned(chain.stores, first, stop, marks[0] if marks else None)
+    loads = {label: Load(store.buffer, offset, EVERYWHERE) for label, store in zip(found, stores, strict=True)}
+    first, stop = loads["first"], loads["stop"]
+    return Nest(stores), Spanned(chain.stores, first, stop, loads.get("marks"), loads.get("clear"), usual)
+
+
+def _usual(mask: Load, hidden: Value) -> Const:
+    """A guess at what it holds where it hides nothing. A wrong one only leaves no span clear."""
+    for test in find([hidden], Op):
+        match test:
+            case Op("not", (x,)) | Op("eq", (x, Const(0))) if x in (mask, cast(mask, x.dtype)):
+                return const(1, mask.dtype)
+    return const(0, mask.dtype)
 
 
 def _found(hidden: Value, depth: Axis, marks_holes: bool) -> dict[str, Value]:

@@ -16,9 +16,7 @@ from burnish.compiler.ir.index import Axis, Coordinate, Index
 from burnish.compiler.ir.nest import Matmul, Nest, Store
 from burnish.compiler.ir.node import Node
 from burnish.compiler.ir.reducers import Reducer, State
-from burnish.compiler.ir.values import (
-    Value,
-)
+from burnish.compiler.ir.values import Buffer, Const, Value
 from burnish.compiler.schedule.tiling import Schedule, Tilings
 
 
@@ -78,6 +76,16 @@ class Dot:
 
 
 @dataclass(frozen=True)
+class Clearing:
+    """The trips in which every element that is read of a buffer is the `usual` one."""
+
+    first: Var
+    stop: Var
+    buffer: Buffer
+    usual: Const
+
+
+@dataclass(frozen=True)
 class Span:
     """The trips of a loop that add anything. Programs that share the loop take them in turn."""
 
@@ -85,6 +93,7 @@ class Span:
     stop: Var
     marks: Var | None = None  # a trip is left out unless a bit is set for one of the stretches that its tile meets
     stretch: int = 0
+    clearing: Clearing | None = None
 
 
 @dataclass(frozen=True)

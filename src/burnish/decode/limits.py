@@ -33,8 +33,15 @@ class Limits:
                 raise BurnishError(f"{name} is {number!r}. Give a whole number of {least} or more.")
         if 0 < positions < max_length:
             raise BurnishError(f"max_length is {max_length}, but the model knows only {positions} positions.")
-        # From about here on, reading the weights once more costs little beside the arithmetic.
-        return Limits(max_length, max_batch, min(max_length, 2048 if lm.device.type == "cuda" else 256), kv_cache)
+        return Limits(max_length, max_batch, _chunk(max_length, lm.device.type == "cuda"), kv_cache)
+
+
+def _chunk(max_length: int, is_on_card: bool) -> int:
+    """Enough that reading the weights once more costs little beside the arithmetic.
+
+    In a long text attention's programs are long too, and a card needs more of them or it idles during the last.
+    """
+    return min(max_length, 256 if not is_on_card else 4096 if max_length > 2 * USUAL_LENGTH else 2048)
 
 
 def steady_length(lm: Any) -> int | None:

@@ -18,6 +18,7 @@ from burnish.compiler.ir.values import Const, Load, Lookup
 from burnish.compiler.matvec import is_matrix_vector, matrices_of, scales_of
 from burnish.compiler.tiles import (
     Assign,
+    Clearing,
     Dot,
     Fold,
     Loop,
@@ -166,6 +167,9 @@ class Triton(Scans, Dots, Tables):
         if loop.span and loop.span.marks:
             self._loop_over_marks(loop, loop.span)
             return
+        if loop.span and loop.span.clearing:
+            self._loop_around_clearing(loop, loop.span, loop.span.clearing)
+            return
         loops = [loop]
         while len(loops[-1].body) == 1 and isinstance(inner := loops[-1].body[0], Loop):
             loops.append(inner)
@@ -197,6 +201,20 @@ class Triton(Scans, Dots, Tables):
         with self.block(f"for _ in tl.range({count}):"):
             self.line(f"{trip} = next_marked({marks}, {span.stretch}, {tiling.tile}, {trip} + 1)")
             self._enter(loop, trip, count)
+            self._body(loop.body)
+
+    def _loop_around_clearing(self, loop: Loop, span: Span, clearing: Clearing) -> None:
+        """The few tiles that read the mask come last. Fetching those ahead would take the room of another program."""
+        trip, first, stop = (f"{loop.axis}_{label}" for label in ("trip", "clear", "edge"))
+        self.line(f"{first} = tl.max({clearing.first})")
+        self.line(f"{stop} = tl.maximum(tl.max({clearing.stop}), {first})")
+        with self.block(f"for {trip} in tl.range({first}, {stop}):"):
+            self.names[clearing.buffer] = literal(clearing.usual)
+            self._enter(loop, trip, self._trips(loop))
+            self._body(loop.body)
+        bounds = f"tl.max({span.first}), tl.max({span.stop}) - ({stop} - {first})"
+        with self.block(f"for {trip} in tl.range({bounds}, num_stages=1):"):
+            self._enter(loop, f"tl.where({trip} < {first}, {trip}, {trip} + {stop} - {first})", self._trips(loop))
             self._body(loop.body)
 
     def _trips(self, loop: Loop) -> str:

@@ -156,6 +156,8 @@ class Values(Writer):
         return f"{CALLS[node.name]}({', '.join(args)})"
 
     def _load(self, load: Load) -> str:
+        if known := self.names.get(load.buffer):
+            return f"tl.full({self._shape(load.free)}, {known}, {type_of(load.buffer.dtype)})"
         mask = self._all([self._mask(load.mask), *self._inside(load.free)])
         arguments = [self._address(load)]
         if mask:

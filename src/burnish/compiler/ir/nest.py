@@ -13,7 +13,7 @@ import torch
 from burnish.compiler.ir.index import Axis, Index, product
 from burnish.compiler.ir.node import Node, find, rewrite, walk
 from burnish.compiler.ir.reducers import Chained, Contraction
-from burnish.compiler.ir.values import Buffer, Fallback, Load, Mask, Op, Reduce, Repeated, Scan, Value
+from burnish.compiler.ir.values import Buffer, Const, Fallback, Load, Mask, Op, Reduce, Repeated, Scan, Value
 
 
 @dataclass(frozen=True, eq=False)
@@ -196,21 +196,25 @@ class Spanned(Nest):
     """A chain whose reductions gain nothing from the terms before `first`, or from `stop` on.
 
     `marks` has a bit for each stretch of terms, which is clear if they gain nothing from that one either.
+    From `first` up to `clear`, all that the chain would read of one buffer, its mask, is known: `usual` says what.
     """
 
     first: Load
     stop: Load
     marks: Load | None
+    clear: Load | None
+    usual: tuple[Buffer, Const] | None
 
     @property
     def children(self) -> tuple[Node, ...]:
-        return *self.stores, self.first, self.stop, *filter(None, [self.marks])
+        return *self.stores, self.first, self.stop, *filter(None, [self.marks, self.clear])
 
     def rebuilt(self, new: Callable[[Any], Any]) -> Node:
-        return Spanned(tuple(map(new, self.stores)), new(self.first), new(self.stop), self.marks and new(self.marks))
+        marks, clear = (each and new(each) for each in (self.marks, self.clear))
+        return Spanned(tuple(map(new, self.stores)), new(self.first), new(self.stop), marks, clear, self.usual)
 
     def storing(self, stores: Iterable[Store]) -> Nest:
-        return Spanned(tuple(stores), self.first, self.stop, self.marks)
+        return Spanned(tuple(stores), self.first, self.stop, self.marks, self.clear, self.usual)
 
     @staticmethod
     def stretch(depth: Axis) -> int:

@@ -101,12 +101,13 @@ def _exp(x: Value) -> Value:
 
 
 def _ratio(a: Operand, b: Value) -> Value:
-    """For a divisor of at least one."""
+    """For a divisor that is never small."""
     return op("fast_quotient", a, b)
 
 
 def _sigmoid(x: Value) -> Value:
-    return _ratio(1, 1 + _exp(-x))
+    """A GPU's quick quotient is zero once the divisor passes 2^126. A large factor would show what is lost there."""
+    return _ratio(1, 0.25 * _exp(-x) + 0.25) * 0.25
 
 
 FORMULAS: dict[str, Formula] = {

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 
-from burnish.compiler.ir.nest import Nest, volume
+from burnish.compiler.ir.nest import Nest, Spanned, volume
 from burnish.compiler.ir.node import find
 from burnish.compiler.ir.values import Load
 from burnish.compiler.schedule.gpu_matmul import GpuMatmuls, operand_bytes
@@ -14,6 +14,7 @@ from burnish.compiler.schedule.tiling import (
     LANES_IN_A_WARP,
     WIDEST_LINK,
     Schedule,
+    Tilings,
     elements,
     power_of_two_above,
     programs,
@@ -22,9 +23,14 @@ from burnish.compiler.schedule.tiling import (
 MOST_SUMS = 192  # of both matmuls, in one thread's registers
 WARPGROUP_ROWS = 64
 SHORTEST_SHARED = 512  # terms; fewer take less time than a second kernel
+SHORTEST_SPARED = 2048  # terms; with fewer, too many tiles lie at the end of a span, where nothing is fetched ahead
 
 
 class GpuChains(GpuMatmuls):
+    def spares_mask(self, chain: Nest) -> bool | None:
+        outer = chain.matmuls[0]
+        return outer.depth.extent.typical >= SHORTEST_SPARED if volume(outer.rows).typical >= WARPGROUP_ROWS else None
+
     def _for_chain(self, nest: Nest) -> Schedule:
         """The largest tile that fits and leaves no multiprocessor idle, or else the least that a warp group takes."""
         options = [option for option in self._chain_options(nest) if self._chain_fits(nest, option)]
@@ -57,7 +63,7 @@ class GpuChains(GpuMatmuls):
         stages = schedule.stages + (self.device.capability >= 100)  # there the matrix unit works a turn behind
         staged = (rows * width + stages * depth * (width + columns)) * operand_bytes(outer)
         staged += max(schedule.stages - 1, 1) * sum(
-            elements(tilings, load.free) * load.buffer.dtype.itemsize for load in _beside_the_scores(nest)
+            elements(tilings, load.free) * load.buffer.dtype.itemsize for load in _beside_the_scores(nest, tilings)
         )
         is_plain = not (schedule.unroll or schedule.swap or schedule.tma or schedule.overlap) and schedule.warps <= 8
         # Triton 3.6 has miscompiled part of the columns with all of the depth, into an access out of bounds.
@@ -76,8 +82,10 @@ class GpuChains(GpuMatmuls):
         yield self._split_to_fill(nest, schedule, 2 * self.device.cores)
 
 
-def _beside_the_scores(chain: Nest) -> set[Load]:
+def _beside_the_scores(chain: Nest, tilings: Tilings) -> set[Load]:
     """Masks and biases. Their tiles are fetched ahead into shared memory, as the operands' are."""
     outer = chain.matmuls[0]
     operands = find([*(inner.reduce for inner in chain.inner), *(second for _, second in outer.products)], Load)
-    return {load for load in chain.loads if outer.depth in load.free}.difference(operands)
+    usual = chain.usual if isinstance(chain, Spanned) and not tilings[outer.depth].block else None
+    spared = [load for load in chain.loads if usual and load.buffer == usual[0]]
+    return {load for load in chain.loads if outer.depth in load.free}.difference(operands, spared)

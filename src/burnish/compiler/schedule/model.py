@@ -78,6 +78,9 @@ class Model:
         is_cheap = not find([hidden], Load) or MASK_USES * volume(hidden.free).typical <= points
         return is_cheap and outer.depth.extent.typical >= SHORTEST_SKIPPED
 
+    def spares_mask(self, chain: Nest) -> bool | None:
+        return None
+
     def has_meeting(self, nest: Nest, schedule: Schedule) -> bool:
         """Whether programs share its rows, and wait for each other's partial states."""
         return False
