@@ -5,6 +5,7 @@ from __future__ import annotations
 from burnish.compiler.copies import without_needless_copies
 from burnish.compiler.layout import with_channels_last, with_streams_in_rows
 from burnish.compiler.masks import with_least_masks
+from burnish.compiler.picking import with_picks_first
 from burnish.compiler.projections import with_merged_projections
 from burnish.compiler.recurrent_loops import rolled
 from burnish.compiler.repeats import with_short_joins, without_repeats
@@ -19,6 +20,7 @@ def arranged(plan: Plan, device: Device, frozen: bool = False, rewrites: bool = 
     if minds_memory(plan):
         return plan
     plan = without_needless_copies(with_least_masks(plan, device))
+    plan = with_picks_first(plan) if rewrites else plan
     plan = with_short_sorts(plan) if rewrites and device.kind == "cuda" else plan
     # Both make a loop's first turn unlike the others, and it gains far more from being rolled.
     tidied = with_streams_in_rows(without_repeats(plan))

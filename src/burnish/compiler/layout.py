@@ -168,7 +168,7 @@ class _ChannelsLast(_Twins):
 
     def _can_follow(self, call: Call) -> bool:
         kind = kind_of(call)
-        if not (_is_elementwise(call) or (_is_functional(call) and _FOLLOWERS.search(kind))):
+        if not (is_elementwise(call) or (_is_functional(call) and _FOLLOWERS.search(kind))):
             return False
         deciding = call.reads if kind == "cat" else [name for name in call.reads if self._has_a_layout(name)][:1]
         return all(map(self._twin_order, (*deciding, call.writes[0])))
@@ -193,7 +193,7 @@ class _Rows(_Twins):
 
     def _is_transposed(self, call: Call) -> bool:
         """Whether its result is, and would not be if its operands were not."""
-        if not (_is_elementwise(call) and self._twin_order(call.writes[0]) and self._whole_operands(call)):
+        if not (is_elementwise(call) and self._twin_order(call.writes[0]) and self._whole_operands(call)):
             return False
         return all(self._twin_order(name) or self._descends(name) for name in call.reads if name in self._specs)
 
@@ -223,5 +223,5 @@ def _is_functional(call: Call) -> bool:
     return call.op.startswith("aten.") and not (call.is_view or call.has_effects or "memory_format" in call.kwargs)
 
 
-def _is_elementwise(call: Call) -> bool:
+def is_elementwise(call: Call) -> bool:
     return _is_functional(call) and torch.Tag.pointwise in call.operator.tags and kind_of(call) != "masked_fill"
