@@ -391,3 +391,14 @@ def test_the_slopes_of_gelu_and_silu_are_right_everywhere_and_need_no_slow_funct
     for ours, truth in zip(run(plan, tensors, target), slopes(*(each.double() for each in tensors)), strict=True):
         torch.testing.assert_close(ours.double(), truth, rtol=0, atol=2e-6, equal_nan=True)
     assert not any(slow in kernel.source for kernel in plan.kernels for slow in ("erf", "div_rn", "libdevice.exp"))
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_a_sigmoid_below_the_least_normal_number_still_scales_a_large_gradient(target):
+    def function(gradient, x):
+        return torch.ops.aten.silu_backward(gradient, x), gradient * x.sigmoid()
+
+    tensors = placed([torch.full((64,), 1e9), torch.linspace(-88.3, -87.0, 64)], target)
+    found = run(compiled(function, tensors, target), tensors, target)
+    truth = function(*(each.double() for each in tensors))
+    torch.testing.assert_close([each.double() for each in found], list(truth), rtol=1e-3, atol=0)

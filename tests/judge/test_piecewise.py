@@ -3,7 +3,7 @@ import torch
 import torch.nn.functional as F
 
 from burnish.core.device import Device
-from burnish.judge import peak_bytes
+from burnish.judge import check_callables, memory, peak_bytes
 from burnish.judge.oracle import Oracle
 
 SHAPE = 4, 8, 64, 16
@@ -53,3 +53,17 @@ def test_attentions_scores_are_never_whole():
     x = torch.randn(4, 8, 256, 8, requires_grad=True)
     whole, cut = (peak_bytes(lambda block=block: truths(attention, x, block), Device.of("cpu")) for block in (None, 1))
     assert cut < whole / 3
+
+
+@pytest.mark.parametrize("block", [1 << 16, 1 << 12], ids=["computed whole", "in slices"])
+def test_a_check_cuts_long_attention_although_its_tensors_are_small(block, monkeypatch):
+    def long(x):
+        return F.scaled_dot_product_attention(x, x.flip(2), x)
+
+    def check():
+        # Only a fault calls for the noisy runs, which spell the scores out on any device.
+        assert check_callables(long, {"wrong": lambda x: long(x) * 1.01}, [x])["wrong"].status == "rejected"
+
+    x = torch.randn(1, 16, 512, 4)
+    monkeypatch.setattr(memory, "block_size", lambda device: block)
+    assert peak_bytes(check, Device.of("cpu")) < 16 * 512 * 512 * torch.float64.itemsize

@@ -67,7 +67,7 @@ class Running:
 
 @dataclass(frozen=True)
 class Dot:
-    """One tile of a matmul. Several products are summed from zero first, since a matrix unit truncates as it adds."""
+    """One tile of a matmul."""
 
     var: Var
     matmul: Matmul

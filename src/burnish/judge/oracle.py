@@ -26,12 +26,13 @@ from burnish.judge.rounding import Rounding
 class Oracle(Mode):
     """Run a function inside it, then ask for the `truth` of its results. A `rounding` disturbs every operator.
 
-    An operator on more than a `block` of elements runs in pieces on the shadows, if it can.
+    An operator on more than a `block` of elements runs in pieces on the shadows, if it can. Unless memory `is_short`
+    only attention does, whose scores may be far larger than any tensor.
     """
 
-    def __init__(self, rounding: Rounding | None = None, block: int | None = None) -> None:
+    def __init__(self, rounding: Rounding | None = None, block: int | None = None, is_short: bool = True) -> None:
         super().__init__()
-        self._rounding, self._block = rounding, block
+        self._rounding, self._block, self._cuts_all = rounding, block, bool(block) and is_short
         self._shadows: WeakKeyDictionary[UntypedStorage, tuple[torch.dtype, Tensor]] = WeakKeyDictionary()
         self._promised: WeakKeyDictionary[UntypedStorage, Callable[[], None]] = WeakKeyDictionary()
 
@@ -47,7 +48,8 @@ class Oracle(Mode):
         if not all(map(operators.is_plain, operands)):  # such as the nested tensors of a padded batch
             return op(**(self._rounding.jostled(op, arguments) if self._rounding else arguments))
         draws = operators.draws(op, arguments)
-        is_ahead = self._block and not draws and not operators.written(op, arguments)  # pieces need the result's shape
+        # Pieces need the result's shape.
+        is_ahead = self._cuts_all and not draws and not operators.written(op, arguments)
         result = op(**arguments) if is_ahead else None
         with operators.generators_at(draws):  # so that the ordinary run draws the same numbers
             wide = self._run_wide(op, arguments, operands, result)

@@ -88,7 +88,7 @@ class Runs:
         return truths
 
     def _run_whole(self, rounding: Rounding | None) -> Truths:
-        oracle = Oracle(rounding, self._block if self._is_short_of_memory else None)
+        oracle = Oracle(rounding, self._block, self._is_short_of_memory)
 
         def truth(name: str, tensor: Tensor) -> Tensor | Patch:
             with internals.unwatched():
@@ -146,7 +146,8 @@ class Runs:
             return self._parts[run, name, span]
         if run not in self._replays:
             rounding = self._rounding(run)
-            self._replays[run] = Oracle(rounding), rounding, Replay(self._pieces, self._block)
+            oracle = Oracle(rounding, self._subject.block, is_short=False)
+            self._replays[run] = oracle, rounding, Replay(self._pieces, self._block)
         oracle, rounding, replay = self._replays[run]
         if rounding:
             rounding.rewind()

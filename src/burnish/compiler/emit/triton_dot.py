@@ -89,7 +89,7 @@ class Dots(Codes):
     def _dot(self, dot: Dot) -> None:
         matmul, var = dot.matmul, dot.var.name
         pairs = [", ".join(self._operand(*factor, matmul) for factor in pair) for pair in self._factors(matmul)]
-        if not dot.accumulate or len(pairs) == 1:
+        if not dot.accumulate or not self.program.nest.sums_apart(matmul):
             self._multiply(var, pairs, matmul, dot.accumulate)
             return
         self._multiply(f"{var}_step", pairs[-1:] if dot.minor else pairs, matmul, accumulate=False)

@@ -93,6 +93,10 @@ class Nest(Node):
         """The matmuls among those, such as the one that gives attention its scores."""
         return _matmuls(self.prologue)
 
+    def sums_apart(self, matmul: Matmul) -> bool:
+        """Whether a tile's products are summed from zero first. A matrix unit truncates, which only float32 shows."""
+        return len(matmul.products) > 1 and (matmul.operands == torch.float32 or not self.prologue)
+
     @cached_property
     def epilogue(self) -> list[Node]:
         """All that lies above its matmuls. An exact fallback is no part of that."""

@@ -22,6 +22,7 @@ from burnish.compiler.schedule.tiling import (
 
 MOST_SUMS = 192  # of both matmuls, in one thread's registers
 WARPGROUP_ROWS = 64
+WIDE_HEAD = 128
 SHORTEST_SHARED = 512  # terms; fewer take less time than a second kernel
 SHORTEST_SPARED = 2048  # terms; with fewer, too many tiles lie at the end of a span, where nothing is fetched ahead
 
@@ -48,8 +49,12 @@ class GpuChains(GpuMatmuls):
     def _chain_options(self, nest: Nest) -> Iterator[Schedule]:
         outer = nest.matmuls[0]
         columns, split = power_of_two_above(volume(outer.columns).high), int(bool(nest.splittable - {outer.depth}))
-        # With one product, the matrix unit waits for the work between. Small programs fill each other's waits.
-        for rows in (64, 32) if len(outer.products) == 1 else (128, 64, 32):
+        if len(outer.products) == 1 and columns == WIDE_HEAD and volume(outer.rows).typical > WARPGROUP_ROWS:
+            # As quick as the next, and it rounds each weight as PyTorch's kernels do, which take 128 such keys at once.
+            yield Schedule(128, columns, 128, split, warps=8, stages=3)
+            yield Schedule(64, columns, 128, split, stages=2)
+        # In 16 bits the matrix unit waits for the work between. Small programs fill each other's waits.
+        for rows in (128, 64, 32) if nest.sums_apart(outer) else (64, 32):
             for depth, stages in ((64, 3), (64, 2), (32, 3), (32, 2)) if rows > 32 else ((32, 2), (16, 1)):
                 option = Schedule(rows, min(columns, 256), depth, split, stages=stages)
                 is_tall = elements(self.tilings(nest, option), outer.rows) > WARPGROUP_ROWS
@@ -59,7 +64,7 @@ class GpuChains(GpuMatmuls):
         outer, tilings = nest.matmuls[0], self.tilings(nest, schedule)
         rows, columns, depth = (elements(tilings, band) for band in (outer.rows, outer.columns, [outer.depth]))
         width = sum(tilings[inner.depth].tile for inner in nest.inner)
-        sums = rows * (columns + depth) * min(len(outer.products), 2)
+        sums = rows * (columns + depth) * (1 + nest.sums_apart(outer))
         stages = schedule.stages + (self.device.capability >= 100)  # there the matrix unit works a turn behind
         staged = (rows * width + stages * depth * (width + columns)) * operand_bytes(outer)
         staged += max(schedule.stages - 1, 1) * sum(
