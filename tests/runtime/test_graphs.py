@@ -34,7 +34,8 @@ RELU = call("relu.default", "a", to="y")
 
 
 @pytest.mark.parametrize(
-    "good", [plan(RELU), plan(call("t.default", "a", to="y")), attention(0.0), indexing(torch.int64)]
+    "good",
+    [plan(RELU), plan(RELU, outputs="yy"), plan(call("t.default", "a", to="y")), attention(0.0), indexing(torch.int64)],
 )
 def test_pure_work_on_one_card_is_graphable(good):
     assert graphable(good)
@@ -93,6 +94,17 @@ class TestReplay:
             results.append(run(x, w))
             wanted.append(self.expected(x, w))
         assert_close(results, wanted)
+
+    def test_a_result_that_is_returned_twice_is_one_tensor(self, card, chain):
+        run, x, w = (
+            Executable(replace(chain, outputs=("y", "y")), card.device, cuda_graph=True),
+            card.randn(),
+            card.randn(),
+        )
+        one, other = run(x, w)
+        run(card.randn(), w)
+        assert one is other
+        assert_close((one,), self.expected(x, w))
 
     def test_a_refresh_takes_effect(self, card, chain):
         x, w = card.randn(), card.randn()

@@ -7,7 +7,7 @@ import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import Any, Protocol, TypeVar
 from weakref import WeakSet
@@ -40,7 +40,7 @@ def graphable(plan: Plan) -> bool:
         stays_on_the_card(plan)
         and not any(operators.mutated(step) for step in plan.steps if isinstance(step, Call))
         and all(is_dense(plan.specs[name]) and 0 not in plan.specs[name].shape for name in copied)
-        and has_separate_outputs(plan)
+        and has_separate_outputs(replace(plan, outputs=tuple(set(plan.outputs))))
     )
 
 
@@ -160,7 +160,14 @@ class Replay:
             return self._finish(inputs, self._run(*inputs))
 
     def _finish(self, inputs: Sequence[Any], results: Sequence[Any]) -> tuple[Any, ...]:
-        return self._tail(inputs, results) if self._tail else tuple([result.clone() for result in results])
+        """A tensor may be returned twice, as each of a `ModelOutput`'s is: by key, and as an attribute."""
+        if self._tail:
+            return self._tail(inputs, results)
+        copies: dict[int, torch.Tensor] = {}
+        for result in results:
+            if id(result) not in copies:
+                copies[id(result)] = result.clone()
+        return tuple([copies[id(result)] for result in results])
 
     def _recording(self, inputs: Sequence[Any]) -> _Recording | None:
         return self._recordings.get(()) or self._recordings.setdefault((), self._record(inputs))
