@@ -157,7 +157,7 @@ def optimize_decode(
     """A stand-in for a causal model of transformers, with a faster `generate`. The model is frozen.
 
     Args:
-        max_length: The most tokens in a row, prompt and all. By default 4,096, or the model's own limit if it is less.
+        max_length: The tokens of a row that the cache holds. By default 4,096, or the model's own limit if it is less.
         max_batch: The most rows in a call. With 1 there is less to optimise.
         budget: Seconds of search, or a text such as "10m".
         against: Race eager and the modes of `torch.compile`, or eager alone, which spares minutes of their compiling.

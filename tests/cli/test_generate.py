@@ -73,6 +73,12 @@ def test_bad_input_is_refused_before_any_search(saved, words, message):
     assert run.exit_code == 2 and message in run.stderr and "Optimising" not in run.stderr
 
 
+def test_a_missing_folder_or_tokenizer_is_named(saved, tmp_path):
+    saved[2].save_pretrained(tmp_path / "bare")
+    assert "There is no folder" in burnish(f"hf:{tmp_path / 'absent'}", PROMPT).stderr
+    assert "with a tokenizer" in " ".join(burnish(f"hf:{tmp_path / 'bare'}", PROMPT).stderr.split())
+
+
 def test_other_commands_say_which_plan_to_name(saved):
     run = CliRunner().invoke(app, ["bundle", "list", str(saved[1])])
     assert run.exit_code == 2 and str(saved[1] / "step") in run.stderr

@@ -464,12 +464,6 @@ def test_exact_weights_leave_only_the_last_rounding(dtype, target):
     assert error("chained_exact") < 1.05 * (truth.to(dtype) - truth).norm() < 0.7 * error("chained")
 
 
-def test_wide_heads_take_as_many_keys_at_once_as_pytorchs_kernels():
-    tensors = [torch.zeros(4, 8, 1024, 128, dtype=torch.bfloat16)] * 3
-    schedule = chain_of(F.scaled_dot_product_attention, [x.clone() for x in tensors], "interpreter")[2].program.schedule
-    assert (schedule.rows, schedule.depth) == (128, 128)
-
-
 def test_no_move_shares_the_columns_of_a_chain_that_has_no_loop():
     tensors = [torch.zeros(1, 12, 128, 64, dtype=torch.bfloat16) for _ in range(3)]
     _, (problem,) = problems(traced(lambda q, k, v: (q @ k.mT).softmax(-1) @ v, tensors, "interpreter"), "interpreter")

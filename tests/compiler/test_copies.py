@@ -37,3 +37,15 @@ def test_results_keep_memory_of_their_own(view):
 
     one, other = run(traced(function, [x := torch.randn(SHAPE)], "cpp"), [x], "cpp")
     assert one.data_ptr() != other.data_ptr()
+
+
+def test_a_choice_that_is_a_result_needs_no_condition():
+    assert names(lambda x: x.exp().where(torch.arange(8) >= 0, 0)) == ("exp", "clone")
+
+
+def test_a_copy_of_a_part_starts_where_a_wider_type_can():
+    def function(x):
+        return torch.view_as_complex(x.exp()[1:].view(4, 2).clone().clone()).abs()
+
+    x = torch.randn(9)
+    torch.testing.assert_close(run(traced(function, [x], "cpp"), [x], "cpp")[0], function(x))

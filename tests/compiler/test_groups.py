@@ -86,3 +86,21 @@ def test_a_join_goes_with_its_reader_so_that_only_its_parts_are_stored(target):
 
 def test_a_join_that_nothing_reads_stays_with_its_product():
     assert regions(lambda x, _, weight, __: torch.cat([x, x @ weight], 1), operands()) == [("mm", "cat")]
+
+
+def test_a_gates_activation_waits_for_the_second_product():
+    def gated_layer(x, gate, up):
+        return torch.nn.functional.silu(x @ gate) * (x @ up)
+
+    tensors = [torch.randn(40, 300), torch.randn(300, 320), torch.randn(300, 320)]
+    assert [sorted(names) for names in regions(gated_layer, tensors)] == [["mm"], ["mm", "mul", "silu"]]
+    check(gated_layer, tensors, "cpp")
+
+
+def test_a_small_operand_does_not_draw_work_on_a_part_of_a_product():
+    def turned(x, weight, angles):
+        turn, (query, key) = angles.cos(), (x @ weight).chunk(2, -1)
+        return (query * turn).cumsum(0), (key * turn).cumsum(0)
+
+    found = regions(turned, [torch.randn(40, 300), torch.randn(300, 320), torch.randn(160)])
+    assert ("cos",) in found

@@ -40,6 +40,8 @@ WHOLE = {
     "after a norm of all": lambda y: F.layer_norm(y, y.shape[1:])[:, 0].sin(),
     "after another width": lambda y: y.view(BATCH, WIDTH, LENGTH)[:, 1].sin(),
     "returned with its strides": lambda y: y[:, 0].unsqueeze(0),
+    "seen as another type": lambda y: y.to(torch.int8).view(torch.uint8)[:, 0].float().sin() * 0,
+    "from a transposed sum": lambda y: (torch.ones(WIDTH, LENGTH, BATCH).permute(2, 1, 0) + y)[:, 0].sin(),
     "transposed": lambda y: y[:, 0].T.sin(),
 }
 

@@ -1,6 +1,7 @@
 import json
 import threading
 import warnings
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -113,6 +114,8 @@ def test_what_it_cannot_honour_goes_to_transformers_and_is_counted(decoding, arg
         ({"inputs": torch.ones(2, 2, dtype=torch.int64), "attention_mask": torch.eye(2)[[0, 0]] * 0}, "is empty"),
         ({"inputs": torch.ones(1, 301, dtype=torch.int64)}, "has 301 tokens, and max_length is 300"),
         ({"inputs": torch.tensor([[VOCABULARY]])}, "from 0 to 95"),
+        ({"inputs": torch.ones(1, 9, dtype=torch.int64), "attention_mask": torch.ones(1, 5)}, r"shape \(1, 5\), and"),
+        ({"inputs": torch.ones(2, 5, dtype=torch.int64), "attention_mask": torch.ones(5)}, r"shape \(5,\), and"),
         ({"inputs": "Hello"}, "is a str"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -120,6 +123,13 @@ def test_what_it_cannot_honour_goes_to_transformers_and_is_counted(decoding, arg
 def test_a_bad_prompt_is_refused(decoding, arguments, message):
     with pytest.raises(burnish.BurnishError, match=message):
         decoding[1].generate(**arguments)
+
+
+def test_a_streamer_that_generates_is_refused_and_the_decoder_goes_on(decoding):
+    (lm, fast), arguments = decoding[:2], padded(3, device=decoding[0].device) | {"max_new_tokens": 2}
+    with pytest.raises(burnish.BurnishError, match="streamer cannot call"):
+        fast.generate(**arguments, streamer=SimpleNamespace(put=lambda _: fast.generate(**arguments)))
+    assert torch.equal(fast.generate(**arguments), lm.generate(**arguments))
 
 
 def test_a_misspelt_argument_gets_transformers_own_error(decoding):

@@ -81,14 +81,18 @@ def _load(request: Request, stays_on_host: bool) -> tuple[Any, Any]:
     name = request.target.removeprefix("hf:")
     dtype = request.torch_dtype or ("auto" if request.device.kind == "cuda" else torch.float32)
     transformers.logging.disable_progress_bar()
+    if name.startswith((".", "/", "~")) and not Path(name).is_dir():
+        raise BurnishError(f"There is no folder {name}.")
+    part = "as a causal model"
     try:
         lm = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype, trust_remote_code=False)
+        part = "with a tokenizer"
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
     except Exception as error:
         if is_out_of_memory(error):
             raise
         raise BurnishError(
-            f"Cannot load {request.target} as a causal model: {first_line(error)}. Check the name, or give a folder."
+            f"Cannot load {request.target} {part}: {first_line(error)}. Check the name, or give a folder."
         ) from None
     check_model(lm)
     if lm.generation_config.pad_token_id is None:  # one row needs none, but transformers would warn
@@ -166,5 +170,5 @@ def _summary(figures: dict[str, Any]) -> str:
         return first
     return (
         f"{figures['tokens_a_second']:.1f} tokens a second, {figures['share_of_floor']:.0%} of the floor's speed: "
-        f"{figures['bytes_a_token'] / 1e6:,.0f} MB a token at {figures['read_bandwidth'] / 1e9:,.0f} GB/s. {first}"
+        f"{figures['bytes_a_token'] / 1e6:,.1f} MB a token at {figures['read_bandwidth'] / 1e9:,.0f} GB/s. {first}"
     )

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import lru_cache
+from typing import NamedTuple
 
+from burnish.compiler.groups import CUTS
 from burnish.compiler.keyed import Keyed
 from burnish.compiler.known import constant, value_of
 from burnish.compiler.layout import Order
@@ -13,26 +16,40 @@ from burnish.compiler.rewrite.graph import kind_of
 from burnish.core.plan import Call, Plan, Ref
 
 
+class _Origin(NamedTuple):
+    first: str  # the earliest value with the same elements
+    order: Order  # of its dimensions
+    was_copied: bool  # on the way from that
+
+
 def without_needless_copies(plan: Plan) -> Plan:
     """A `where` that is known to choose its first operand throughout counts as a copy."""
     calls = [step for step in plan.steps if isinstance(step, Call)]
-    # A result needs memory of its own, and an input may be written to at the end.
-    returned, given = returned_memory(plan, calls), set(plan.inputs)
-    origins: dict[str, tuple[str, Order]] = {}  # for a value, the first that has its elements, and how it is permuted
-    copied: set[str] = set()
+    returned, borrowed = returned_memory(plan, calls), _not_to_be_viewed(plan, calls)
+    origins: dict[str, _Origin] = {}
     steps = []
     for call in calls:
-        given.update(call.writes if call.is_view and call.reads[0] in given else ())
         if moved := _moved(call, plan):
             (source, own), (name,) = moved, call.writes
-            first, earlier = origins.get(source, (source, sorted(own)))
-            origins[name] = first, (order := tuple(earlier[dim] for dim in own))
-            is_needless = not call.is_view and (source in copied or kind_of(call) == "where")
-            if is_needless and name not in returned and first not in given and _lie_alike(plan, name, first, order):
+            first, earlier, was_copied = origins.get(source, (source, sorted(own), False))
+            order, is_choice = tuple(earlier[dim] for dim in own), kind_of(call) == "where"
+            origins[name] = _Origin(first, order, was_copied or not call.is_view)
+            is_needless = not call.is_view and (was_copied or is_choice) and _lie_alike(plan, name, first, order)
+            if is_needless and name not in returned and first not in borrowed:
                 call = Call("aten.permute.default", (Ref(first), order), {}, call.writes, call.origin)
-            copied.update(call.writes if source in copied or not call.is_view else ())
+            elif is_choice and _lie_alike(plan, name, source, own):
+                call = Call("aten.clone.default", (Ref(source),), {}, call.writes, call.origin)
         steps.append(call)
     return plan if steps == calls else replace(plan, steps=tuple(steps)).pruned()
+
+
+def _not_to_be_viewed(plan: Plan, calls: Sequence[Call]) -> set[str]:
+    """An input may be written to at the end, and a part of a value may start where a wider type cannot."""
+    names = set(plan.inputs)
+    for call in calls:
+        if call.is_view and (call.reads[0] in names or kind_of(call) in CUTS):
+            names.update(call.writes)
+    return names
 
 
 def _moved(call: Call, plan: Plan) -> tuple[str, Order] | None:

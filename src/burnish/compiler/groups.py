@@ -26,7 +26,7 @@ MOST_CALLS = 48
 MOST_READERS = 4  # of a value that draws calls forwards; with more, all their results would wait in memory at once
 _SPELLED = 3  # the matmuls that a call with a spelling counts as: more than a chain's, so that it stays alone
 _MATMULS = {"mm", "addmm", "bmm", "baddbmm", "mv"}
-_CUTS = {"slice", "select", "split", "split_with_sizes", "unbind"}
+CUTS = {"slice", "select", "split", "split_with_sizes", "unbind"}
 
 
 @dataclass(eq=False)
@@ -107,7 +107,8 @@ def grown_forwards(
         sizes = {source_of(name, views): elements_of(name, plan) for name in call.reads if lowered and not matmuls}
         # Work on one part of a product is no epilogue of it. It is left to be a prologue of whatever reads it.
         divided = {name for name in sizes if _is_divided(readings[name]) and line.has_product(name, spread)}
-        sizes = {name: n for name, n in sizes.items() if name not in divided}
+        least = max((sizes[name] for name in divided), default=0)
+        sizes = {name: n for name, n in sizes.items() if name not in divided and n >= least}
         follows_its_reader = sizes and (call.writes[0] in deferred or _enlarges(call, new.sources, plan))
         line.add(new, {} if follows_its_reader else _drawing(sizes, readings))
     return line.groups, views
@@ -170,9 +171,9 @@ def _enlarges(call: Call, sources: Iterable[str], plan: Plan) -> bool:
 
 
 def _deferred(plan: Plan, readings: Mapping[str, Sized]) -> set[str]:
-    """Functions of one result of the plan, such as a saved gate, that one call combines with a later product.
+    """Functions of one product or result of the plan, such as a gate, that one call combines with a later product.
 
-    Made beside that result, each would be stored as well.
+    Made beside a result, each would be stored as well. And a product that is left bare may go to a library for nothing.
     """
     calls = [step for step in plan.steps if isinstance(step, Call)]
     views = _views(plan)
@@ -185,7 +186,8 @@ def _deferred(plan: Plan, readings: Mapping[str, Sized]) -> set[str]:
             sources = {source_of(name, views) for name in call.reads}
             last_product = max((products[name] for name in sources & products.keys()), default=-1)
             found.update(name for name in sources & functions.keys() if functions[name] < last_product)
-            if len(sources) == 1 and sources <= stored and len(readings.get(call.writes[0], ())) == 1:
+            is_stored = sources <= stored or sources <= products.keys()
+            if len(sources) == 1 and is_stored and len(readings.get(call.writes[0], ())) == 1:
                 functions[call.writes[0]] = at
     return found - stored
 
@@ -214,7 +216,7 @@ def _readings(plan: Plan) -> dict[str, list[str | None]]:
         whole = call.reads[0]
         for name in call.writes:
             views[name] = call
-            if whole in parts or (kind_of(call) in _CUTS and plan.specs.get(name) != plan.specs.get(whole)):
+            if whole in parts or (kind_of(call) in CUTS and plan.specs.get(name) != plan.specs.get(whole)):
                 parts[name] = parts.get(whole, name)
     return read
 

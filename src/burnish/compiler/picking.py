@@ -17,7 +17,8 @@ from burnish.compiler.repeats import returned_memory
 from burnish.compiler.rewrite.graph import kind_of
 from burnish.core.plan import Call, Plan, Ref, Size
 
-_RESHAPES = ("view", "_unsafe_view")
+_RESHAPES = ("aten.view.default", "aten._unsafe_view.default")
+_KEEPING_ORDER = ("alias", "expand", "select", "slice", "squeeze", "unsqueeze")
 
 
 class _Pick(NamedTuple):
@@ -36,7 +37,6 @@ class _Picker:
     def __init__(self, plan: Plan) -> None:
         self._plan, self._specs = plan, dict(plan.specs)
         self._calls = [step for step in plan.steps if isinstance(step, Call)]
-        self._returned = returned_memory(plan, self._calls)
         self._steps: list[Call] = []
         self._parts: dict[tuple[str, _Pick], str] = {}  # the picked rows of values
 
@@ -60,34 +60,45 @@ class _Picker:
 
     def _picks(self) -> dict[str, _Pick]:
         """For the values of which all readers want the same rows, and whose calls can make those alone."""
-        wanted: dict[str, _Pick | None] = dict.fromkeys(self._plan.outputs)
-        found, rearranged = dict[str, _Pick](), set(self._returned)
+        wanted: dict[str, _Pick | None] = dict.fromkeys(self._plan.outputs)  # None stands for all rows
+        found, strided = dict[str, _Pick](), self._whose_strides_show()
         for call in reversed(self._calls):
             pick = wanted.get(call.writes[0]) if call.writes else None
-            if pick and wanted.keys().isdisjoint(call.writes[1:]) and (sources := self._by_rows(call, pick)):
+            if pick and wanted.keys().isdisjoint(call.writes[1:]) and (operands := self._by_rows(call, pick)):
                 found[call.writes[0]] = pick
+                asked = dict.fromkeys(operands, pick)
+            elif strided.isdisjoint(call.writes) and (pick := self._picked_by(call)):
+                asked = {call.reads[0]: pick}
             else:
-                is_free = rearranged.isdisjoint(call.writes)
-                pick, sources = self._picked_by(call) if is_free else None, call.reads[:1]
-            if call.is_view and not (self._only_reshapes(call) and rearranged.isdisjoint(call.writes)):
-                rearranged.add(call.reads[0])  # so its strides matter
+                asked = {}
             for name in call.reads:
-                own = pick if name in sources else None
-                wanted[name] = own if wanted.get(name, own) == own else None
+                is_agreed = wanted.setdefault(name, asked.get(name)) == asked.get(name)
+                wanted[name] = asked.get(name) if is_agreed else None
         for call in self._calls:
-            if call.is_view and call.reads[0] not in found:
+            if call.is_view and call.reads[0] not in found:  # it costs nothing whole
                 found.pop(call.writes[0], None)
         return found
 
+    def _whose_strides_show(self) -> set[str]:
+        """Results, and what is viewed in another order. A pick among them must keep its gaps."""
+        names = returned_memory(self._plan, self._calls)
+        for call in reversed(self._calls):
+            if call.is_view and not (self._only_reshapes(call) and names.isdisjoint(call.writes)):
+                names.add(call.reads[0])
+        return names
+
     def _picked_by(self, call: Call) -> _Pick | None:
+        """From a value that is not dense in rows, PyTorch would hand another layout on to later results."""
         if kind_of(call) not in ("select", "slice") or not self._is_described(call):
             return None
         given, shape = call.given, self._shape(call.reads[0])
         place, rank = given.get("index", given.get("start")) or 0, len(shape)
         if rank < 2 or given.get("dim", 0) % rank != rank - 2 or not isinstance(place, int):
             return None
-        is_one_row = product(self._shape(call.writes[0])) * shape[-2] is product(shape)
-        return _Pick(shape[-2], place) if is_one_row and max(1, place + 1, -place) <= shape[-2].low > 1 else None
+        rows = shape[-2]
+        is_one_row = rows.low > 1 and product(self._shape(call.writes[0])) * rows is product(shape)
+        is_inside = -rows.low <= place < rows.low
+        return _Pick(rows, place) if is_one_row and is_inside and self._is_dense(call.reads[0]) else None
 
     def _by_rows(self, call: Call, pick: _Pick) -> Sequence[str]:
         """The operands of which it then needs only the same rows. Nothing, if it mixes rows."""
@@ -100,7 +111,7 @@ class _Picker:
         is_apart = (
             is_elementwise(call)
             or (kind in ("clone", "_to_copy") and given.get("memory_format") in (None, torch.contiguous_format))
-            or (kind in _RESHAPES and self._shape(call.reads[0])[-1:] == shape[-1:])
+            or (call.op in _RESHAPES and self._shape(call.reads[0])[-1:] == shape[-1:])
             or (kind in ("mean", "sum") and given.get("keepdim") and given.get("dim") in ((-1,), (len(shape) - 1,)))
             or (kind == "native_layer_norm" and len(given["normalized_shape"]) == 1)
         )
@@ -127,7 +138,7 @@ class _Picker:
             self._specs[row] = replace(self._specs[part], strides=(*outer, leap, last))
             self._add("view.default", name, split, near, self._sizes(split))
             self._add("select.int", split, row, near, -2, pick.place)
-            if self._indices(spec.strides) == list(dense_strides(self._shape(name))):
+            if self._is_dense(name):
                 self._parts[name, pick] = row
             else:
                 self._add("clone.default", row, part, near, memory_format=torch.contiguous_format)
@@ -151,9 +162,12 @@ class _Picker:
         self._specs[name] = replace(self._specs[like], shape=sizes, strides=strides)
 
     def _only_reshapes(self, call: Call) -> bool:
-        if kind_of(call) not in (*_RESHAPES, "alias", "expand", "select", "slice", "squeeze", "unsqueeze"):
+        if call.op not in _RESHAPES and kind_of(call) not in _KEEPING_ORDER:
             return False
         return self._is_described(call) and product(self._shape(call.reads[0])) is product(self._shape(call.writes[0]))
+
+    def _is_dense(self, name: str) -> bool:
+        return self._indices(self._specs[name].strides) == list(dense_strides(self._shape(name)))
 
     def _has_rows(self, name: str, pick: _Pick) -> bool:
         shape = self._shape(name) if name in self._specs else []

@@ -142,9 +142,10 @@ class _Builder:
             return var
 
         clearing = None
-        if nest.clear and nest.usual and not tiling.block:
+        if clear := nest.clear_unless(is_shared=bool(tiling.block)):
             first = over_rows("clear", "max", op("trunc_div", nest.first + (tiling.tile - 1), tiling.tile))
-            clearing = Clearing(first, over_rows("edge", "min", op("trunc_div", nest.clear, tiling.tile)), *nest.usual)
+            stop = over_rows("edge", "min", op("trunc_div", clear.stop, tiling.tile))
+            clearing = Clearing(first, stop, clear.mask, clear.usual)
         self._spans[tiling.axis] = Span(
             over_rows("first", "min", op("trunc_div", nest.first, tiling.tile)),
             over_rows("stop", "max", op("trunc_div", nest.stop + (tiling.tile - 1), tiling.tile)),

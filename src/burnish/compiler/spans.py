@@ -12,7 +12,7 @@ from collections.abc import Iterable
 import torch
 
 from burnish.compiler.ir.index import Axis, Division, Index, dense_strides, flatten
-from burnish.compiler.ir.nest import Matmul, Nest, Spanned, Store
+from burnish.compiler.ir.nest import Clear, Matmul, Nest, Spanned, Store
 from burnish.compiler.ir.node import find, walk
 from burnish.compiler.ir.reducers import MAX, MIN, SUM, Contraction, OnlineSoftmax, Plain
 from burnish.compiler.ir.values import (
@@ -86,9 +86,8 @@ def with_spans(chain: Nest, hidden: Value, marks_holes: bool, mask: Load | None)
     if (strictly := hidden_terms(chain, -math.inf)) is not hidden:
         others = _found(strictly or const(False, BOOL), depth, marks_holes)
         found = {label: where(found["stop"].eq(0), others[label], found[label]) for label in found}
-    usual = (mask.buffer, _usual(mask, hidden)) if mask else None
-    if mask and usual:
-        (count,) = Reduce(SUM, frozenset([depth]), (cast(~hidden & mask.eq(usual[1]), INT),)).parts
+    if mask:
+        (count,) = Reduce(SUM, frozenset([depth]), (cast(~hidden & mask.eq(_usual(mask, hidden)), INT),)).parts
         found["clear"] = where(count.eq(found["stop"] - found["first"]), found["stop"], 0)
     rows = sorted(frozenset().union(*(value.free for value in found.values())))
     shape = tuple(axis.extent for axis in rows)
@@ -100,8 +99,8 @@ def with_spans(chain: Nest, hidden: Value, marks_holes: bool, mask: Load | None)
         for label, value in found.items()
     )
     loads = {label: Load(store.buffer, offset, EVERYWHERE) for label, store in zip(found, stores, strict=True)}
-    first, stop = loads["first"], loads["stop"]
-    return Nest(stores), Spanned(chain.stores, first, stop, loads.get("marks"), loads.get("clear"), usual)
+    clear = Clear(loads["clear"], mask.buffer, _usual(mask, hidden)) if mask else None
+    return Nest(stores), Spanned(chain.stores, loads["first"], loads["stop"], loads.get("marks"), clear)
 
 
 def _usual(mask: Load, hidden: Value) -> Const:

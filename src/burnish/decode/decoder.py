@@ -86,7 +86,7 @@ class _Loop:
         self._kind, self._steady_length = (lm.dtype, lm.device), steady_length(lm)
         self._cache: list[Tensor] = []
         self._used = 0, 0  # its rows and slots, by the last call
-        self._lock = threading.Lock()  # for the cache
+        self._lock, self._is_busy = threading.RLock(), False  # for the cache
         plans = (pinned(hoist(graph.plan)[1]) for graph in step._recipe.graphs.values())
         is_recordable = step._recipe.export and step.report.kernels and all(map(stays_on_the_card, plans))
         recorder = Recorder(lm.device) if is_recordable else None
@@ -98,7 +98,9 @@ class _Loop:
         given = {**named.pop("kwargs", {}), **named}
         prompt = given.get("input_ids") if given.get("inputs") is None else given["inputs"]
         if prompt is not None:
-            check_prompt(prompt, given.get("attention_mask"), self.limits, vocabulary(lm))
+            # With a cache or embeddings of the caller's, a mask covers more than the tokens.
+            is_all = all(given.get(name) is None for name in (*cache.CACHE_NAMES, "inputs_embeds"))
+            check_prompt(prompt, given.get("attention_mask") if is_all else None, self.limits, vocabulary(lm))
         streamer = given.pop("streamer", None)
         try:
             request, device = self._request(given)
@@ -111,7 +113,13 @@ class _Loop:
             return lm.generate(*args, **kwargs)
         on_card = torch.cuda.device(lm.device) if lm.device.type == "cuda" else nullcontext()
         with self._lock, on_card, torch.inference_mode(False), torch.no_grad():
-            return loop.generate(self._engine, request, self._empty_cache(request), streamer, device)
+            if self._is_busy:
+                raise BurnishError("A streamer cannot call `generate`: the decoder's one cache is in use.")
+            self._is_busy = True
+            try:
+                return loop.generate(self._engine, request, self._empty_cache(request), streamer, device)
+            finally:
+                self._is_busy = False
 
     def _request(self, given: dict[str, Any]) -> tuple[Request, torch.device]:
         """transformers merges its settings and makes its processors, and then calls a loop that only takes note."""

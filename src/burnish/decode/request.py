@@ -86,7 +86,10 @@ def check_prompt(prompt: Any, mask: Any, room: Limits, vocabulary: int) -> None:
     if not isinstance(prompt, Tensor) or prompt.ndim != 2:
         what = f"has the shape {tuple(prompt.shape)}" if isinstance(prompt, Tensor) else f"is a {type(prompt).__name__}"
         raise BurnishError(f'The prompt {what}. Give rows of tokens, as `tokenizer(text, return_tensors="pt")` does.')
-    if not prompt.numel() or (isinstance(mask, Tensor) and mask.ndim == 2 and not mask.any(1).all()):
+    has_mask = isinstance(mask, Tensor) and mask.ndim <= 2  # any other is for transformers' own loop
+    if has_mask and mask.shape != prompt.shape:
+        raise BurnishError(f"attention_mask has the shape {tuple(mask.shape)}, and the prompt {tuple(prompt.shape)}.")
+    if not prompt.numel() or (has_mask and not mask.any(1).all()):
         raise BurnishError("The prompt is empty. Each row needs at least one token that is not padding.")
     if prompt.shape[1] > room.max_length:
         raise BurnishError(

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import count
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -195,30 +195,40 @@ class Nest(Node):
         return rewrite(self, axes.get)
 
 
+class Clear(NamedTuple):
+    """From a span's first term up to `stop`, all that a chain would read of its `mask` is the `usual` value."""
+
+    stop: Load
+    mask: Buffer
+    usual: Const
+
+
 @dataclass(frozen=True, eq=False)
 class Spanned(Nest):
     """A chain whose reductions gain nothing from the terms before `first`, or from `stop` on.
 
     `marks` has a bit for each stretch of terms, which is clear if they gain nothing from that one either.
-    From `first` up to `clear`, all that the chain would read of one buffer, its mask, is known: `usual` says what.
     """
 
     first: Load
     stop: Load
     marks: Load | None
-    clear: Load | None
-    usual: tuple[Buffer, Const] | None
+    clear: Clear | None
 
     @property
     def children(self) -> tuple[Node, ...]:
-        return *self.stores, self.first, self.stop, *filter(None, [self.marks, self.clear])
+        return *self.stores, self.first, self.stop, *filter(None, [self.marks, self.clear and self.clear.stop])
 
     def rebuilt(self, new: Callable[[Any], Any]) -> Node:
-        marks, clear = (each and new(each) for each in (self.marks, self.clear))
-        return Spanned(tuple(map(new, self.stores)), new(self.first), new(self.stop), marks, clear, self.usual)
+        marks, clear = self.marks and new(self.marks), self.clear and self.clear._replace(stop=new(self.clear.stop))
+        return Spanned(tuple(map(new, self.stores)), new(self.first), new(self.stop), marks, clear)
 
     def storing(self, stores: Iterable[Store]) -> Nest:
-        return Spanned(tuple(stores), self.first, self.stop, self.marks, self.clear, self.usual)
+        return Spanned(tuple(stores), self.first, self.stop, self.marks, self.clear)
+
+    def clear_unless(self, is_shared: bool) -> Clear | None:
+        """Programs that share the terms take them in turn, in one loop."""
+        return None if is_shared else self.clear
 
     @staticmethod
     def stretch(depth: Axis) -> int:

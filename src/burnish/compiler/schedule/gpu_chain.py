@@ -22,7 +22,6 @@ from burnish.compiler.schedule.tiling import (
 
 MOST_SUMS = 192  # of both matmuls, in one thread's registers
 WARPGROUP_ROWS = 64
-WIDE_HEAD = 128
 SHORTEST_SHARED = 512  # terms; fewer take less time than a second kernel
 SHORTEST_SPARED = 2048  # terms; with fewer, too many tiles lie at the end of a span, where nothing is fetched ahead
 
@@ -49,10 +48,6 @@ class GpuChains(GpuMatmuls):
     def _chain_options(self, nest: Nest) -> Iterator[Schedule]:
         outer = nest.matmuls[0]
         columns, split = power_of_two_above(volume(outer.columns).high), int(bool(nest.splittable - {outer.depth}))
-        if len(outer.products) == 1 and columns == WIDE_HEAD and volume(outer.rows).typical > WARPGROUP_ROWS:
-            # As quick as the next, and it rounds each weight as PyTorch's kernels do, which take 128 such keys at once.
-            yield Schedule(128, columns, 128, split, warps=8, stages=3)
-            yield Schedule(64, columns, 128, split, stages=2)
         # In 16 bits the matrix unit waits for the work between. Small programs fill each other's waits.
         for rows in (128, 64, 32) if nest.sums_apart(outer) else (64, 32):
             for depth, stages in ((64, 3), (64, 2), (32, 3), (32, 2)) if rows > 32 else ((32, 2), (16, 1)):
@@ -91,6 +86,6 @@ def _beside_the_scores(chain: Nest, tilings: Tilings) -> set[Load]:
     """Masks and biases. Their tiles are fetched ahead into shared memory, as the operands' are."""
     outer = chain.matmuls[0]
     operands = find([*(inner.reduce for inner in chain.inner), *(second for _, second in outer.products)], Load)
-    usual = chain.usual if isinstance(chain, Spanned) and not tilings[outer.depth].block else None
-    spared = [load for load in chain.loads if usual and load.buffer == usual[0]]
+    clear = isinstance(chain, Spanned) and chain.clear_unless(is_shared=bool(tilings[outer.depth].block))
+    spared = [load for load in chain.loads if clear and load.buffer == clear.mask]
     return {load for load in chain.loads if outer.depth in load.free}.difference(operands, spared)
