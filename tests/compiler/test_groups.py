@@ -104,3 +104,11 @@ def test_a_small_operand_does_not_draw_work_on_a_part_of_a_product():
 
     found = regions(turned, [torch.randn(40, 300), torch.randn(300, 320), torch.randn(160)])
     assert ("cos",) in found
+
+
+def test_an_activation_does_not_wait_for_a_product_that_is_broadcast():
+    def pooled(x, weight, condition):
+        return ((x @ weight).relu() * (condition @ weight)[:, None]).sum(1)
+
+    found = regions(pooled, [torch.randn(4, 40, 300), torch.randn(300, 320), torch.randn(4, 300)])
+    assert found == [("mm",), ("mm", "relu", "mul", "sum")]

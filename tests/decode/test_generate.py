@@ -125,6 +125,21 @@ def test_a_bad_prompt_is_refused(decoding, arguments, message):
         decoding[1].generate(**arguments)
 
 
+def test_one_mask_may_serve_all_rows(decoding):
+    lm, fast = decoding[:2]
+    tokens, mask = torch.randint(3, VOCABULARY, (2, 5), device=lm.device), torch.arange(5, device=lm.device)[None] > 1
+    ours = fast.generate(tokens, attention_mask=mask.long(), max_new_tokens=3)
+    assert torch.equal(ours, lm.generate(tokens, attention_mask=mask.long().repeat(2, 1), max_new_tokens=3))
+
+
+def test_embeddings_need_no_tokens(decoding):
+    lm, fast = decoding[:2]
+    tokens = torch.randint(3, VOCABULARY, (2, 5), device=lm.device)
+    arguments = {"input_ids": tokens[:, :0], "inputs_embeds": lm.get_input_embeddings()(tokens), "max_new_tokens": 3}
+    with warnings.catch_warnings(action="ignore"):
+        assert torch.equal(fast.generate(**arguments), lm.generate(**arguments))
+
+
 def test_a_streamer_that_generates_is_refused_and_the_decoder_goes_on(decoding):
     (lm, fast), arguments = decoding[:2], padded(3, device=decoding[0].device) | {"max_new_tokens": 2}
     with pytest.raises(burnish.BurnishError, match="streamer cannot call"):

@@ -171,7 +171,7 @@ def _enlarges(call: Call, sources: Iterable[str], plan: Plan) -> bool:
 
 
 def _deferred(plan: Plan, readings: Mapping[str, Sized]) -> set[str]:
-    """Functions of one product or result of the plan, such as a gate, that one call combines with a later product.
+    """Functions of one product or result of the plan, such as a gate, that meet a later product of their size.
 
     Made beside a result, each would be stored as well. And a product that is left bare may go to a library for nothing.
     """
@@ -184,10 +184,12 @@ def _deferred(plan: Plan, readings: Mapping[str, Sized]) -> set[str]:
     for at, call in enumerate(calls):
         if torch.Tag.pointwise in call.operator.tags:
             sources = {source_of(name, views) for name in call.reads}
-            last_product = max((products[name] for name in sources & products.keys()), default=-1)
-            found.update(name for name in sources & functions.keys() if functions[name] < last_product)
-            is_stored = sources <= stored or sources <= products.keys()
-            if len(sources) == 1 and is_stored and len(readings.get(call.writes[0], ())) == 1:
+            # Beside a smaller product, a function stays the epilogue of its own, which may then never be stored.
+            whole = {name for name in sources if elements_of(name, plan) >= elements_of(call.writes[0], plan)}
+            last_product = max((products[name] for name in whole & products.keys()), default=-1)
+            found.update(name for name in whole & functions.keys() if functions[name] < last_product)
+            may_wait = sources <= stored or sources <= products.keys()
+            if len(sources) == 1 and may_wait and len(readings.get(call.writes[0], ())) == 1:
                 functions[call.writes[0]] = at
     return found - stored
 

@@ -97,10 +97,9 @@ class _Loop:
         named = inspect.signature(lm.generate).bind(*args, **kwargs).arguments
         given = {**named.pop("kwargs", {}), **named}
         prompt = given.get("input_ids") if given.get("inputs") is None else given["inputs"]
-        if prompt is not None:
-            # With a cache or embeddings of the caller's, a mask covers more than the tokens.
-            is_all = all(given.get(name) is None for name in (*cache.CACHE_NAMES, "inputs_embeds"))
-            check_prompt(prompt, given.get("attention_mask") if is_all else None, self.limits, vocabulary(lm))
+        # Beside a cache or embeddings of the caller's, the tokens are only a part of the prompt.
+        if prompt is not None and all(given.get(name) is None for name in (*cache.CACHE_NAMES, "inputs_embeds")):
+            check_prompt(prompt, given.get("attention_mask"), self.limits, vocabulary(lm))
         streamer = given.pop("streamer", None)
         try:
             request, device = self._request(given)

@@ -86,10 +86,9 @@ def check_prompt(prompt: Any, mask: Any, room: Limits, vocabulary: int) -> None:
     if not isinstance(prompt, Tensor) or prompt.ndim != 2:
         what = f"has the shape {tuple(prompt.shape)}" if isinstance(prompt, Tensor) else f"is a {type(prompt).__name__}"
         raise BurnishError(f'The prompt {what}. Give rows of tokens, as `tokenizer(text, return_tensors="pt")` does.')
-    has_mask = isinstance(mask, Tensor) and mask.ndim <= 2  # any other is for transformers' own loop
-    if has_mask and mask.shape != prompt.shape:
+    if isinstance(mask, Tensor) and mask.shape not in (prompt.shape, (1, prompt.shape[1])):
         raise BurnishError(f"attention_mask has the shape {tuple(mask.shape)}, and the prompt {tuple(prompt.shape)}.")
-    if not prompt.numel() or (has_mask and not mask.any(1).all()):
+    if not prompt.numel() or (isinstance(mask, Tensor) and not mask.any(1).all()):
         raise BurnishError("The prompt is empty. Each row needs at least one token that is not padding.")
     if prompt.shape[1] > room.max_length:
         raise BurnishError(
@@ -126,7 +125,7 @@ def _obstacle(config: Any, processors: list[Any], stops: list[Any], given: Mappi
 def _starts(prompt: Tensor, mask: Tensor | None) -> list[int]:
     if mask is None:
         return [0] * len(prompt)
-    is_real = mask.cpu().bool()
+    is_real = mask.cpu().bool().expand(prompt.shape)
     starts = (~is_real).sum(1)
     if not torch.equal(is_real, torch.arange(prompt.shape[1], device="cpu") >= starts[:, None]):
         raise Unhonoured("its padding is not all on the left")

@@ -94,7 +94,10 @@ class Nest(Node):
         return _matmuls(self.prologue)
 
     def sums_apart(self, matmul: Matmul) -> bool:
-        """Whether a tile's products are summed from zero first. A matrix unit truncates, which only float32 shows."""
+        """Whether a tile's products are summed from zero first. A matrix unit truncates as it adds.
+
+        That shows in float32, and in the halves that stand for it. A chain's 16-bit halves make a 16-bit result.
+        """
         return len(matmul.products) > 1 and (matmul.operands == torch.float32 or not self.prologue)
 
     @cached_property
