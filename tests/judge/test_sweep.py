@@ -140,7 +140,7 @@ def test_the_noise_is_as_large_and_the_runs_of_a_pair_are_opposite(device):
 def test_a_noisy_run_that_crowds_the_device_waits_on_the_host_unless_that_is_full(is_full, device, monkeypatch):
     if is_full:
         monkeypatch.setattr("psutil.virtual_memory", lambda: Mock(available=1 << 16))
-    roomy, _, _ = subjects("attention", device)
+    roomy, _, _ = subjects("batch norm", device)  # attention would be cut by the small block, and draw other noise
     call = Mock(side_effect=roomy.call)
     (crowded, results), (plain, _) = runs_of(replace(roomy, block=1 << 12, call=call)), runs_of(roomy)
     call.reset_mock()
