@@ -81,7 +81,7 @@ def _load(request: Request, stays_on_host: bool) -> tuple[Any, Any]:
     name = request.target.removeprefix("hf:")
     dtype = request.torch_dtype or ("auto" if request.device.kind == "cuda" else torch.float32)
     transformers.logging.disable_progress_bar()
-    if name.startswith((".", "/", "~")) and not Path(name).is_dir():
+    if name.startswith((".", "/")) and not Path(name).is_dir():
         raise BurnishError(f"There is no folder {name}.")
     part = "as a causal model"
     try:

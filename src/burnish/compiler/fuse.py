@@ -115,7 +115,8 @@ def fuse(
         hidden = hidden_terms(kernel) if kernel.prologue else None
         if hidden and is_chosen(kernel.name + SPANS, advisor.skips(hidden, kernel)):
             has_holes = is_chosen(kernel.name + HOLES, looks_holed(kernel, hidden))
-            mask, advice = None if has_holes else stored_mask(kernel, hidden), advisor.spares_mask(kernel)
+            advice = None if has_holes else advisor.spares_mask(kernel)
+            mask = stored_mask(kernel, hidden)
             is_spared = mask and advice is not None and is_chosen(kernel.name + CLEAR, advice)
             finder, chain = with_spans(kernel, hidden, has_holes, mask if is_spared else None)
             finished += [advisor.arranged(finder), chain]

@@ -41,7 +41,8 @@ def _chunk(max_length: int, is_on_card: bool) -> int:
 
     In a long text attention's programs are long too, and a card needs more of them or it idles during the last.
     """
-    return min(max_length, 256 if not is_on_card else 4096 if max_length > 2 * USUAL_LENGTH else 2048)
+    on_card = 4096 if max_length > 2 * USUAL_LENGTH else 2048
+    return min(max_length, on_card if is_on_card else 256)
 
 
 def steady_length(lm: Any) -> int | None:

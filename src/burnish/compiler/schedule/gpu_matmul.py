@@ -42,9 +42,8 @@ LAUNCH_CLOCKS = 4000
 class GpuMatmuls(Model):
     def _matmul_fits(self, nest: Nest, schedule: Schedule) -> bool:
         tilings, bands = self.tilings(nest, schedule), Bands.of(nest)
-        sums = elements(tilings, bands.rows + bands.columns) * min(
-            len(nest.matmuls[0].products), 2
-        )  # see `Nest.sums_apart`
+        # See `Nest.sums_apart`.
+        sums = elements(tilings, bands.rows + bands.columns) * min(len(nest.matmuls[0].products), 2)
         most = schedule.registers // 2 or MOST_SUMS
         has_registers = schedule.warps <= 8 and sums <= most * schedule.warps * LANES_IN_A_WARP
         has_engine = self._has_copy_engine or not schedule.tma
