@@ -316,6 +316,22 @@ def test_every_neighbouring_schedule_of_a_chain_is_right(function, target):
         assert_like_eager(run(whole, tensors, target), function, tensors)
 
 
+@pytest.mark.parametrize("target", TARGETS[1:])
+@pytest.mark.parametrize("group", [1, 3])
+def test_the_copy_engine_fetches_a_chains_keys_and_values(group, target):
+    def function(q, k, v):
+        return F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+
+    def boxed(problem):
+        chain = next(each for each in compile_problem(problem, Settings("chained")).kernels if each.nest.inner)
+        schedule = replace(chain.program.schedule, rows=64, tma=True, split=0)
+        return compile_problem(problem, Settings("chained", schedules={chain.name: schedule}))
+
+    tensors = [torch.randn(2, heads, 410, 32, dtype=torch.float16) for heads in (2 * group, 2, 2)]
+    plan = check(function, tensors, target, choose=boxed)
+    assert sum(kernel.source.count("make_tensor_descriptor") for kernel in plan.kernels) == 2
+
+
 def test_a_wide_mask_has_room_in_shared_memory():
     tensors = [torch.empty(8, 12, 512, 128, dtype=torch.bfloat16, device="meta") for _ in range(3)]
     keep = torch.empty(8, 1, 512, 512, dtype=torch.int64, device="meta")

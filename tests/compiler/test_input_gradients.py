@@ -91,3 +91,16 @@ def test_a_thread_takes_its_own_rows_for_the_statistics_of_the_forward_pass(targ
 
     check(with_moments, [x, weight], target, choose=default)
     assert [(each.swap, each.columns) for each in settings] == [(True, 64)]
+
+
+@pytest.mark.parametrize("target", TARGETS[1:])
+def test_two_norms_of_one_gradient_have_their_sums_in_one_epilogue(target):
+    def function(gradient, weight, other, result, x, mean, deviation, scale):
+        gradient = aten.threshold_backward(torch.nn.functional.conv_transpose2d(gradient, weight, padding=1), result, 0)
+        rest = scale, None, None, mean, deviation, True, 1e-5, [True] * 3
+        return [part for each in (x, other) for part in aten.native_batch_norm_backward(gradient, each, *rest)]
+
+    check(function, operands(3, 16, 15, torch.float16), target)
+    plan = compiled(function, operands(16, 64, 56, torch.bfloat16), "interpreter")
+    readers = [step for step in plan.steps if isinstance(step, Launch) and {*plan.inputs[2:5:2]} & {*step.reads}]
+    assert ["tl.sum" in each.kernel.source for each in readers] == [True, False]

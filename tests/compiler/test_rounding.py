@@ -48,3 +48,27 @@ def test_a_gpu_rounds_a_square_before_it_takes_the_peak_from_it():
     fused = re.compile(r"fma\.rn\.f32\s+%\w+, (%\w+), \1, %")
     assert fused.search(assembly(lambda x: x * x + x.amax()))
     assert not fused.search(assembly(lambda x: x * x - (x * x).amax()))
+
+
+def through_bfloat16(x):
+    return x.bfloat16().float()
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_rounding_to_bfloat16_gives_eagers_bits(target):
+    tails = torch.tensor([0, 1, 0x7FFF, 0x8000, 0x8001, 0xFFFF])
+    bits = (torch.arange(-(1 << 15), 1 << 15)[:, None] << 16 | tails).int()
+    (x,) = placed([bits.view(torch.float32).flatten()], target)
+    (found,), expected = run(compiled(through_bfloat16, [x], target), [x], target), through_bfloat16(x)
+    assert torch.equal(found.isnan(), expected.isnan())
+    assert torch.equal(found[~x.isnan()].view(torch.int32), expected[~x.isnan()].view(torch.int32))
+
+
+def test_no_lone_value_is_converted_to_bfloat16():
+    assert "cvt.rn.bf16x2.f32" in (text := assembly(through_bfloat16)) and "cvt.rn.bf16.f32" not in text
+
+
+def test_what_was_loaded_as_bfloat16_or_is_stored_as_it_is_not_rounded_again():
+    tensors = [torch.randn(40, 70, dtype=torch.bfloat16)]
+    (kernel,) = compiled(lambda x: (x.float() * 3).bfloat16(), tensors, "interpreter").kernels
+    assert "bfloat16" not in kernel.source

@@ -1,5 +1,7 @@
 """Kernels that only read the same become one."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from compiling import TARGETS, check, compiled, placed, problems, traced
@@ -32,6 +34,29 @@ def passes(plan):
 @pytest.mark.parametrize(("rows", "width"), [(300, 128), (133, 301)])
 def test_a_norms_backward_reads_its_rows_once(target, rows, width):
     assert passes(check(norm_backward, operands(rows, width), target)) == 1
+
+
+@pytest.mark.parametrize("target", TARGETS[1:])
+def test_a_norms_backward_may_fetch_its_rows_ahead(target):
+    def ahead(problem):
+        first, *_ = compile_problem(problem, Settings()).kernels
+        schedule = replace(first.program.schedule, depth=512, split=7, stages=3)
+        return compile_problem(problem, Settings(schedules={first.name: schedule}))
+
+    plan = check(norm_backward, operands(133, 304), target, choose=ahead)
+    assert "num_stages=3" in plan.steps[0].kernel.source
+
+
+def turned(x, cos, sin):
+    first, second = x.chunk(2, -1)
+    return x * cos + torch.cat((-second, first), -1) * sin
+
+
+@pytest.mark.parametrize("target", TARGETS[1:])
+def test_the_same_work_on_two_tensors_with_one_table_is_one_launch(target):
+    tensors = [torch.randn(heads, 300, 64) for heads in (8, 2, 1, 1)]
+    plan = check(lambda query, key, *tables: (turned(query, *tables), turned(key, *tables)), tensors, target)
+    assert sum(isinstance(step, Launch) for step in plan.steps) == 1
 
 
 @pytest.mark.parametrize("target", TARGETS)

@@ -9,12 +9,14 @@ from handmade import TARGETS, Target, call, cpp, triton
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from burnish.capture import trace
 from burnish.core.codec import decode, encode
+from burnish.core.device import Device
 from burnish.core.errors import BuildError, BurnishError
 from burnish.core.plan import Kernel, Launch, Plan, Ref, Spec, Symbol
 from burnish.core.source import show
 from burnish.judge.bands import Bands
-from burnish.runtime import Executable, build, hoist
+from burnish.runtime import Executable, build, hoist, reuse
 from burnish.runtime.program import Program
 
 # Adds a row of `a` to the same row of `b`. The size is where the row starts.
@@ -215,3 +217,24 @@ def test_such_a_plan_is_shown_and_stored():
     plan = CPP.plan("xt", [launch], "y")
     assert "y = bump[(2, 3), (8,), 64](x, 8, resuming=(t,))" in show(plan)
     assert decode(json.loads(json.dumps(encode(plan))), Plan) == plan
+
+
+def added_up(a, b):
+    first = torch.mm(a, b, out_dtype=torch.float32)
+    second = torch.addmm(first, a, b, out_dtype=torch.float32)
+    third = torch.addmm(second, a, b, out_dtype=torch.float32)
+    return second, torch.addmm(third, a, b, out_dtype=torch.float32)
+
+
+def test_only_a_sum_that_nothing_else_reads_is_a_running_total():
+    plan = trace(added_up, *torch.randn(2, 16, 16, dtype=torch.bfloat16))
+    first, _, third, _ = (step.writes[0] for step in plan.steps)
+    assert reuse.running_totals(plan) == {first, third}
+
+
+@pytest.mark.gpu
+def test_products_are_added_to_a_running_total_in_place():
+    a, b = torch.randn(2, 64, 64, dtype=torch.bfloat16, device="cuda")
+    executable = Executable(trace(added_up, a, b), Device.of("cuda"))
+    torch.testing.assert_close(executable(a, b), added_up(a, b))
+    assert executable.source.count("out=") == 2

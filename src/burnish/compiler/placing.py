@@ -85,6 +85,8 @@ def _grid(nest: Nest, schedule: Schedule, tilings: Tilings) -> tuple[Coordinate,
     group = math.gcd(schedule.group, blocks[rows].extent.constant or 1) if rows else 1
     shape = [block.extent // (group if axis is rows else 1) for axis, block in blocks.items()]
     *places, member = unflatten(Index.of(number), [*shape, Index.of(group)])
+    if isinstance(nest, Spanned):  # later rows mostly see more, and the longest programs had best start first
+        places = [n - 1 - at if axis is rows else at for axis, at, n in zip(blocks, places, shape, strict=True)]
     pairs = zip(blocks.items(), places, strict=True)
     return number, {block: place * group + member if axis is rows else place for (axis, block), place in pairs}
 

@@ -97,9 +97,10 @@ def _only_reduces(nest: Nest) -> bool:
 
 def _reducing_alike(host: Nest, guest: Nest, of: Nest) -> Nest | None:
     """Both as one nest, if they then read the same elements of that one's results, and reduce the same axes."""
-    if [axis.extent for axis in host.axes] != [axis.extent for axis in guest.axes] or _needs(guest, host):
+    own, other = (sorted(nest.axes, key=nest.reduced.__contains__) for nest in (guest, host))
+    if [axis.extent for axis in own] != [axis.extent for axis in other] or _needs(guest, host):
         return None
-    moved = guest.substituted(dict(zip(guest.axes, map(Index.of, host.axes), strict=True)))
+    moved = guest.substituted(dict(zip(own, map(Index.of, other), strict=True)))
     ours, theirs = ({load for load in nest.loads if load.buffer in of.writes} for nest in (host, moved))
     both = Nest(host.stores + moved.stores)
     return both if ours == theirs and host.reduced == moved.reduced and len(both.reduces) <= MOST_REDUCTIONS else None

@@ -25,6 +25,7 @@ Truths = dict[str, Tensor | Patch]
 
 TRUTH, PERMITTED = -1, -2  # the noisy runs count from 0
 
+_ORDER = (0, 2, 1, 3)  # of each four. A run's opposite moves most results just as far, so another comes before it.
 _FINER = 4  # a slice that costs only its share is this much smaller than a block, so that it can have noise cheaply
 _ALWAYS_KEPT = 2  # noisy runs
 _KEPT_BLOCKS = 8  # of noisy runs that were computed whole, or of slices that several candidates need
@@ -95,6 +96,8 @@ class Runs:
                 found = oracle.truth(tensor)
                 if name in self._written and (patch := Patch.of(found, self._results[name])):
                     return patch
+                if rounding and tensor.dtype in (torch.bfloat16, torch.float16):
+                    found = found.float()  # which shows an error of that type as well, in half the room
                 return found.to("cpu" if self._is_short_of_memory else found.device, copy=bool(self._written))
 
         with self._subject.traced() as trace, widened.recurrences_step_by_step() if self._unfuses else nullcontext():
@@ -168,7 +171,8 @@ class Runs:
     def _rounding(self, run: int) -> Rounding | None:
         if run == TRUTH:
             return None
-        return Rounding(self._subject.precision, None if run == PERMITTED else run, self._noise, self._has_nan)
+        number = None if run == PERMITTED else run - run % len(_ORDER) + _ORDER[run % len(_ORDER)]
+        return Rounding(self._subject.precision, number, self._noise, self._has_nan)
 
     @cached_property
     def _has_nan(self) -> bool:

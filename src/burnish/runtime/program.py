@@ -52,6 +52,7 @@ class Program:
         plan = plan if after_step else with_copies_together(plan)
         self._plan, self._device, self._allocator, self._after_step = plan, device, allocator, after_step
         self._updated = {name for step in plan.steps for name in step.writes if name in step.reads}
+        self._totals = reuse.running_totals(plan)
         self._symbols = {symbol.name: f"s{number}" for number, symbol in enumerate(plan.symbols)}
         self._names = {name: f"v{number}" for number, name in enumerate(plan.names())} | self._symbols
         self.arena = Arena(replace(plan, steps=()) if allocator or frugal else plan, recorded)
@@ -148,6 +149,9 @@ class Program:
         if is_placed:
             return self._emit(f"{function}({source.arguments(call, self._name)}, out={self._name(call.writes[0])})")
         expression = f"{function}({source.arguments(call, self._name)})"
+        if call.op == reuse.ADDING and call.reads[0] in self._totals:
+            in_place = self._share(torch.ops.aten.addmm.dtype_out, "addmm")
+            expression = f"{in_place}({source.arguments(call, self._name)}, out={self._name(call.reads[0])})"
         is_list = [isinstance(result.type, torch.ListType) for result in internals.schema(call.operator).returns]
         targets = ", ".join(self._hold(name, self._name(name)) for name in call.writes)
         if not targets:

@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Sequence
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 Registers = NDArray[np.uint32]
@@ -19,7 +20,18 @@ def _by_table(a: Registers, b: Registers, c: Registers, table: Registers) -> Reg
     return result
 
 
-_INSTRUCTIONS: dict[str, Callable[..., Registers]] = {"shr.b32": np.right_shift, "lop3.b32": _by_table}
+def _bfloat16_pair(high: Registers, low: Registers) -> Registers:
+    def half(bits: Registers) -> Registers:
+        return torch.from_numpy(np.array(bits).view(np.float32)).bfloat16().float().numpy().view(np.uint32)
+
+    return half(high) | half(low) >> np.uint32(16)
+
+
+_INSTRUCTIONS: dict[str, Callable[..., Registers]] = {
+    "shr.b32": np.right_shift,
+    "lop3.b32": _by_table,
+    "cvt.rn.bf16x2.f32": _bfloat16_pair,
+}
 
 
 def run(text: str, inputs: Sequence[Registers]) -> Registers:
@@ -27,5 +39,5 @@ def run(text: str, inputs: Sequence[Registers]) -> Registers:
     match = re.fullmatch(r"(\S+) \$0, ([^;]+);", text)
     if not match or match[1] not in _INSTRUCTIONS:
         raise NotImplementedError(f"The interpreter cannot run the assembly {text!r}.")
-    words = match[2].split(", ")
+    words = re.sub(r"\b0f", "0x", match[2]).split(", ")  # a float is spelled by its bits
     return _INSTRUCTIONS[match[1]](*(inputs[int(x[1:]) - 1] if x[0] == "$" else np.uint32(int(x, 0)) for x in words))

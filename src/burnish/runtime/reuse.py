@@ -1,13 +1,16 @@
-"""Finds the resumed writes that need no copy, because nothing else needs the old value."""
+"""Finds the resumed writes and the sums that need no copy, because nothing else needs the old value."""
 
 from __future__ import annotations
 
+from collections import Counter
 from dataclasses import replace
 
 from burnish.core.plan import Call, Launch, Plan, Ref, Step
 from burnish.runtime import operators
 from burnish.runtime.closing import CLOSING
 from burnish.runtime.memory import span
+
+ADDING = "aten.addmm.dtype"  # a product of 16-bit operands, to a wider sum
 
 
 def in_place(plan: Plan, is_checked: bool = False) -> Plan:
@@ -38,6 +41,20 @@ def in_place(plan: Plan, is_checked: bool = False) -> Plan:
             if is_alone and is_spent:
                 names[new] = names.get(old, old)
     return replace(plan.renamed(names), specs=plan.specs)
+
+
+def running_totals(plan: Plan) -> set[str]:
+    """The sums of products that nothing reads but the product which is added next. That may be added in place."""
+    products = [step for step in plan.steps if isinstance(step, Call) and step.op in ("aten.mm.dtype", ADDING)]
+    readings = Counter([*plan.outputs, *(name for step in plan.steps for name in step.reads)])
+    made = {call.writes[0] for call in products}
+    sums = ((call.args[0].name, call) for call in products if call.op == ADDING)
+    return {
+        total
+        for total, call in sums
+        if total in made and readings[total] == 1 and Ref(total) not in call.args[1:]
+        if plan.specs[total] == plan.specs[call.writes[0]]
+    }
 
 
 def written_back(plan: Plan, reference: Plan) -> Plan:

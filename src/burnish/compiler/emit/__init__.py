@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from burnish.compiler.abreast import Row
 from burnish.compiler.emit import cpp, cpp_recurrence, triton, triton_abreast, triton_meeting, triton_recurrence
+from burnish.compiler.emit.triton_values import AS_A_CAST, AS_A_PAIR
 from burnish.compiler.emit.writer import variables
 from burnish.compiler.ir.reducers import Extreme, OnlineSoftmax, Plain, Welford
 from burnish.compiler.ir.values import Buffer, Scan
@@ -24,6 +25,8 @@ def launch_of(program: Program, device: Device) -> Launch:
         source = _triton(program, name)
         if device.is_amd:  # its libdevice has the same function under another name
             source = source.replace("libdevice.rint(", "libdevice.nearbyint(")
+        if device.capability < 80:
+            source = source.replace(AS_A_PAIR, AS_A_CAST)
         kernel = Kernel(name, "triton", source, schedule.warps, schedule.stages, registers=schedule.registers)
     else:
         kernel = Kernel(name, "cpp", _cpp(program, name, device))

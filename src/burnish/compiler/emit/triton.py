@@ -8,7 +8,7 @@ from itertools import takewhile
 from burnish.compiler.emit.triton_dot import Dots
 from burnish.compiler.emit.triton_scan import Scans
 from burnish.compiler.emit.triton_tables import Tables
-from burnish.compiler.emit.triton_values import COMBINERS, is_wide, literal, type_of
+from burnish.compiler.emit.triton_values import before_rounding, is_wide, literal, type_of
 from burnish.compiler.emit.writer import first_position, grouped, trip_limits
 from burnish.compiler.ir.index import Index
 from burnish.compiler.ir.nest import Store
@@ -64,14 +64,13 @@ class Triton(Scans, Dots, Tables):
             if not is_wide(Index.of(variable)):
                 self.line(f"{size} = tl.cast({size}, tl.int32)")
         self._programs()
-        helpers = [f"\n@triton.jit\ndef {op}_of(a, b):\n    return {COMBINERS[op]}\n" for op in self._combiners]
         parameters = ", ".join([*self.buffers.values(), *self.sizes.values()])
-        return "\n".join(
-            [HEADER, *helpers, *self._functions, f"\n@triton.jit\ndef {name}({parameters}):", *self.lines, ""]
-        )
+        kernel = [f"\n@triton.jit\ndef {name}({parameters}):", *self.lines, ""]
+        return "\n".join([HEADER, *self._definitions(), *self._functions, *kernel])
 
     def _programs(self) -> None:
-        self._describe_boxes()
+        if not self.program.nest.inner:
+            self._describe_boxes()
         if resident := self.program.schedule.resident:
             count = self._index(self.program.number.extent)
             flatten = ", flatten=True" * self.program.schedule.is_flattened
@@ -144,7 +143,7 @@ class Triton(Scans, Dots, Tables):
                     # No load may move above a store, so all members of a patch are computed before the first leaves.
                     for other in takewhile(lambda each: isinstance(each, Store), body[place:]):
                         if isinstance(other, Store) and other.buffer == statement.buffer:
-                            self._value(other.value)
+                            self._stored(other)
                     self._store(statement)
                 case Loop():
                     self._loop(statement)
@@ -175,7 +174,7 @@ class Triton(Scans, Dots, Tables):
             loops.append(inner)
         loops = loops if all(isinstance(statement, Dot) for statement in loops[-1].body) else [loop]
         counts = [self._trips(each) for each in loops]
-        trip, stages = f"{loop.axis}_trip", ", num_stages=1" * self._is_rare
+        trip, stages = f"{loop.axis}_trip", self._stages()
         bounds = self._spanned(loop, loop.span) if loop.span else " * ".join(counts)
         with self.block(f"for {trip} in tl.range({bounds}{stages}):"):
             for each, count in reversed(list(zip(loops, counts, strict=True))):
@@ -186,6 +185,13 @@ class Triton(Scans, Dots, Tables):
             for scale in filter(used.__contains__, scales_of(self.program.nest)):
                 self._value(scale)  # see `_fetch_first`
             self._body(loops[-1].body)
+
+    def _stages(self) -> str:
+        """Unless it is told to, Triton fetches ahead only for a matmul."""
+        schedule = self.program.schedule
+        if schedule.stages > 1 and not (self.program.nest.matmuls or schedule.unroll):
+            return f", num_stages={schedule.stages}"
+        return ", num_stages=1" * self._is_rare
 
     def _spanned(self, loop: Loop, span: Span) -> str:
         first, stop, share = f"tl.max({span.first})", f"tl.max({span.stop})", self.tilings[loop.axis].block
@@ -265,8 +271,11 @@ class Triton(Scans, Dots, Tables):
                 text = f"tl.reduce({text}, {dim}, {self._combiner(fold.operation)}, keep_dims=True)"
         self.line(f"{fold.var.name} = {text}")
 
+    def _stored(self, store: Store) -> str:
+        return self._value(store.value if store.accumulate else before_rounding(store.value, store.buffer.dtype))
+
     def _store(self, store: Store) -> None:
-        value, mask = self._value(store.value), self._all([self._mask(store.mask), *self._inside(store.free)])
+        value, mask = self._stored(store), self._all([self._mask(store.mask), *self._inside(store.free)])
         arguments = f"{self._address(store)}, {value}{f', mask={mask}' if mask else ''}"
         self.line(f'tl.atomic_add({arguments}, sem="relaxed")' if store.accumulate else f"tl.store({arguments})")
 

@@ -21,7 +21,7 @@ class _Abreast(Triton):
         for member in self.program.members:
             stop, writer = start + member.number.extent, Triton(member)
             writer.buffers, writer.sizes, writer.lines = self.buffers, self.sizes, self.lines
-            writer._combiners = self._combiners
+            writer._helpers = self._helpers
             with writer.block(f"if (number >= {self._index(start)}) & (number < {self._index(stop)}):"):
                 writer.line(f"program = number - ({self._index(start)})")
                 writer._program()

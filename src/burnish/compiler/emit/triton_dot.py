@@ -7,7 +7,8 @@ from itertools import chain
 
 from burnish.compiler.axes import step
 from burnish.compiler.emit.triton_codes import Codes
-from burnish.compiler.emit.triton_values import Frame, type_of
+from burnish.compiler.emit.triton_values import Frame, before_rounding, type_of
+from burnish.compiler.emit.writer import grouped
 from burnish.compiler.ir.index import Axis, Index
 from burnish.compiler.ir.nest import Matmul
 from burnish.compiler.ir.node import find
@@ -48,6 +49,8 @@ class Dots(Codes):
     def _prepare_chain(self) -> None:
         """An inner matmul's operand that is the same at every turn is made ready once."""
         looped = {axis for axis, tiling in self.tilings.items() if tiling.is_looped}
+        if self.program.nest.inner:
+            self._describe_boxes()
         for inner in self.program.nest.inner:
             for value, frame in chain(*self._factors(inner)):
                 if looped.isdisjoint(value.free.union(*frame)):
@@ -55,12 +58,15 @@ class Dots(Codes):
 
     def _describe_boxes(self) -> None:
         """Once for each program. An exact fallback is too rare to be worth that."""
-        for dot in self._dots[:1] if self.program.schedule.tma else ():
+        is_chain = bool(self.program.nest.inner)
+        for dot in self._dots[: None if is_chain else 1] if self.program.schedule.tma else ():
             for value, frame in dict.fromkeys(chain(*self._factors(dot.matmul))):
                 if (
                     isinstance(value, Load)
                     and value.free >= {*chain(*frame)}
-                    and (box := box_of(value, dot.matmul, self.tilings))
+                    and (not is_chain or self.program.nest.matmuls[0].depth in value.free)
+                    and (value, frame) not in self._fetches
+                    and (box := box_of(value, dot.matmul, self.tilings, in_program=is_chain))
                 ):
                     self._describe(value, frame, box)
 
@@ -80,7 +86,7 @@ class Dots(Codes):
                 text += f".reshape({elements(self.tilings, outer)}, {elements(self.tilings, inner)})"
             return text + ".T" * is_transposed
 
-        name, start = self.fresh("box"), f" + {box.start}" * bool(box.start.terms)
+        name, start = self.fresh("box"), f" + {grouped(self._index(box.start))}" * bool(box.start.terms)
         shape, strides = listed(axis.extent for axis in axes), listed(box.strides[axis] for axis in axes)
         tile = [self.tilings[axis].tile for axis in axes]
         self.line(f"{name} = tl.make_tensor_descriptor({self.buffers[load.buffer]}{start}, {shape}, {strides}, {tile})")
@@ -120,7 +126,8 @@ class Dots(Codes):
                 text, self._padded = self._load(value), {}
             else:
                 self._load_runs(value, matmul.depth)
-                text = self._two_at_a_time(value, matmul) or self._spread(value, frozenset().union(*frame))
+                exact = before_rounding(value, matmul.operands)
+                text = self._two_at_a_time(value, matmul) or self._spread(exact, frozenset().union(*frame))
                 if inside := self._all(self._inside([matmul.depth])):
                     text = f"tl.where({inside}, {text}, 0.0)"
                 text += f".to({type_of(matmul.operands)})"

@@ -66,7 +66,7 @@ class _Meeting(Triton):
             part.line(f"return {', '.join(returned)}")
         arguments = ", ".join([*part.buffers.values(), *given.values()])
         self._functions.append("\n".join([f"\n@triton.jit\ndef {name}(program, {arguments}):", *part.lines, ""]))
-        self._combiners |= part._combiners
+        self._helpers |= part._helpers
         return arguments
 
 

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from burnish.compiler.emit.triton import HEADER
-from burnish.compiler.emit.triton_values import COMBINERS, Values, is_wide, type_of
+from burnish.compiler.emit.triton_values import Values, is_wide, type_of
 from burnish.compiler.ir.index import Axis, Index
 from burnish.compiler.ir.nest import Store
 from burnish.compiler.ir.node import find, replace_nodes, rewrite
@@ -86,10 +86,10 @@ class _Recurrence(Values):
         )
         for line in text.splitlines():
             self.line(line)
-        functions = {f"{op}_of(a, b)": [f"    return {COMBINERS[op]}"] for op in self._combiners}
-        functions[f"advance(tile, member, {FIRST}, stop, {'patience, ' * team.relays}{arguments})"] = advance
+        functions = {f"advance(tile, member, {FIRST}, stop, {'patience, ' * team.relays}{arguments})": advance}
         functions[f"{name}({arguments})"] = self.lines
-        return "\n".join([HEADER, *("\n".join([f"\n@triton.jit\ndef {f}:", *x, ""]) for f, x in functions.items())])
+        own = ("\n".join([f"\n@triton.jit\ndef {head}:", *lines, ""]) for head, lines in functions.items())
+        return "\n".join([HEADER, *self._definitions(), *own])
 
     def _advance(self) -> None:
         loop, team = self._loop, self._team

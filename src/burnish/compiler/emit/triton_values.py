@@ -36,12 +36,16 @@ CALLS = {
     **{"round": "libdevice.rint", "sqrt": "tl.sqrt_rn", "div": "tl.div_rn"},
     **{"fast_exp": "libdevice.fast_expf", "fade": "libdevice.fast_expf", "fast_quotient": "libdevice.fast_dividef"},
 }
-# Triton's own max and min drop NaN.
-COMBINERS = {
-    "max": "tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)",
-    "min": "tl.minimum(a, b, propagate_nan=tl.PropagateNan.ALL)",
-    "mul": "a * b",
-    "or": "a | b",
+# NVIDIA converts a pair in a quarter of the time of a lone value. With zero for its low half, that is a float32 again.
+AS_A_PAIR = 'tl.inline_asm_elementwise("cvt.rn.bf16x2.f32 $0, $1, 0f00000000;", "=r,r", [x], tl.float32, True, 1)'
+AS_A_CAST = "x.to(tl.bfloat16).to(tl.float32)"
+# What a kernel may call, with its parameters and its result. Triton's own max and min drop NaN.
+HELPERS = {
+    "max_of": ("a, b", "tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)"),
+    "min_of": ("a, b", "tl.minimum(a, b, propagate_nan=tl.PropagateNan.ALL)"),
+    "mul_of": ("a, b", "a * b"),
+    "or_of": ("a, b", "a | b"),
+    "nearest_bfloat16": ("x", AS_A_PAIR),
 }
 
 
@@ -56,6 +60,11 @@ def literal(constant: Const) -> str:
     return str(value)
 
 
+def before_rounding(value: Value, dtype: torch.dtype) -> Value:
+    """For a value that is about to be converted to that type in any case."""
+    return value.args[0] if isinstance(value, Op) and value.through == dtype else value
+
+
 def is_wide(index: Index) -> bool:
     """Whether it needs 64 bits, which are several times as dear as 32."""
     return max(index.high, -index.low) >= 2**31
@@ -66,7 +75,7 @@ class Values(Writer):
         super().__init__(program)
         self._main: Frame = tuple((axis,) for axis in _in_memory_order(program))
         self._frame = self._main
-        self._combiners: dict[str, None] = {}
+        self._helpers: dict[str, None] = {}
         self._own_frames: dict[Var, Frame] = {}  # of the tiles that are not held in the main one
         self._fetched: dict[Load, str] = {}  # at the start, and still in the type that they are stored as
         self._passes_left = [load for loop in program.body if isinstance(loop, Loop) for load in _loads(loop)]
@@ -150,6 +159,10 @@ class Values(Writer):
             case "bitcast":
                 return f"{args[0]}.to({type_of(node.dtype)}, bitcast=True)"
             case "narrow" if node.through:
+                if _is_loaded_as(node.args[0], node.through):
+                    return args[0]
+                if node.through == torch.bfloat16 and self.program.tiled(node.free):
+                    return f"{self._helper('nearest_bfloat16')}({args[0]})"
                 return f"{args[0]}.to({type_of(node.through)}).to({type_of(node.dtype)})"
             case "max" | "min":
                 return f"{self._combiner(node.name)}({', '.join(args)})"
@@ -258,8 +271,15 @@ class Values(Writer):
         return [elements(self.tilings, dim) if axes & set(dim) else 1 for dim in frame or self._frame]
 
     def _combiner(self, operation: str) -> str:
-        self._combiners[operation] = None
-        return f"{operation}_of"
+        return self._helper(f"{operation}_of")
+
+    def _helper(self, name: str) -> str:
+        self._helpers[name] = None
+        return name
+
+    def _definitions(self) -> list[str]:
+        """Of the helpers that were called."""
+        return ["\n@triton.jit\ndef {}({}):\n    return {}\n".format(name, *HELPERS[name]) for name in self._helpers]
 
     def _named(self, text: str) -> str:
         if text.isidentifier():
@@ -285,6 +305,10 @@ def _in_memory_order(program: Program) -> list[Axis]:
     axes = program.tiled(nest.matmuls[0].reduce.free)
     largest = next(access for access in nest.accesses if access in set(nest.epilogue))
     return sorted(axes, key=lambda axis: step(largest.offset, axis) or math.inf)
+
+
+def _is_loaded_as(value: Value, dtype: torch.dtype) -> bool:
+    return isinstance(value, Load) and value.buffer.dtype == dtype
 
 
 def _is_plain(value: Value) -> bool:

@@ -65,7 +65,8 @@ class GpuChains(GpuMatmuls):
         staged += max(schedule.stages - 1, 1) * sum(
             elements(tilings, load.free) * load.buffer.dtype.itemsize for load in _beside_the_scores(nest, tilings)
         )
-        is_plain = not (schedule.unroll or schedule.swap or schedule.tma or schedule.overlap) and schedule.warps <= 8
+        is_plain = not (schedule.unroll or schedule.swap or schedule.overlap) and schedule.warps <= 8
+        is_plain &= self._has_copy_engine or not schedule.tma
         # Triton 3.6 has miscompiled part of the columns with all of the depth, into an access out of bounds.
         is_plain &= tilings[outer.depth].is_looped or columns >= min(volume(outer.columns).high, WIDEST_LINK)
         return is_plain and sums <= MOST_SUMS * schedule.warps * LANES_IN_A_WARP and staged <= self.device.local_bytes
