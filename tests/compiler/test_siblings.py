@@ -235,3 +235,19 @@ def test_a_gpu_sums_short_columns_in_one_launch(rows, width, target):
 def test_columns_that_may_grow_long_are_still_shared_among_programs():
     rows = Symbol("rows", 2, 1_000_000, 200)
     assert launches(compiled(lambda x: x.sum(0), [torch.empty(200, 400)], "interpreter", symbols=[(0, 0, rows)])) == 2
+
+
+@pytest.mark.parametrize(
+    ("function", "tensors"),
+    [
+        (norm_backward, lambda: operands(8192, 768, torch.bfloat16)),
+        (norm_backward, lambda: operands(2048, 8192)),
+        (lambda x, y: (x * y).sum(0), lambda: [*torch.randn(2, 1 << 15, 192, dtype=torch.bfloat16)]),
+    ],
+)
+def test_long_sums_across_rows_start_with_tiles_that_fit_and_do_not_spill(function, tensors):
+    plan = compiled(function, tensors(), "interpreter")
+    first = plan.steps[0].kernel
+    used = runtime.resources(plan, H100)[first]
+    assert not used.spilled_bytes and 2 * used.shared_bytes <= H100.local_bytes
+    assert "state0 = tl.full([1, " not in first.source

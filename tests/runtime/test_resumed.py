@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import replace
+from itertools import pairwise
 
 import pytest
 import torch
@@ -9,11 +10,10 @@ from handmade import TARGETS, Target, call, cpp, triton
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from burnish.capture import trace
 from burnish.core.codec import decode, encode
 from burnish.core.device import Device
 from burnish.core.errors import BuildError, BurnishError
-from burnish.core.plan import Kernel, Launch, Plan, Ref, Spec, Symbol
+from burnish.core.plan import Call, Kernel, Launch, Plan, Ref, Spec, Symbol
 from burnish.core.source import show
 from burnish.judge.bands import Bands
 from burnish.runtime import Executable, build, hoist, reuse
@@ -219,22 +219,23 @@ def test_such_a_plan_is_shown_and_stored():
     assert decode(json.loads(json.dumps(encode(plan))), Plan) == plan
 
 
-def added_up(a, b):
-    first = torch.mm(a, b, out_dtype=torch.float32)
-    second = torch.addmm(first, a, b, out_dtype=torch.float32)
-    third = torch.addmm(second, a, b, out_dtype=torch.float32)
-    return second, torch.addmm(third, a, b, out_dtype=torch.float32)
+def added_up(device):
+    """Four times a product, and on the way twice."""
+    sums, operands = ["once", "twice", "thrice", "all"], (Ref("a"), Ref("b"), torch.float32)
+    steps = [Call("aten.addmm.dtype", (Ref(old), *operands), {}, (new,)) for old, new in pairwise(sums)]
+    specs = dict.fromkeys("ab", Spec((64, 64), (64, 1), torch.bfloat16, device))
+    specs |= dict.fromkeys(sums, Spec((64, 64), (64, 1), torch.float32, device))
+    first = Call("aten.mm.dtype", operands, {}, ("once",))
+    return Plan(inputs=("a", "b"), steps=(first, *steps), outputs=("twice", "all"), specs=specs)
 
 
 def test_only_a_sum_that_nothing_else_reads_is_a_running_total():
-    plan = trace(added_up, *torch.randn(2, 16, 16, dtype=torch.bfloat16))
-    first, _, third, _ = (step.writes[0] for step in plan.steps)
-    assert reuse.running_totals(plan) == {first, third}
+    assert reuse.running_totals(added_up("cpu")) == {"once", "thrice"}
 
 
 @pytest.mark.gpu
 def test_products_are_added_to_a_running_total_in_place():
-    a, b = torch.randn(2, 64, 64, dtype=torch.bfloat16, device="cuda")
-    executable = Executable(trace(added_up, a, b), Device.of("cuda"))
-    torch.testing.assert_close(executable(a, b), added_up(a, b))
+    a, b = torch.randint(-4, 5, (2, 64, 64), dtype=torch.bfloat16, device="cuda")
+    executable, product = Executable(added_up("cuda:0"), Device.of("cuda")), a.float() @ b.float()
+    torch.testing.assert_close(executable(a, b), (2 * product, 4 * product))
     assert executable.source.count("out=") == 2

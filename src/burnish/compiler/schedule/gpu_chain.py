@@ -11,6 +11,7 @@ from burnish.compiler.ir.values import Load
 from burnish.compiler.schedule.gpu_matmul import GpuMatmuls, operand_bytes
 from burnish.compiler.schedule.model import scaled
 from burnish.compiler.schedule.tiling import (
+    FULL_WIDTH,
     LANES_IN_A_WARP,
     WIDEST_LINK,
     Schedule,
@@ -36,7 +37,7 @@ class GpuChains(GpuMatmuls):
         options = [option for option in self._chain_options(nest) if self._chain_fits(nest, option)]
         for option in options:
             if option.rows <= WARPGROUP_ROWS or programs(self.tilings(nest, option)) >= self.device.cores:
-                return self._over_all_cores(nest, option)
+                return self._with_copy_engine(nest, self._over_all_cores(nest, option))
         return Schedule(16, 16, 16)
 
     def _over_all_cores(self, nest: Nest, schedule: Schedule) -> Schedule:
@@ -44,6 +45,14 @@ class GpuChains(GpuMatmuls):
         is_long = nest.matmuls[0].depth.extent.typical >= SHORTEST_SHARED
         is_idle = 2 * programs(self.tilings(nest, schedule)) <= self.device.cores
         return self._split_to_fill(nest, schedule, self.device.cores) if is_long and is_idle else schedule
+
+    def _with_copy_engine(self, nest: Nest, schedule: Schedule) -> Schedule:
+        """It is slow to start. It gains where a warp group would otherwise fetch many wide tiles by itself."""
+        outer, tilings = nest.matmuls[0], self.tilings(nest, schedule)
+        is_wide = outer.operands.itemsize == 2 and elements(tilings, outer.columns) == FULL_WIDTH
+        is_long = outer.depth.extent.typical >= SHORTEST_SPARED and not tilings[outer.depth].block
+        has_rows = elements(tilings, outer.rows) == WARPGROUP_ROWS
+        return replace(schedule, tma=is_wide and is_long and has_rows and self._has_boxes(nest, schedule))
 
     def _chain_options(self, nest: Nest) -> Iterator[Schedule]:
         outer = nest.matmuls[0]
@@ -77,6 +86,8 @@ class GpuChains(GpuMatmuls):
         yield scaled(schedule, rows=0.5, warps=0.5) if is_tall else scaled(schedule, rows=2)
         yield scaled(schedule, warps=0.5) if is_tall else scaled(schedule, depth=0.5)
         yield from (replace(schedule, stages=schedule.stages + more) for more in (-1, 1))
+        if self._has_boxes(nest, schedule) and nest.matmuls[0].depth.extent.typical >= SHORTEST_SHARED:
+            yield replace(schedule, tma=not schedule.tma)
         yield from (scaled(schedule, rows=by, warps=by) for by in (2, 0.5))
         yield from (scaled(schedule, **{knob: 0.5}) for knob in ("depth", "warps", "rows", "columns", "split"))
         yield from (scaled(schedule, **{knob: 2}) for knob in ("rows", "warps", "split"))

@@ -10,11 +10,20 @@ from burnish.compiler.axes import step
 from burnish.compiler.ir.index import Variable
 from burnish.compiler.ir.nest import Nest, volume
 from burnish.compiler.ir.node import find
+from burnish.compiler.ir.reducers import SUM
 from burnish.compiler.ir.values import Load, Reduce
 from burnish.compiler.lower.operands import VECTOR_BYTES
 from burnish.compiler.pairs import is_pairwise
 from burnish.compiler.schedule.model import SMALL_KERNEL, Model, scaled
-from burnish.compiler.schedule.tiling import LANES_IN_A_WARP, Bands, Schedule, elements, power_of_two_above, programs
+from burnish.compiler.schedule.tiling import (
+    FULL_WIDTH,
+    LANES_IN_A_WARP,
+    Bands,
+    Schedule,
+    elements,
+    power_of_two_above,
+    programs,
+)
 
 MOST_ELEMENTS = 64  # of a tile, in one thread's registers
 LONGEST_HELD_ROW = 16384  # a row that is used twice stays in registers up to this length
@@ -26,6 +35,8 @@ BRIEF_KERNEL = 1 << 19  # elements, which the card reads in about the time of a 
 SHORTEST_RUN = 32  # elements that a program should read side by side
 RESIDENT_WARPS = 16  # on a multiprocessor, even at 128 registers a thread
 SPARE_REGISTERS = 16  # beside a held tile
+WARPS_ROW = 1024  # the longest that one warp holds, with the sums across it
+FEWEST_TRIPS = 3  # of a loop, for its tiles to be fetched ahead
 MEETINGS = [
     Schedule(depth=4096, warps=4, meet=True),
     Schedule(depth=8192, warps=8, meet=True),
@@ -64,10 +75,42 @@ class GpuLoops(Model):
         if meeting_warps > RESIDENT_WARPS * self.device.cores:
             return False
         has_registers = self._size(nest, schedule) <= MOST_ELEMENTS * schedule.warps * LANES_IN_A_WARP
-        return schedule.warps <= self.device.most_warps and has_registers
+        has_room = self._fetched_ahead(nest, schedule) <= self.device.local_bytes
+        return schedule.warps <= self.device.most_warps and has_registers and has_room
 
     def _for_loops(self, nest: Nest) -> Schedule:
-        return self._for_meeting(nest) or self._for_short_columns(nest) or self._for_tiles(nest)
+        special = self._for_meeting(nest) or self._for_short_columns(nest) or self._for_long_columns(nest)
+        return special or self._for_tiles(nest)
+
+    def _for_long_columns(self, nest: Nest) -> Schedule | None:
+        """Sums down many rows, as of a weight's gradient. Few programs each take many tiles, and fetch them ahead.
+
+        Each lane keeps a sum of its own, so no thread waits for another before the end.
+        """
+        across, cores = [reduce for reduce in nest.reduces if reduce.axes <= nest.splittable], self.device.cores
+        is_down = bool(across) and all(reduce.reducer == SUM and nest.axes[-1] in reduce.free for reduce in across)
+        if not is_down or nest.scanned or volume(nest.parallel).typical >= FULL_WIDTH * cores:
+            return None
+        last = nest.axes[-1]
+        if nest.held == {last}:  # a warp takes a short row alone
+            row = power_of_two_above(last.extent.high)
+            depth = max(row, TILE_ACROSS) if row <= WARPS_ROW else row
+            schedule, wanted = Schedule(depth=depth, warps=4 if row <= WARPS_ROW else row // 512), 2 * cores
+        elif not nest.held and last in nest.parallel and last.extent.typical >= SHORTEST_RUN:
+            columns = min(power_of_two_above(volume(nest.parallel).typical), FULL_WIDTH)
+            schedule, wanted = Schedule(columns=columns, depth=2048 // columns), 4 * cores
+        else:
+            return None
+        schedule = self._split_to_fill(nest, replace(schedule, stages=3, lanewise=True), wanted)
+        if schedule.split < FEWEST_TRIPS:
+            return None
+        has_room = 2 * self._fetched_ahead(nest, schedule) <= self.device.local_bytes
+        return schedule if has_room else replace(schedule, stages=1)
+
+    def _fetched_ahead(self, nest: Nest, schedule: Schedule) -> int:
+        """The bytes that wait in shared memory."""
+        tilings = self.tilings(nest, schedule)
+        return (schedule.stages - 1) * sum(elements(tilings, x.free) * x.buffer.dtype.itemsize for x in nest.loads)
 
     def _for_short_columns(self, nest: Nest) -> Schedule | None:
         """A few narrow programs combine stored values, as partial states are, sooner than another stage starts."""
@@ -141,6 +184,8 @@ class GpuLoops(Model):
                 yield from (scaled(schedule, registers=0, **{knob: by}) for knob in ("depth", "warps"))
             yield self._for_tiles(nest)
             return
+        if schedule.split >= FEWEST_TRIPS:
+            yield replace(schedule, stages=1 if schedule.stages > 1 else 3)
         yield from (way for way in MEETINGS[:2] if self.has_meeting(nest, way))
         for by in (2, 0.5):
             yield from (scaled(schedule, **{knob: by, "warps": by}) for knob in ("depth", "columns"))

@@ -24,6 +24,7 @@ from burnish.compiler.schedule.tiling import (
 )
 
 MOST_SUMS = 128  # in one thread's registers
+PAIRED_REGISTERS = 128  # with which two programs of eight warps share a multiprocessor
 LINE_OVERHEAD = 64  # loading a line of a tile takes as long as this many of its sums
 DEEP = 4096  # from this depth on, a program's start and its epilogue take little of its time
 FEW_TERMS = 512  # up to here the epilogue counts, and the widest tile leaves no room for a program to overlap it
@@ -107,7 +108,7 @@ class GpuMatmuls(Model):
         if tiles >= MANY_TURNS * cores and _has_odd_rows(nest) and self._has_boxes(nest, paired):
             resident = replace(paired, warps=4, tma=True, resident=2 * cores)
             return resident if self.fits(nest, resident) else paired
-        return paired
+        return replace(paired, registers=0 if _has_crowded_epilogue(nest) else PAIRED_REGISTERS)
 
     def _split_in_depth(self, nest: Nest, whole: Schedule) -> Schedule:
         """A long depth lets several multiprocessors share a tile, so tiles are chosen as for that many times fewer."""
@@ -173,7 +174,8 @@ class GpuMatmuls(Model):
 
     def _has_boxes(self, nest: Nest, schedule: Schedule) -> bool:
         matmul, tilings = nest.matmuls[0], self.tilings(nest, schedule)
-        return self._has_copy_engine and any(box_of(operand, matmul, tilings) for operand in matmul.products[0])
+        boxes = (box_of(operand, matmul, tilings, in_program=bool(nest.inner)) for operand in matmul.products[0])
+        return self._has_copy_engine and any(boxes)
 
     def _matmul_options(self, nest: Nest) -> Iterator[Schedule]:
         matmul, bands = nest.matmuls[0], Bands.of(nest)
@@ -193,14 +195,20 @@ class GpuMatmuls(Model):
                 yield option if self.fits(nest, option) else replace(option, stages=3)
 
     def _matmul_moves(self, nest: Nest, schedule: Schedule) -> Iterator[Schedule]:
+        """A limit on registers suits one tile and one count of programs."""
+        for move in self._turned_knobs(nest, schedule):
+            is_alike = all(getattr(move, knob) == getattr(schedule, knob) for knob in ("rows", "columns", "warps"))
+            yield move if is_alike and not move.resident else replace(move, registers=0)
+
+    def _turned_knobs(self, nest: Nest, schedule: Schedule) -> Iterator[Schedule]:
         tilings = self.tilings(nest, schedule)
         is_looped = any(tilings[axis].is_looped for axis in nest.matmuls[0].reduce.axes)
         has_boxes = self._has_boxes(nest, schedule)
         resident = self.device.cores * max(8 // schedule.warps, 1)
         if (schedule.rows, schedule.columns, schedule.warps, operand_bytes(nest.matmuls[0])) == (128, 128, 8, 2):
-            yield replace(schedule, registers=0 if schedule.registers else MOST_SUMS)
+            yield replace(schedule, registers=0 if schedule.registers else PAIRED_REGISTERS)
             yield replace(schedule, warps=4, tma=has_boxes, resident=2 * self.device.cores)
-            yield replace(schedule, columns=256, stages=4, registers=0)
+            yield replace(schedule, columns=256, stages=4)
         if _unpacks(nest.matmuls[0]):  # few rows fill a warpgroup's instruction only as its second operand
             yield replace(schedule, swap=not schedule.swap)
         if has_boxes and is_looped:

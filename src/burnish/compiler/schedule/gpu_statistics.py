@@ -10,10 +10,10 @@ from dataclasses import replace
 from burnish.compiler.ir.nest import Nest, volume
 from burnish.compiler.ir.values import Load
 from burnish.compiler.schedule.gpu_convolution import WARPGROUP_ROWS, GpuConvolutions
+from burnish.compiler.schedule.gpu_matmul import PAIRED_REGISTERS
 from burnish.compiler.schedule.tiling import FULL_WIDTH, Schedule, elements
 
 HALF_WIDTH = FULL_WIDTH // 2
-PAIRED_REGISTERS = 128  # with which two programs of eight warps share a multiprocessor
 BOUND_BY_MEMORY = 256  # terms, up to which many small programs are best, to hide each other's waits
 
 
@@ -23,14 +23,16 @@ class GpuStatistics(GpuConvolutions):
         if not _has_statistics(nest):
             return usual
         loaded = sum(isinstance(node, Load) and node.free >= matmul.rows | matmul.columns for node in nest.epilogue)
-        is_shallow = volume(matmul.reduce.axes).typical <= BOUND_BY_MEMORY
-        rows = min(usual.rows, HALF_WIDTH if loaded > 1 and is_shallow else FULL_WIDTH)
-        columns = elements(self.tilings(nest, usual), matmul.columns)
-        columns = min(columns, HALF_WIDTH if loaded > 1 or is_shallow else FULL_WIDTH)
-        # Swapped, a thread holds a run of rows and reduces it alone. But a tile that is loaded would have to be turned.
-        schedule = replace(usual, rows=rows, columns=columns, swap=not loaded and columns >= WARPGROUP_ROWS)
+        is_small = loaded > 1 and volume(matmul.reduce.axes).typical <= BOUND_BY_MEMORY
+        columns = min(elements(self.tilings(nest, usual), matmul.columns), HALF_WIDTH if loaded > 1 else FULL_WIDTH)
+        has_many_tiles = volume(matmul.reduce.free).typical >= 2 * self.device.cores * FULL_WIDTH**2
+        rows = min(FULL_WIDTH if has_many_tiles and not loaded else usual.rows, HALF_WIDTH if is_small else FULL_WIDTH)
+        # Swapped, a thread holds a run of rows and reduces it alone. But a large tile that is loaded is slow to turn.
+        swap = (is_small or not loaded) and columns >= WARPGROUP_ROWS
+        depth = max(usual.depth, HALF_WIDTH) if matmul.depth.extent.exactly_over(HALF_WIDTH) else usual.depth
+        schedule = replace(usual, rows=rows, columns=columns, depth=depth, swap=swap, registers=0)
         if rows * columns == FULL_WIDTH**2:
-            schedule = replace(schedule, warps=8, stages=3, registers=PAIRED_REGISTERS if schedule.swap else 0)
+            schedule = replace(schedule, warps=8, stages=3, registers=PAIRED_REGISTERS)
         elif rows * columns >= HALF_WIDTH**2:
             schedule = replace(schedule, warps=4, stages=3)
         return schedule if self.fits(nest, schedule) else usual
