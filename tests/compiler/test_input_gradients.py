@@ -90,7 +90,7 @@ def test_a_thread_takes_its_own_rows_for_the_statistics_of_the_forward_pass(targ
         return made
 
     check(with_moments, [x, weight], target, choose=default)
-    assert [(each.swap, each.columns) for each in settings] == [(True, 64)]
+    assert [(each.swap, each.columns) for each in settings] == [(True, 128)]
 
 
 @pytest.mark.parametrize("target", TARGETS[1:])

@@ -92,6 +92,8 @@ class GpuLoops(Model):
         if not is_down or nest.scanned or volume(nest.parallel).typical >= FULL_WIDTH * cores:
             return None
         last = nest.axes[-1]
+        if not any(load.free == set(nest.axes) and step(load.offset, last) == 1 for load in nest.loads):
+            return None  # it streams no matrix, as a sum over pairs does not
         if nest.held == {last}:  # a warp takes a short row alone
             row = power_of_two_above(last.extent.high)
             depth = max(row, TILE_ACROSS) if row <= WARPS_ROW else row
