@@ -21,6 +21,8 @@ from compiling import (
 from burnish import runtime
 from burnish.compiler import Compiler, assemble
 from burnish.compiler.compile import Settings, compile_problem
+from burnish.compiler.ir.index import Index
+from burnish.compiler.ir.node import replace_nodes
 from burnish.compiler.schedule import model_of
 from burnish.compiler.tiles import Dot, Loop, statements
 from burnish.core.device import H100
@@ -330,6 +332,16 @@ def test_the_copy_engine_fetches_a_chains_keys_and_values(group, target):
     tensors = [torch.randn(2, heads, 410, 32, dtype=torch.float16) for heads in (2 * group, 2, 2)]
     plan = check(function, tensors, target, choose=boxed)
     assert sum(kernel.source.count("make_tensor_descriptor") for kernel in plan.kernels) == 2
+
+
+@pytest.mark.parametrize(("head", "keys", "is_boxed"), [(128, 4096, True), (64, 4096, False), (128, 1024, False)])
+def test_long_wide_attention_starts_with_the_copy_engine_and_its_last_rows(head, keys, is_boxed):
+    tensors = [torch.empty(1, 8, keys, head, dtype=torch.bfloat16, device="meta") for _ in range(3)]
+    program = chain_of(windowed, tensors, "interpreter")[2].program
+    assert program.schedule.tma == is_boxed
+    rows = program.tilings[max(program.nest.matmuls[0].rows)]
+    first = program.blocks[rows.block]
+    assert replace_nodes(first, {program.number: Index.of(0)}).constant == keys // rows.tile - 1
 
 
 def test_a_wide_mask_has_room_in_shared_memory():

@@ -280,3 +280,14 @@ def test_a_norm_after_a_few_rows_does_not_keep_programs_from_sharing_the_depth(t
     assert "tl.sum" not in source(plan)
     assert "tl.range(128)" not in source(plan)
     check(function, placed([torch.randn(rows, 4096).bfloat16() for rows in (20, 96)], target), target)
+
+
+@pytest.mark.parametrize(("width", "registers"), [(1024, 128), (1001, 0)])
+def test_paired_programs_keep_to_their_registers_unless_that_would_spill(width, registers):
+    tensors = [x.bfloat16() for x in large((4096, 768), (width, 768), (width,))]
+    (problem,) = problems(traced(F.linear, tensors, "interpreter"), "interpreter")[1]
+    made = compile_problem(problem, Settings())
+    (kernel,) = made.kernels
+    assert kernel.program.schedule.registers == registers
+    assert not any(used.spilled_bytes for used in runtime.resources(made.plan, H100).values())
+    assert not any(move.registers for move in kernel.neighbours(H100) if move.columns > 128 or move.warps < 8)

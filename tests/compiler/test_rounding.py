@@ -1,12 +1,14 @@
 """A product that a compiler fused with a sum in one place, and not in another, would differ from itself."""
 
 import re
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
 from compiling import TARGETS, compiled, placed, run
 
+from burnish import runtime
 from burnish.core.device import H100
 from burnish.core.plan import Launch
 from burnish.runtime import gpu
@@ -72,3 +74,19 @@ def test_what_was_loaded_as_bfloat16_or_is_stored_as_it_is_not_rounded_again():
     tensors = [torch.randn(40, 70, dtype=torch.bfloat16)]
     (kernel,) = compiled(lambda x: (x.float() * 3).bfloat16(), tensors, "interpreter").kernels
     assert "bfloat16" not in kernel.source
+
+
+@pytest.mark.parametrize("arch", ["sm_75", "gfx942"])
+def test_a_kernel_that_rounds_in_pairs_builds_on_a_card_that_cannot(arch):
+    plan = compiled(lambda x: through_bfloat16(x) * 3, [torch.randn(40, 70)], "interpreter")
+    assert "inline_asm" in plan.kernels[0].source
+    assert len(runtime.resources(plan, replace(H100, arch=arch))) == 1
+
+
+def test_a_shared_row_is_read_once_although_it_is_rounded_and_stored():
+    def function(a, b):
+        y = (a + b).bfloat16()
+        return y, y.float() * y.float().square().mean(-1, keepdim=True).rsqrt()
+
+    (kernel,) = compiled(function, [*torch.randn(2, 8, 1 << 17)], "interpreter").kernels
+    assert "finish_share" in kernel.source and len(re.findall(r"tl\.load\(in\d", kernel.source)) == 2

@@ -238,16 +238,23 @@ def test_columns_that_may_grow_long_are_still_shared_among_programs():
 
 
 @pytest.mark.parametrize(
-    ("function", "tensors"),
+    ("function", "tensors", "stages"),
     [
-        (norm_backward, lambda: operands(8192, 768, torch.bfloat16)),
-        (norm_backward, lambda: operands(2048, 8192)),
-        (lambda x, y: (x * y).sum(0), lambda: [*torch.randn(2, 1 << 15, 192, dtype=torch.bfloat16)]),
+        (norm_backward, lambda: operands(8192, 768, torch.bfloat16), 3),
+        (norm_backward, lambda: operands(2048, 8192), 1),
+        (lambda x, y: (x * y).sum(0), lambda: [*torch.randn(2, 1 << 15, 192, dtype=torch.bfloat16)], 3),
     ],
 )
-def test_long_sums_across_rows_start_with_tiles_that_fit_and_do_not_spill(function, tensors):
-    plan = compiled(function, tensors(), "interpreter")
-    first = plan.steps[0].kernel
-    used = runtime.resources(plan, H100)[first]
+def test_long_sums_across_rows_fetch_ahead_if_two_programs_still_fit(function, tensors, stages):
+    (problem,) = problems(traced(function, tensors(), "interpreter"), "interpreter")[1]
+    made = compile_problem(problem, Settings())
+    schedule, used = made.kernels[0].program.schedule, runtime.resources(made.plan, H100)[made.plan.steps[0].kernel]
+    assert (schedule.lanewise, schedule.stages) == (True, stages)
     assert not used.spilled_bytes and 2 * used.shared_bytes <= H100.local_bytes
-    assert "state0 = tl.full([1, " not in first.source
+
+
+@pytest.mark.parametrize("target", TARGETS[1:])
+def test_a_long_sum_across_rows_may_look_up_its_factors(target):
+    rows = 3000 if target == "interpreter" else 1 << 16
+    tensors = [torch.randn(rows, 96), torch.randn(50, 96), torch.randint(50, (rows,))]
+    check(lambda x, table, picks: (x * table[picks]).sum(0), tensors, target)

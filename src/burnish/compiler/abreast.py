@@ -71,7 +71,7 @@ def _kind(nest: Nest) -> str | None:
         return None
     if volume(nest.axes).typical <= BRIEF:
         return "reductions" if nest.reduces else "elementwise"
-    is_plain = not (nest.reduces or Bands.of(nest).rows or nest.stores[0].accumulate)
+    is_plain = not (nest.reduces or Bands.of(nest).rows or any(store.accumulate for store in nest.stores))
     return f"streams of {nest.accesses[0].buffer.dtype}" if is_plain else None
 
 

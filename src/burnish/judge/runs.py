@@ -97,7 +97,7 @@ class Runs:
                 if name in self._written and (patch := Patch.of(found, self._results[name])):
                     return patch
                 if rounding and tensor.dtype in (torch.bfloat16, torch.float16):
-                    found = found.float()  # which shows an error of that type as well, in half the room
+                    found = found.float()  # half the room, and still far finer than any error that counts
                 return found.to("cpu" if self._is_short_of_memory else found.device, copy=bool(self._written))
 
         with self._subject.traced() as trace, widened.recurrences_step_by_step() if self._unfuses else nullcontext():

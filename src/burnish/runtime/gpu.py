@@ -17,6 +17,7 @@ import torch
 from burnish.core.device import Device
 from burnish.core.errors import BuildError
 from burnish.core.plan import Launch, Plan, digest
+from burnish.core.rounding import rounding_as_on
 from burnish.runtime import early, limits, triton_worker
 from burnish.runtime.cache import check_room, entry, read, replacing
 from burnish.runtime.environment import without_secrets
@@ -55,6 +56,7 @@ def job_for(launch: Launch, plan: Plan, device: Device) -> Job:
     """Also puts the source in a file, which is where Triton reads a kernel from."""
     kernel = launch.kernel
     source = kernel.source if device.capability >= early.FIRST_CAPABILITY else early.in_turn(kernel.source)
+    source = rounding_as_on(limits.card(device), source)  # it may have been written for another
     path = entry(f"{digest(source)}.py")
     if read(path) != source.encode():
         with replacing(path) as scratch:

@@ -53,7 +53,7 @@ def running_totals(plan: Plan) -> set[str]:
         total
         for total, call in sums
         if total in made and readings[total] == 1 and Ref(total) not in call.args[1:]
-        if plan.specs[total] == plan.specs[call.writes[0]]
+        if total in plan.specs and plan.specs[total] == plan.specs.get(call.writes[0])
     }
 
 

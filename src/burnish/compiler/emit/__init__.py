@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from burnish.compiler.abreast import Row
 from burnish.compiler.emit import cpp, cpp_recurrence, triton, triton_abreast, triton_meeting, triton_recurrence
-from burnish.compiler.emit.triton_values import AS_A_CAST, AS_A_PAIR
 from burnish.compiler.emit.writer import variables
 from burnish.compiler.ir.reducers import Extreme, OnlineSoftmax, Plain, Welford
 from burnish.compiler.ir.values import Buffer, Scan
@@ -14,6 +13,7 @@ from burnish.compiler.stepping import InMemory, InRegisters
 from burnish.compiler.tiles import Program
 from burnish.core.device import Device
 from burnish.core.plan import Kernel, Launch
+from burnish.core.rounding import rounding_as_on
 
 _LABELS = {Plain: "reduce", Extreme: "extreme", Welford: "moments", OnlineSoftmax: "softmax"}
 
@@ -22,11 +22,9 @@ def launch_of(program: Program, device: Device) -> Launch:
     nest, schedule, name = program.nest, program.schedule, _name(program)
     if device.kind == "cuda":
         program = program if isinstance(program, InRegisters) else without_discarded_tiles(program)
-        source = _triton(program, name)
+        source = rounding_as_on(device, _triton(program, name))
         if device.is_amd:  # its libdevice has the same function under another name
             source = source.replace("libdevice.rint(", "libdevice.nearbyint(")
-        if device.capability < 80:
-            source = source.replace(AS_A_PAIR, AS_A_CAST)
         kernel = Kernel(name, "triton", source, schedule.warps, schedule.stages, registers=schedule.registers)
     else:
         kernel = Kernel(name, "cpp", _cpp(program, name, device))

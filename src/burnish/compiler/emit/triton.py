@@ -8,7 +8,7 @@ from itertools import takewhile
 from burnish.compiler.emit.triton_dot import Dots
 from burnish.compiler.emit.triton_scan import Scans
 from burnish.compiler.emit.triton_tables import Tables
-from burnish.compiler.emit.triton_values import before_rounding, is_wide, literal, type_of
+from burnish.compiler.emit.triton_values import is_wide, literal, type_of
 from burnish.compiler.emit.writer import first_position, grouped, trip_limits
 from burnish.compiler.ir.index import Index
 from burnish.compiler.ir.nest import Store
@@ -187,7 +187,7 @@ class Triton(Scans, Dots, Tables):
             self._body(loops[-1].body)
 
     def _stages(self) -> str:
-        """Unless it is told to, Triton fetches ahead only for a matmul."""
+        """Unless it is told to, Triton fetches ahead only for a matmul. Patches have their own way; rare code none."""
         schedule = self.program.schedule
         if schedule.stages > 1 and not (self.program.nest.matmuls or schedule.unroll):
             return f", num_stages={schedule.stages}"
@@ -272,7 +272,7 @@ class Triton(Scans, Dots, Tables):
         self.line(f"{fold.var.name} = {text}")
 
     def _stored(self, store: Store) -> str:
-        return self._value(store.value if store.accumulate else before_rounding(store.value, store.buffer.dtype))
+        return self._value(store.value if store.accumulate else self._before_rounding(store.value, store.buffer.dtype))
 
     def _store(self, store: Store) -> None:
         value, mask = self._stored(store), self._all([self._mask(store.mask), *self._inside(store.free)])

@@ -7,7 +7,7 @@ from itertools import chain
 
 from burnish.compiler.axes import step
 from burnish.compiler.emit.triton_codes import Codes
-from burnish.compiler.emit.triton_values import Frame, before_rounding, type_of
+from burnish.compiler.emit.triton_values import Frame, type_of
 from burnish.compiler.emit.writer import grouped
 from burnish.compiler.ir.index import Axis, Index
 from burnish.compiler.ir.nest import Matmul
@@ -126,7 +126,7 @@ class Dots(Codes):
                 text, self._padded = self._load(value), {}
             else:
                 self._load_runs(value, matmul.depth)
-                exact = before_rounding(value, matmul.operands)
+                exact = self._before_rounding(value, matmul.operands)
                 text = self._two_at_a_time(value, matmul) or self._spread(exact, frozenset().union(*frame))
                 if inside := self._all(self._inside([matmul.depth])):
                     text = f"tl.where({inside}, {text}, 0.0)"

@@ -20,6 +20,7 @@ from burnish.compiler.lower.narrowing import ROUNDINGS
 from burnish.compiler.matvec import streams_codes
 from burnish.compiler.schedule.tiling import elements
 from burnish.compiler.tiles import Loop, Program, Var, operands, statements
+from burnish.core.rounding import AS_A_PAIR
 
 # The dimensions that every tile in an expression has. Each is one axis, or several flattened for a matmul.
 Frame = tuple[tuple[Axis, ...], ...]
@@ -36,9 +37,6 @@ CALLS = {
     **{"round": "libdevice.rint", "sqrt": "tl.sqrt_rn", "div": "tl.div_rn"},
     **{"fast_exp": "libdevice.fast_expf", "fade": "libdevice.fast_expf", "fast_quotient": "libdevice.fast_dividef"},
 }
-# NVIDIA converts a pair in a quarter of the time of a lone value. With zero for its low half, that is a float32 again.
-AS_A_PAIR = 'tl.inline_asm_elementwise("cvt.rn.bf16x2.f32 $0, $1, 0f00000000;", "=r,r", [x], tl.float32, True, 1)'
-AS_A_CAST = "x.to(tl.bfloat16).to(tl.float32)"
 # What a kernel may call, with its parameters and its result. Triton's own max and min drop NaN.
 HELPERS = {
     "max_of": ("a, b", "tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)"),
@@ -58,11 +56,6 @@ def literal(constant: Const) -> str:
     if isinstance(value, float):
         return shortest(value) if math.isfinite(value) else f'float("{value}")'
     return str(value)
-
-
-def before_rounding(value: Value, dtype: torch.dtype) -> Value:
-    """For a value that is about to be converted to that type in any case."""
-    return value.args[0] if isinstance(value, Op) and value.through == dtype else value
 
 
 def is_wide(index: Index) -> bool:
@@ -167,6 +160,11 @@ class Values(Writer):
             case "max" | "min":
                 return f"{self._combiner(node.name)}({', '.join(args)})"
         return f"{CALLS[node.name]}({', '.join(args)})"
+
+    def _before_rounding(self, value: Value, dtype: torch.dtype) -> Value:
+        """For a value that is about to be converted to that type in any case, unless it is at hand as it is."""
+        is_at_hand = (self._frame, value) in self.names
+        return value.args[0] if isinstance(value, Op) and value.through == dtype and not is_at_hand else value
 
     def _load(self, load: Load) -> str:
         if known := self.names.get(load.buffer):

@@ -24,6 +24,7 @@ from burnish.compiler.schedule.tiling import (
 MOST_SUMS = 192  # of both matmuls, in one thread's registers
 WARPGROUP_ROWS = 64
 SHORTEST_SHARED = 512  # terms; fewer take less time than a second kernel
+SHORTEST_BOXED = 2048  # terms; with fewer, a program is too brief to wait for the copy engine to start
 SHORTEST_SPARED = 2048  # terms; with fewer, too many tiles lie at the end of a span, where nothing is fetched ahead
 
 
@@ -47,10 +48,10 @@ class GpuChains(GpuMatmuls):
         return self._split_to_fill(nest, schedule, self.device.cores) if is_long and is_idle else schedule
 
     def _with_copy_engine(self, nest: Nest, schedule: Schedule) -> Schedule:
-        """It is slow to start. It gains where a warp group would otherwise fetch many wide tiles by itself."""
+        """It gains where a warp group would otherwise fetch many wide tiles by itself."""
         outer, tilings = nest.matmuls[0], self.tilings(nest, schedule)
         is_wide = outer.operands.itemsize == 2 and elements(tilings, outer.columns) == FULL_WIDTH
-        is_long = outer.depth.extent.typical >= SHORTEST_SPARED and not tilings[outer.depth].block
+        is_long = outer.depth.extent.typical >= SHORTEST_BOXED and not tilings[outer.depth].block
         has_rows = elements(tilings, outer.rows) == WARPGROUP_ROWS
         return replace(schedule, tma=is_wide and is_long and has_rows and self._has_boxes(nest, schedule))
 

@@ -25,7 +25,7 @@ from burnish.compiler.schedule.tiling import (
     programs,
 )
 
-MOST_ELEMENTS = 64  # of a tile, in one thread's registers
+USUAL_ELEMENTS, MOST_ELEMENTS = 16, 64  # of a tile, in one thread's registers
 LONGEST_HELD_ROW = 16384  # a row that is used twice stays in registers up to this length
 LONGEST_COLUMN = 1024  # and a column up to this
 WHOLE_COLUMN = 64  # one that is used once fits an ordinary tile up to this
@@ -96,13 +96,14 @@ class GpuLoops(Model):
             return None  # it streams no matrix, as a sum over pairs does not
         if nest.held == {last}:  # a warp takes a short row alone
             row = power_of_two_above(last.extent.high)
-            depth = max(row, TILE_ACROSS) if row <= WARPS_ROW else row
-            schedule, wanted = Schedule(depth=depth, warps=4 if row <= WARPS_ROW else row // 512), 2 * cores
+            shared = Schedule(depth=row, warps=row // (LANES_IN_A_WARP * USUAL_ELEMENTS))
+            schedule = Schedule(depth=TILE_ACROSS) if row <= WARPS_ROW else shared
         elif not nest.held and last in nest.parallel and last.extent.typical >= SHORTEST_RUN:
             columns = min(power_of_two_above(volume(nest.parallel).typical), FULL_WIDTH)
-            schedule, wanted = Schedule(columns=columns, depth=2048 // columns), 4 * cores
+            schedule = Schedule(columns=columns, depth=TILE_ACROSS // 2 // columns)
         else:
             return None
+        wanted = cores * (2 if nest.held else 4)  # as many as have registers at once
         schedule = self._split_to_fill(nest, replace(schedule, stages=3, lanewise=True), wanted)
         if schedule.split < FEWEST_TRIPS:
             return None
@@ -139,7 +140,7 @@ class GpuLoops(Model):
         if points > SMALL_KERNEL and self._programs(nest, schedule) < 2 * cores:
             wanted = MOST_SHARES * cores // (2 if nest.held else 1)  # fewer if each leaves a whole row
             schedule = self._split_to_fill(nest, schedule, wanted)
-        per_thread = 16 if bands.depth or bands.rows else max(schedule.columns // 128, 1)
+        per_thread = USUAL_ELEMENTS if bands.depth or bands.rows else max(schedule.columns // 128, 1)
         warps = min(max(self._size(nest, schedule) // (LANES_IN_A_WARP * per_thread), 1), 16)
         return replace(schedule, warps=min(warps, self._warps_across(nest, schedule) or warps))
 

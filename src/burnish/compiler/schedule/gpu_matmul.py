@@ -108,7 +108,8 @@ class GpuMatmuls(Model):
         if tiles >= MANY_TURNS * cores and _has_odd_rows(nest) and self._has_boxes(nest, paired):
             resident = replace(paired, warps=4, tma=True, resident=2 * cores)
             return resident if self.fits(nest, resident) else paired
-        return replace(paired, registers=0 if _has_crowded_epilogue(nest) else PAIRED_REGISTERS)
+        would_spill = _has_crowded_epilogue(nest) or _has_odd_rows(nest)
+        return replace(paired, registers=0 if would_spill else PAIRED_REGISTERS)
 
     def _split_in_depth(self, nest: Nest, whole: Schedule) -> Schedule:
         """A long depth lets several multiprocessors share a tile, so tiles are chosen as for that many times fewer."""
