@@ -124,7 +124,7 @@ def test_the_truth_holds_under_half_as_much(name, device):
     assert peak(tight) < peak(roomy) / 2
 
 
-def test_the_noise_is_as_large_and_the_runs_of_a_pair_are_opposite(device):
+def test_the_noise_is_as_large_and_a_runs_opposite_comes_after_another(device):
     roomy, tight, _ = subjects("attention", device)
     (plain, results), (lean, _) = runs_of(roomy), runs_of(tight)
 
@@ -133,7 +133,15 @@ def test_the_noise_is_as_large_and_the_runs_of_a_pair_are_opposite(device):
 
     for key in (key for key, result in results.items() if result.ndim == 2):
         assert 0.5 < noise(lean, 0, key).norm() / noise(plain, 0, key).norm() < 2
-        assert F.cosine_similarity(noise(lean, 0, key), noise(lean, 1, key), 0, eps=0) < -0.9
+        other, opposite = (F.cosine_similarity(noise(lean, 0, key), noise(lean, run, key), 0, eps=0) for run in (1, 2))
+        assert opposite < -0.9 and abs(other) < 0.5
+
+
+@pytest.mark.parametrize(("dtype", "kept"), [(torch.bfloat16, torch.float32), (torch.float32, torch.float64)])
+def test_a_noisy_run_is_kept_finer_than_its_result_and_the_truth_in_full(dtype, kept):
+    runs, results = runs_of(Reference(torch.exp, [torch.randn(40, 70, dtype=dtype)], {}).subject)
+    (name,) = results
+    assert [runs.result(run, name, None).dtype for run in (TRUTH, 0)] == [torch.float64, kept]
 
 
 @pytest.mark.parametrize("is_full", [False, True])
