@@ -96,4 +96,4 @@ def test_a_kernel_with_descriptors_brings_their_allocator(recorder, tmp_path, ta
     again = recorder.record(solution_of(plan), Problem(traced(F.linear, tensors, target), device_of(target)))
     assert_like_eager(run(again, tensors, target), F.linear, tensors)
     if target == "cuda":
-        assert_like_eager(imported(plan, tmp_path)["ModelNew"]()(*tensors), F.linear, tensors)
+        assert_like_eager([imported(plan, tmp_path)["ModelNew"]()(*tensors)], F.linear, tensors)
