@@ -192,6 +192,18 @@ def test_with_no_budget_a_rejected_default_gives_way_to_the_next_offer(run):
     assert (number(outcome), judge.checked) == (9, [4, 3, 9])
 
 
+def test_past_the_budget_the_next_offer_is_tried_although_a_slower_start_has_passed(run):
+    def interrupted(plan):
+        raise KeyboardInterrupt
+
+    first, proposer = Script(valley), Line(starts=(4, 12))
+    first.check, proposer.neighbours = interrupted, lambda *_: []
+    with pytest.raises(KeyboardInterrupt):
+        run(first, proposer)
+    outcome = run(judge := Script(valley, {4: WRONG}), Line(starts=(4, 5, 12)), budget=0)
+    assert (number(outcome), judge.checked) == (5, [4, 12, 5])
+
+
 def test_a_fault_of_the_default_and_all_its_neighbours_does_not_cost_a_slower_start(run):
     def interrupted(plan):
         raise KeyboardInterrupt

@@ -143,12 +143,12 @@ class _Search:
         return sum(contest.final(shares[contest]) for contest in due) > 0
 
     def _reopen(self) -> bool:
-        """Where nothing has passed, the offer that has taken a rejected default's place."""
-        unanswered = [one for one in self.pending if one.history.verdicts("rejected") and not one.outcome().winner]
-        before = sum(len(contest.history.attempts) for contest in unanswered)
-        if unanswered:
-            self._open(unanswered)
-        return sum(len(contest.history.attempts) for contest in unanswered) > before
+        """The offer that has taken a rejected default's place. It may be far quicker than whatever else has passed."""
+        upset = [contest for contest in self.pending if contest.history.verdicts("rejected")]
+        before = sum(len(contest.history.attempts) for contest in upset)
+        if upset:
+            self._open(upset)
+        return sum(len(contest.history.attempts) for contest in upset) > before
 
     def _open(self, contests: list[Contest]) -> None:
         with released(self.device):
