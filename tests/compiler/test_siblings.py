@@ -47,18 +47,6 @@ def test_a_norms_backward_may_fetch_its_rows_ahead(target):
     assert "num_stages=3" in plan.steps[0].kernel.source
 
 
-def turned(x, cos, sin):
-    first, second = x.chunk(2, -1)
-    return x * cos + torch.cat((-second, first), -1) * sin
-
-
-@pytest.mark.parametrize("target", TARGETS[1:])
-def test_the_same_work_on_two_tensors_with_one_table_is_one_launch(target):
-    tensors = [torch.randn(heads, 300, 64) for heads in (8, 2, 1, 1)]
-    plan = check(lambda query, key, *tables: (turned(query, *tables), turned(key, *tables)), tensors, target)
-    assert sum(isinstance(step, Launch) for step in plan.steps) == 1
-
-
 @pytest.mark.parametrize("target", TARGETS)
 def test_a_sum_that_its_host_needs_stays_apart(target):
     def centred(x):

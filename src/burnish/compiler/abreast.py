@@ -11,7 +11,6 @@ from burnish.compiler.ir.index import Coordinate, total
 from burnish.compiler.ir.nest import Nest, Store, volume
 from burnish.compiler.ir.node import Node
 from burnish.compiler.matvec import is_matrix_vector
-from burnish.compiler.schedule.tiling import Bands
 from burnish.compiler.tiles import Program
 
 ABREAST = "_abreast"  # after the first one's name: the choice between one launch and several
@@ -67,12 +66,9 @@ def _kind(nest: Nest) -> str | None:
     """Those of one kind are served by one schedule."""
     if is_matrix_vector(nest):
         return "products"
-    if nest.matmuls or nest.scanned:
+    if nest.matmuls or nest.scanned or volume(nest.axes).typical > BRIEF:
         return None
-    if volume(nest.axes).typical <= BRIEF:
-        return "reductions" if nest.reduces else "elementwise"
-    is_plain = not (nest.reduces or Bands.of(nest).rows or any(store.accumulate for store in nest.stores))
-    return f"streams of {nest.accesses[0].buffer.dtype}" if is_plain else None
+    return "reductions" if nest.reduces else "elementwise"
 
 
 def _commute(a: Nest, b: Nest) -> bool:

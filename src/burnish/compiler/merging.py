@@ -35,10 +35,7 @@ def joined_to_consumers(groups: list[Group]) -> list[Group]:
 
 
 def joined_to_siblings(plan: Plan, groups: list[Group]) -> list[Group]:
-    """Elementwise work joins an earlier group that reads a value of its size too, so that one kernel may do both.
-
-    So does the same work on another tensor with the same table, as a rotation of keys after one of queries.
-    """
+    """Elementwise work joins an earlier group that reads a value of its size too, so that one kernel may do both."""
     readers = Counter(name for group in groups for name in group.sources - group.writes)
     line: list[Group] = []
     for guest in groups:
@@ -49,17 +46,11 @@ def joined_to_siblings(plan: Plan, groups: list[Group]) -> list[Group]:
         whole = {name for name in guest.sources if elements_of(name, plan) == size and readers[name] <= MOST_READERS}
         near = line[-NEAR - 1 :]
         for host in reversed(near[:-1]) if size > BRIEF else ():
-            is_twin = host is near[-2] and _are_twins(host, guest)
-            is_sibling = is_twin or not whole.isdisjoint(host.sources - host.writes)
-            if is_sibling and host.can_take(guest) and (merger := merged(near, [host, guest])):
+            is_sibling = not whole.isdisjoint(host.sources - host.writes) and host.can_take(guest)
+            if is_sibling and (merger := merged(near, [host, guest])):
                 line[-NEAR - 1 :] = merger[1]
                 break
     return line
-
-
-def _are_twins(a: Group, b: Group) -> bool:
-    is_same_work = sorted(call.op for call in a.calls) == sorted(call.op for call in b.calls)
-    return is_same_work and not a.sources.isdisjoint(b.sources) and a.writes.isdisjoint(b.sources)
 
 
 def joined_for_rewrites(

@@ -6,7 +6,7 @@ import math
 
 import torch
 
-from burnish.compiler.emit.triton_values import Values, type_of
+from burnish.compiler.emit.triton_values import Values, is_loaded_as, type_of
 from burnish.compiler.ir.index import Atom, Axis, Division, Index
 from burnish.compiler.ir.nest import Matmul
 from burnish.compiler.ir.node import find, replace_nodes
@@ -101,7 +101,7 @@ def _run_of(load: Load, depth: Axis) -> Division | None:
 
 
 def _fits(value: Value, dtype: torch.dtype) -> bool:
-    return narrow(value, dtype) is value or (isinstance(value, Load) and value.buffer.dtype == dtype)
+    return narrow(value, dtype) is value or is_loaded_as(value, dtype)
 
 
 def _assembly(instruction: str, tile: str, result: str, pack: int = 2) -> str:

@@ -152,7 +152,7 @@ class Values(Writer):
             case "bitcast":
                 return f"{args[0]}.to({type_of(node.dtype)}, bitcast=True)"
             case "narrow" if node.through:
-                if _is_loaded_as(node.args[0], node.through):
+                if is_loaded_as(node.args[0], node.through):
                     return args[0]
                 if node.through == torch.bfloat16 and self.program.tiled(node.free):
                     return f"{self._helper('nearest_bfloat16')}({args[0]})"
@@ -305,7 +305,7 @@ def _in_memory_order(program: Program) -> list[Axis]:
     return sorted(axes, key=lambda axis: step(largest.offset, axis) or math.inf)
 
 
-def _is_loaded_as(value: Value, dtype: torch.dtype) -> bool:
+def is_loaded_as(value: Value, dtype: torch.dtype) -> bool:
     return isinstance(value, Load) and value.buffer.dtype == dtype
 
 
