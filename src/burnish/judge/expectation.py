@@ -14,13 +14,12 @@ from burnish.judge.budget import RMS, WORST, Budget, Excess
 from burnish.judge.controls import Evidence
 from burnish.judge.outcome import Form
 from burnish.judge.rounding import GAIN, permitted_bits
-from burnish.judge.runs import PERMITTED, TRUTH, Runs
+from burnish.judge.runs import NOISY_RUNS, PERMITTED, TRUTH, Runs
 from burnish.judge.seal import Seal
 from burnish.judge.spans import Span, cut
 from burnish.judge.subject import Subject
 from burnish.judge.symptoms import Symptoms
 
-_NOISY_RUNS = 20
 _HOPELESS_RUNS, _HOPELESS_SHARE = 4, 0.25  # no run of luck puts so many elements out of budget after so many runs
 _GARBAGE = 0.1  # the relative error at which eager itself is no guide
 _BROAD = 0.05  # of the elements
@@ -138,7 +137,7 @@ class Expectation:
         if excess and self._may_round:
             budget.widen(self._runs.result(PERMITTED, name, span), 1.0)
             excess = budget.excess(result)
-        for run in range(_NOISY_RUNS):
+        for run in range(NOISY_RUNS):
             if not excess or (run >= _HOPELESS_RUNS and excess.share > _HOPELESS_SHARE and result.numel() > 64):
                 break
             budget.widen(self._runs.result(run, name, span), GAIN)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable, Mapping
 from contextlib import nullcontext
 from functools import cached_property
 
@@ -24,8 +25,10 @@ from burnish.judge.trace import Trace, Value
 Truths = dict[str, Tensor | Patch]
 
 TRUTH, PERMITTED = -1, -2  # the noisy runs count from 0
+NOISY_RUNS = 20
 
-_ORDER = (0, 2, 1, 3)  # of each four. A run's opposite moves most results just as far, so another comes before it.
+# A run's opposite turns a near tie the other way, but moves all else just as far. So most of those come last.
+_ORDER = (0, 2, 1, 3, *range(4, NOISY_RUNS, 2), *range(5, NOISY_RUNS, 2))
 _FINER = 4  # a slice that costs only its share is this much smaller than a block, so that it can have noise cheaply
 _ALWAYS_KEPT = 2  # noisy runs
 _KEPT_BLOCKS = 8  # of noisy runs that were computed whole, or of slices that several candidates need
@@ -47,7 +50,7 @@ class Runs:
         fused = [step for step in trace.steps if operators.is_recurrences_backward(step.op)]
         self._unfuses = bool(fused) and not any(operators.is_random(step.op, step.arguments) for step in fused)
         self._noise = Noise()
-        self._whole: dict[int, Truths] = {}
+        self._whole: dict[int, Mapping[str, Tensor | Patch | None]] = {}
         self._replays: dict[int, tuple[Oracle, Rounding | None, Replay]] = {}
         self._parts: dict[tuple[int, str, Span | None], Tensor] = {}
         self._bytes_for_parts = _KEPT_BLOCKS * subject.block * torch.float64.itemsize if subject.is_shared else 0
@@ -72,21 +75,23 @@ class Runs:
     def result(self, run: int, name: str, span: Span | None) -> Tensor:
         if self._pieces > 1:
             return self._replayed(run, name, span)
-        truth = (self._whole.get(run) or self._kept(run, self._run_whole(self._rounding(run)))).get(name)
+        if name not in self._whole.get(run, ()):
+            self._whole[run] = self._to_keep(run, name, self._run_whole(self._rounding(run)))
+        truth = self._whole[run][name]
         if isinstance(truth, Patch):
             return truth.on(self._results[name], span)
         if truth is None or truth.shape != self._results[name].shape:  # it hangs on a choice that fell otherwise
             truth = self._results[name].detach()
         return cut(truth, span).to(self._results[name].device)
 
-    def _kept(self, run: int, truths: Truths) -> Truths:
-        """Or else it would be made again for each result, and a training step has one for each weight."""
+    def _to_keep(self, run: int, asked: str, truths: Truths) -> Mapping[str, Tensor | Patch | None]:
+        """All that there is room for. A run is made again for any other, and a training step has one for each weight."""
         held = run * sum(truth.nbytes for truth in truths.values())
-        if run < _ALWAYS_KEPT or held <= _KEPT_BLOCKS * self._block * torch.float64.itemsize:
-            self._whole[run] = truths
-        elif self._has_room_on_host(held):
-            self._whole[run] = {name: truth.cpu() for name, truth in truths.items()}
-        return truths
+        names: Iterable[str] = self._results
+        if run >= _ALWAYS_KEPT and held > _KEPT_BLOCKS * self._block * torch.float64.itemsize:
+            names = names if self._has_room_on_host(held) else [asked]
+            truths = {name: truths[name].cpu() for name in names if name in truths}
+        return {name: truths.get(name) for name in names}
 
     def _run_whole(self, rounding: Rounding | None) -> Truths:
         oracle = Oracle(rounding, self._block, self._is_short_of_memory)
@@ -171,7 +176,7 @@ class Runs:
     def _rounding(self, run: int) -> Rounding | None:
         if run == TRUTH:
             return None
-        number = None if run == PERMITTED else run - run % len(_ORDER) + _ORDER[run % len(_ORDER)]
+        number = None if run == PERMITTED else _ORDER[run]
         return Rounding(self._subject.precision, number, self._noise, self._has_nan)
 
     @cached_property
