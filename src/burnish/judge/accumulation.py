@@ -7,9 +7,12 @@ import math
 import torch
 from torch import Tensor
 
+from burnish.judge.noise import kernels_for
+
 _ALWAYS_SEQUENTIAL, _LONGEST_CHAIN, _FEWEST_LANES = 8192, 65536, 8  # how many terms one accumulator may take
 _ADDITION = 0.6  # as a share of the partial sum
 _FLOAT32 = 2.0**-24
+_SHORTEST_FOR_A_KERNEL = 32  # each of its programs takes one chain
 
 
 def sum_error(rows: Tensor, halvings: int) -> Tensor:
@@ -17,16 +20,15 @@ def sum_error(rows: Tensor, halvings: int) -> Tensor:
     count = rows.shape[1]
     longest = min(count, max(_ALWAYS_SEQUENTIAL, min(count // _FEWEST_LANES, _LONGEST_CHAIN)))
     length = max(1, longest >> halvings)
-    chains = torch.nn.functional.pad(rows, (0, -count % length)).reshape(len(rows), -1, length)
-    partial = chains.cumsum(-1)
-    chance = _ADDITION * torch.linalg.vector_norm(partial, dim=(1, 2)) + 2 * torch.linalg.vector_norm(rows, dim=1)
-    return chance + _roundings(partial, chains).sum((1, 2)).abs_().nan_to_num_(0.0, 0.0)
+    squares, roundings = _chain_sums(rows, length)
+    chance = _ADDITION * squares.sqrt_() + 2 * torch.linalg.vector_norm(rows, dim=1)
+    return chance + roundings.div_(_FLOAT32).abs_().nan_to_num_(0.0, 0.0)
 
 
 def running_sum_error(terms: Tensor, sums: Tensor, dim: int) -> Tensor:
     """When one accumulator takes all the terms in turn."""
     chance = (_ADDITION**2 * sums.square() + 4 * terms.square()).cumsum(dim).sqrt_()
-    return chance.add_(_roundings(sums, terms).cumsum(dim).abs_().nan_to_num_(0.0, 0.0))
+    return chance.add_(_roundings(sums, terms).cumsum(dim).div_(_FLOAT32).abs_().nan_to_num_(0.0, 0.0))
 
 
 def running_product_error(products: Tensor, dim: int) -> Tensor:
@@ -42,7 +44,16 @@ def out_of_range(terms: Tensor, products: Tensor, dim: int, dtype: torch.dtype) 
     return flushed.masked_fill_(overflows.cummax(dim).values, math.nan)
 
 
+def _chain_sums(rows: Tensor, length: int) -> tuple[Tensor, Tensor]:
+    """For each row, the sum of the squares of its chains' partial sums, and that of their roundings."""
+    if length >= _SHORTEST_FOR_A_KERNEL and (kernels := kernels_for(rows)):
+        return kernels.chain_sums(rows, length)
+    chains = torch.nn.functional.pad(rows, (0, -rows.shape[1] % length)).reshape(len(rows), -1, length)
+    partial = chains.cumsum(-1)
+    return torch.linalg.vector_norm(partial, dim=(1, 2)).square_(), _roundings(partial, chains).sum((1, 2))
+
+
 def _roundings(partial: Tensor, terms: Tensor) -> Tensor:
     """Of each addition. Terms that are alike are rounded alike, so their errors add up where others' would cancel."""
     exact = (partial - terms).float() + terms
-    return exact.sub_(exact.float()).div_(_FLOAT32)
+    return exact.sub_(exact.float())

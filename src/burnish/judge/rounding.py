@@ -20,9 +20,8 @@ import torch
 from torch import Tensor
 
 from burnish.core.precision import Precision
-from burnish.judge import accumulation, attention, internals, operators, specials, widened
+from burnish.judge import accumulation, attention, internals, noise, operators, specials, widened
 from burnish.judge.internals import Mode, OpOverload
-from burnish.judge.noise import Noise
 from burnish.judge.operators import Arguments
 
 # The noise is this much larger than the error that it models, so that it flips any choice that a kernel might.
@@ -94,9 +93,9 @@ class Rounding(Mode):
 
     is_below_autograd = True
 
-    def __init__(self, precision: Precision, run: int | None, noise: Noise, has_nan: bool) -> None:
+    def __init__(self, precision: Precision, run: int | None, pool: noise.Noise, has_nan: bool) -> None:
         super().__init__()
-        self._precision, self._noise = precision, noise
+        self._precision, self._pool = precision, pool
         self._gain = 0.0 if run is None else GAIN * (-1) ** run
         self._pair = (run or 0) // 2
         self._minds_nan, self._skips = has_nan and run is not None, self._pair % 2 == 0
@@ -202,11 +201,12 @@ class Rounding(Mode):
         key, operand = next(iter(arguments.items()))
         if _floats(operand):
             operand = operand if key in operators.written(op, arguments) else operand.clone()
-            arguments = arguments | {key: self._disturb(operand, operand * (_ARITHMETIC * self._unit))}
+            noise.add_relative(operand, self._drawn(operand), self._gain, _ARITHMETIC * self._unit)
+            arguments = arguments | {key: operand}
         result = op(**arguments)
+        flushed = torch.finfo(working(self._dtype)).tiny
         for tensor in _floats(result):
-            flushed = tensor.abs().clamp_(max=torch.finfo(working(self._dtype)).tiny)
-            self._disturb(tensor, flushed.add_(tensor.abs(), alpha=_FUNCTION * self._unit))
+            noise.add_relative(tensor, self._drawn(tensor), self._gain, _FUNCTION * self._unit, flushed)
         return result
 
     def _composite(self, op: OpOverload, arguments: Arguments) -> Any:
@@ -316,11 +316,12 @@ class Rounding(Mode):
             arguments = arguments | {key: _to_bits(arguments[key], bits) for key in (left, right)}
         if not self._gain:
             return kernel(**arguments)
-        spread = kernel(**_squared(arguments)).sqrt_()  # the size of a sum of these terms with random signs
+        squares = kernel(**_squared(arguments))
         skips = self._skips and not operators.written(op, arguments)
         result = specials.product(kernel, arguments, left, right) if skips else kernel(**arguments)
-        error = torch.hypot(spread, result).mul_(_product_error(terms) * self._unit)
-        return self._disturb(result, error.add_(spread, alpha=_operand_error(bits)) if bits else error)
+        shares = _product_error(terms) * self._unit, _operand_error(bits)
+        noise.add_summing(result, self._drawn(result), self._gain, squares, *shares)
+        return result
 
     def _recurrence(self, op: OpOverload, arguments: Arguments) -> Any:
         """Noise for each of its thousands of steps would take too long."""
@@ -340,15 +341,13 @@ class Rounding(Mode):
         return permitted_bits(self._precision, op) if self._dtype == torch.float32 else None
 
     def _round(self, tensor: Tensor, dtype: torch.dtype, size: float) -> None:
-        """A value that `dtype` holds exactly was computed exactly, by any kernel."""
-        is_rounded = tensor != (0 if dtype == torch.float64 else tensor.to(dtype))
-        error = tensor.to(working(dtype), copy=True).abs_()
-        error.clamp_(torch.finfo(dtype).tiny, torch.finfo(error.dtype).max).mul_(is_rounded)
-        tensor.addcmul_(error, self._noise.like(tensor, self._dice), value=self._gain * size * roundoff(dtype))
+        noise.add_rounding(tensor, self._drawn(tensor), self._gain * size * roundoff(dtype), dtype)
 
     def _disturb(self, tensor: Tensor, error: Tensor) -> Tensor:
-        """In place."""
-        return tensor.addcmul_(error.nan_to_num_(0.0, 0.0, 0.0), self._noise.like(tensor, self._dice), value=self._gain)
+        return noise.add(tensor, self._drawn(tensor), self._gain, error)
+
+    def _drawn(self, like: Tensor) -> Tensor:
+        return self._pool.like(like, self._dice)
 
 
 def convolution_terms(arguments: Arguments) -> int:

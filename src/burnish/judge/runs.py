@@ -85,7 +85,7 @@ class Runs:
         return cut(truth, span).to(self._results[name].device)
 
     def _to_keep(self, run: int, asked: str, truths: Truths) -> Mapping[str, Tensor | Patch | None]:
-        """All that there is room for. A run is made again for any other, and a training step has one for each weight."""
+        """All that has room. A run is made again for any other result, and a training step has one for each weight."""
         held = run * sum(truth.nbytes for truth in truths.values())
         names: Iterable[str] = self._results
         if run >= _ALWAYS_KEPT and held > _KEPT_BLOCKS * self._block * torch.float64.itemsize:
