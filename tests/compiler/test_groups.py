@@ -112,3 +112,27 @@ def test_an_activation_does_not_wait_for_a_product_that_is_broadcast():
 
     found = regions(pooled, [torch.randn(4, 40, 300), torch.randn(300, 320), torch.randn(4, 300)])
     assert found == [("mm",), ("mm", "relu", "mul", "sum")]
+
+
+def gate_again(gradient, weight, gate, up):
+    """As a backward pass that computes its activation again."""
+    activation = F.silu(gate)
+    hidden, incoming = activation * up, gradient @ weight
+    return incoming * activation, torch.ops.aten.silu_backward(incoming * up, gate), gradient.t() @ hidden
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_work_with_two_readers_joins_the_first_if_that_spares_a_result(target):
+    tensors = [torch.randn(shape) for shape in ((160, 16), (16, 256), (160, 256), (160, 256))]
+    assert regions(gate_again, tensors) == [("silu", "mul", "mm", "mul", "mul", "silu_backward"), ("mm",)]
+    check(gate_again, tensors, target)
+
+
+@pytest.mark.parametrize("is_returned", [False, True])
+def test_work_whose_results_are_stored_in_any_case_stays_apart(is_returned):
+    def layers(x, weight):
+        shifted, doubled = (y := x.sin()) + 1, y * 2
+        first = (x @ weight) * shifted if is_returned else shifted @ weight
+        return first, doubled @ weight, *[shifted] * is_returned
+
+    assert regions(layers, [torch.randn(160, 256), torch.randn(256, 256)])[0] == ("sin", "add", "mul")

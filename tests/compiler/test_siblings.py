@@ -246,3 +246,19 @@ def test_a_long_sum_across_rows_may_look_up_its_factors(target):
     rows = 3000 if target == "interpreter" else 1 << 16
     tensors = [torch.randn(rows, 96), torch.randn(50, 96), torch.randint(50, (rows,))]
     check(lambda x, table, picks: (x * table[picks]).sum(0), tensors, target)
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_a_norms_backward_also_stores_its_result_again_in_that_pass(target):
+    def function(gradient, x, mean, deviation, weight):
+        return *norm_backward(gradient, x, mean, deviation, weight)[:2], (x - mean) * deviation * weight
+
+    plan = check(function, operands(300, 128), target)
+    assert sum(isinstance(step, Launch) and plan.inputs[1] in step.reads for step in plan.steps) == 1
+
+
+def test_a_row_that_a_whole_tile_shares_does_not_pass_through_shared_memory():
+    tensors = [torch.randn(shape, dtype=torch.bfloat16) for shape in ((512, 32, 128), (512, 1, 128))]
+    (problem,) = problems(traced(torch.mul, tensors, "interpreter"), "interpreter")[1]
+    (used,) = runtime.resources(compile_problem(problem, Settings()).plan, H100).values()
+    assert used.shared_bytes == 0

@@ -62,6 +62,29 @@ def test_any_settings_agree_with_eager(seed, kind, target):
     assert kind is resample or not left_to_pytorch(plan)
 
 
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize(
+    ("shape", "window"),
+    [
+        ((2, 8, 9, 12), ([3, 3], [2, 2], [1, 1], [1, 1], False)),
+        ((2, 8, 7, 9), ([2], [], [0], [1], True)),
+        ((2, 3, 9, 8), ([2, 3], [3, 1], [1, 0], [2, 1], True)),
+        ((3, 8, 7), ([3, 2], [1, 3], [1, 1], [1, 1], False)),
+        ((2, 3, 5, 6, 7), ([2, 3, 2], [2, 2, 1], [0, 1, 1], [1, 1, 1], False)),
+    ],
+)
+def test_a_max_pools_gradient_goes_to_each_windows_choice(shape, window, target):
+    name = f"max_pool{max(2, len(window[0]))}d_with_indices"
+    x = torch.randn(shape).round()
+    x = x.contiguous(memory_format=torch.channels_last) if shape[1] == 8 and x.ndim == 4 else x
+    pooled, places = getattr(torch.ops.aten, name)(x, *window)
+    gradient = torch.randn_like(pooled)
+    gradient[(0,) * x.ndim] = math.inf  # which reaches no other element of its window
+    backward = getattr(torch.ops.aten, f"{name}_backward")
+    plan = check(lambda gradient, x, places: backward(gradient, x, *window, places), [gradient, x, places], target)
+    assert not left_to_pytorch(plan) and len(plan.kernels) == 1
+
+
 @pytest.mark.parametrize(
     "function",
     [

@@ -152,7 +152,7 @@ def test_a_noisy_run_that_crowds_the_device_waits_on_the_host_unless_that_is_ful
     call = Mock(side_effect=roomy.call)
     (crowded, results), (plain, _) = runs_of(replace(roomy, block=1 << 12, call=call)), runs_of(roomy)
     call.reset_mock()
-    for key in results:
+    for key in sorted([*results] * 2):  # as for each slice of a large one
         torch.testing.assert_close(crowded.result(5, key, None), plain.result(5, key, None))
     assert call.call_count == (len(results) if is_full else 1)
 

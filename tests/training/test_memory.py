@@ -18,6 +18,7 @@ from burnish.compiler.rewrite.graph import kind_of
 from burnish.compiler.training import chunks, run_ahead
 from burnish.core.amount import bytes_of
 from burnish.core.device import Device
+from burnish.core.plan import op_names
 from burnish.core.problem import Region
 from burnish.pipeline import measure, training
 
@@ -252,3 +253,17 @@ def test_a_wide_product_that_is_only_sliced_stays_whole(untuned):
     fast = untuned(model, *example)
     assert len(products(fast)) == 3
     assert_same_step(fast, model, *example, atol=1e-3)
+
+
+def test_what_is_computed_again_for_a_weights_gradient_comes_with_its_own_backward_pass(untuned, monkeypatch):
+    monkeypatch.setattr(training, "AUTOGRADS", training.LEANER[0])
+    monkeypatch.setattr(training, "FUSED", training.LEANER[0])
+    model = nn.Sequential(*(Gated() for _ in range(3))).bfloat16()
+    x = torch.randn(512, 128, dtype=torch.bfloat16, requires_grad=True)
+    fast = untuned(model, x)
+    backward = plans(fast)[1]
+    regions = [part for part in partition(backward, Device.of("cpu")) if isinstance(part, Region)]
+    assert all(op_names(region.reference).count("mm") == 1 for region in regions)
+    assert {backward.specs[name].dtype for region in regions for name in region.writes} == {torch.bfloat16}
+    assert sum({"silu", "silu_backward"} <= set(op_names(region.reference)) for region in regions) == 3
+    assert_same_step(fast, model, x, rtol=0.02, atol=0.05)

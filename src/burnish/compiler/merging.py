@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 
 from burnish.compiler.abreast import BRIEF
 from burnish.compiler.chains import is_chain, is_narrow
-from burnish.compiler.groups import MOST_READERS, Group, elements_of, region_of
+from burnish.compiler.groups import MOST_READERS, Group, elements_of, region_of, source_of
 from burnish.compiler.ir.index import product
 from burnish.compiler.rewrite import CLEARLY_LESS, Rewritten, partners, rewritten
 from burnish.core.device import Device
@@ -32,6 +32,27 @@ def joined_to_consumers(groups: list[Group]) -> list[Group]:
         for name in group.sources:
             readers.setdefault(name, set()).add(owner)
     return kept[::-1]
+
+
+def joined_to_first_readers(plan: Plan, groups: list[Group], views: Mapping[str, Call]) -> list[Group]:
+    """Elementwise work with several readers moves into the first, if that spares storing a largest result."""
+    readers: dict[str, list[Group]] = defaultdict(list)
+    for group in groups:
+        for name in group.sources - group.writes:
+            readers[name].append(group)
+    products = (call for group in groups for call in group.calls if group.products.intersection(call.writes))
+    stored = {source_of(name, views) for names in (plan.outputs, *(call.reads for call in products)) for name in names}
+    places, kept = {group: at for at, group in enumerate(groups)}, []
+    for guest in groups:
+        others = {name: found for name in guest.writes if (found := [x for x in readers[name] if x is not guest])}
+        host = min((found[0] for found in others.values()), key=places.__getitem__, default=None)
+        spared = max((elements_of(name, plan) for name in others.keys() - stored if others[name] == [host]), default=0)
+        pays = spared > BRIEF and all(spared >= elements_of(name, plan) for name in others)
+        if host and pays and not (guest.matmuls or guest.widths) and host.can_take(guest):
+            host.take(guest)
+        else:
+            kept.append(guest)
+    return joined_to_consumers(kept) if len(kept) < len(groups) else kept  # a host may now have one reader
 
 
 def joined_to_siblings(plan: Plan, groups: list[Group]) -> list[Group]:

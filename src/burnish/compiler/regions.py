@@ -13,7 +13,13 @@ from functools import partial
 
 from burnish.compiler.groups import grown_forwards, region_of, source_of, views_behind
 from burnish.compiler.matvec_regions import joined_around_vectors
-from burnish.compiler.merging import joined_for_rewrites, joined_in_chains, joined_to_consumers, joined_to_siblings
+from burnish.compiler.merging import (
+    joined_for_rewrites,
+    joined_in_chains,
+    joined_to_consumers,
+    joined_to_first_readers,
+    joined_to_siblings,
+)
 from burnish.compiler.recurrent_loops import rolled
 from burnish.compiler.repeats import without_repeated_launches
 from burnish.compiler.scalars import with_scalars_on
@@ -34,7 +40,7 @@ def partition(
     plan = with_scalars_on(device, plan.pruned())
     loops = [loop.calls for loop in rolled(plan, device)] if rewrites and lower_matmuls else []
     groups, views = grown_forwards(plan, device, lower_matmuls, loops)
-    groups = joined_to_siblings(plan, joined_to_consumers(groups))
+    groups = joined_to_siblings(plan, joined_to_first_readers(plan, joined_to_consumers(groups), views))
     needed = {source_of(name, views) for name in plan.outputs}
     if rewrites and lower_matmuls:
         groups = joined_for_rewrites(plan, groups, needed, views, partial(Problem, device=device, frozen=frozen))

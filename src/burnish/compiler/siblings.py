@@ -31,11 +31,11 @@ def with_elements_beside(kernels: Sequence[Nest], is_wanted: Callable[[Nest, Nes
 
 
 def with_sums_beside(kernels: Sequence[Nest], is_wanted: Callable[[Nest, Nest], bool]) -> list[Nest]:
-    """`is_wanted` is asked about a sum, and the kernel that would have it."""
+    """`is_wanted` is asked about a sum, and the kernel that would have it. Elementwise work may then come along."""
     kernels = list(kernels)
-    for guest in list(filter(_sums_across_rows, kernels)):
-        hosts = sorted((host for host in kernels if host is not guest), key=_sums_across_rows)
-        for host in hosts if guest in kernels else ():
+    for guest in [*filter(_sums_across_rows, kernels), *filter(_is_plain, filter(_is_elementwise, kernels))]:
+        hosts = [host for host in kernels if host is not guest and (guest.reduces or host.shared)]
+        for host in sorted(hosts, key=lambda host: (_sums_across_rows(host), not host.shared)) * (guest in kernels):
             both = _beside(host, guest)
             if both and (order := _in_order(kernels, host, guest, both)) and is_wanted(guest, both):
                 kernels = order

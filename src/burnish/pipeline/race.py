@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import statistics
+import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
@@ -36,6 +37,7 @@ UNAIDED, AIDED = "burnish without solutions", "burnish with solutions"
 UNREWRITTEN = "burnish without rewrites"  # for benchmarks; it cannot win
 _WARM_UP_CALLS = 3  # Inductor's CUDA graphs run once, record once, and only then replay
 _DRAWN_BATCHES = 2
+_SHARE_OF_HOST = 0.8  # that a step may count on: a training loop also loads data, and runs an optimiser
 _RACE_SECONDS = {"cpu": 1.0, "cuda": 0.3}
 
 
@@ -335,11 +337,18 @@ class Race:
         return None if peak is None else peak + self.entrants[name].pooled_bytes
 
     def seconds_alone(self, name: str) -> float:
+        """Of a call in a loop that has other work for the host, too."""
         if name not in self.entrants:
             return math.inf
-        example, device = self._example, self._example.device
-        calls = {name: partial(example.call, self.entrants[name].call)}
-        return interleave(calls, device, _RACE_SECONDS[device.kind])[name].seconds
+        device, busy = self._example.device, []
+
+        def call() -> None:
+            start = time.perf_counter()
+            self._example.call(self.entrants[name].call)
+            busy.append(time.perf_counter() - start)
+
+        seconds = interleave({name: call}, device, _RACE_SECONDS[device.kind])[name].seconds
+        return max(seconds, statistics.median(busy) / _SHARE_OF_HOST)
 
     def _pooled_bytes(self) -> int:
         """Once the pools of graphs that are gone have been given back."""

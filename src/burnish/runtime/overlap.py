@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 
 from torch import Tensor
 
@@ -20,22 +21,22 @@ def overlap_test(plan: Plan) -> Callable[[Sequence[Tensor]], bool] | None:
     if written.isdisjoint(plan.inputs):
         return None
     specs = [plan.specs[name] for name in plan.inputs]
-    known = [
-        (None if varies(spec) else memory.span(spec), name in written)
-        for spec, name in zip(specs, plan.inputs, strict=True)
-    ]
+    known = [None if varies(spec) else memory.span(spec) for spec in specs]
+    is_static, is_written = None not in known, [name in written for name in plan.inputs]
 
-    def overlaps(inputs: Sequence[Tensor]) -> bool:
+    @lru_cache(1)  # most are weights, which seldom move
+    def meet(starts: tuple[int, ...], spans: tuple[int, ...]) -> bool:
         end_of_any = end_of_written = 0
-        spans = [
-            (tensor.data_ptr(), memory.span(Spec.of(tensor)) if span is None else span, is_written)
-            for tensor, (span, is_written) in zip(inputs, known, strict=True)
-        ]
-        for start, span, is_written in sorted(each for each in spans if each[1]):
-            if start < (end_of_any if is_written else end_of_written):
+        for start, span, writes in sorted(each for each in zip(starts, spans, is_written, strict=True) if each[1]):
+            if start < (end_of_any if writes else end_of_written):
                 return True
             end_of_any = max(end_of_any, start + span)
-            end_of_written = max(end_of_written, start + span) if is_written else end_of_written
+            end_of_written = max(end_of_written, start + span) if writes else end_of_written
         return False
+
+    def overlaps(inputs: Sequence[Tensor]) -> bool:
+        pairs = zip(inputs, known, strict=True)
+        spans = known if is_static else [memory.span(Spec.of(x)) if span is None else span for x, span in pairs]
+        return meet(tuple([x.data_ptr() for x in inputs]), tuple(spans))
 
     return overlaps

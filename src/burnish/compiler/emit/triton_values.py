@@ -18,7 +18,7 @@ from burnish.compiler.ir.node import Node, find, walk
 from burnish.compiler.ir.values import Code, Const, Load, Lookup, Mask, Op, Position, Value
 from burnish.compiler.lower.narrowing import ROUNDINGS
 from burnish.compiler.matvec import streams_codes
-from burnish.compiler.schedule.tiling import elements
+from burnish.compiler.schedule.tiling import LANES_IN_A_WARP, elements
 from burnish.compiler.tiles import Loop, Program, Var, operands, statements
 from burnish.core.rounding import AS_A_PAIR
 
@@ -171,12 +171,26 @@ class Values(Writer):
             return f"tl.full({self._shape(load.free)}, {known}, {type_of(load.buffer.dtype)})"
         mask = self._all([self._mask(load.mask), *self._inside(load.free)])
         arguments = [self._address(load)]
+        if self._is_repeated_down(load):
+            arguments[0] += f" + tl.zeros({self._shape(frozenset(self.program.nest.axes))}, tl.int32)"
         if mask:
             arguments.append(f"mask={mask}, other=0")
         if load in self._reread and load in self._passes_left:
             self._passes_left.remove(load)
             arguments.append(f'eviction_policy="evict_{"last" if load in self._passes_left else "first"}"')
         return f"tl.load({', '.join(arguments)})"
+
+    def _is_repeated_down(self, load: Load) -> bool:
+        """Whether each row of an elementwise tile had best load it anew, from the cache.
+
+        Triton deals out a tile with an element for each thread in its own way, and would pass it through shared memory.
+        """
+        nest = self.program.nest
+        whole, own = self._shape(frozenset(nest.axes)), self._shape(load.free)
+        if nest.reduces or nest.scanned or own == whole or any(self._shape(x.free) != whole for x in nest.stores):
+            return False
+        is_along = own[-1] > 1 and step(load.offset, self._frame[-1][-1]) == 1
+        return is_along and math.prod(own) >= self.program.schedule.warps * LANES_IN_A_WARP
 
     def _address(self, access: Load | Store) -> str:
         """What is the same for a whole tile is added first, and then one dimension's share at a time."""

@@ -139,7 +139,8 @@ class OnlineSoftmax(Reducer):
         return where(peak.eq(-math.inf), cast(0, FLOAT), peak)
 
     def _rescaled(self, state: State, peak: Value) -> Value:
-        return state[1] * op("exp", state[0] - self.shift(peak))
+        """The sum is at least one, so the rounding of a large exponent costs it nothing."""
+        return state[1] * op("fast_exp", state[0] - self.shift(peak))
 
 
 SUM, MAX, MIN = Plain("add"), Plain("max"), Plain("min")

@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
+import itertools
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial, reduce
+from operator import add
 from typing import Any
+
+import torch
 
 from burnish.compiler.ir.index import Index, flatten, product
 from burnish.compiler.ir.reducers import MAX, SUM, Extreme, Reducer, State, identity
@@ -15,6 +20,8 @@ from burnish.compiler.lower.movement import for_each
 from burnish.compiler.lower.site import Point, Rules, Site, Tensor, require
 
 RULES = Rules()
+
+MOST_OVERLAPPING = 9  # windows over one element, for its gradient to be written out
 
 
 @dataclass(frozen=True)
@@ -66,7 +73,7 @@ def _greatest(site: Site, x: Tensor, windows: Sequence[Window]) -> list[Tensor]:
     lowest, batch = identity("max", FLOAT), x.rank - len(windows)
     # A longer gap could step over all of the input, and PyTorch then gives a place outside it.
     require(all(window.gap <= extent.low for window, extent in zip(windows, x.shape[batch:], strict=True)))
-    counter = INT if product(x.shape[batch:]).high < 2**31 - 1 else LONG
+    counter = _counter(x.shape[batch:])
 
     def claim(at: Point, inside: Mask) -> State:
         # The first of equal numbers wins, but the last NaN. So a NaN claims its place's complement, which is negative.
@@ -112,6 +119,45 @@ def _max_pool(
     return _greatest(site, x, [_sliding(*each) for each in for_each(rank, size, stride or size, padding, gap)])
 
 
+def _max_pool_gradient(
+    rank: int,
+    site: Site,
+    gradient: Tensor,
+    x: Tensor,
+    size: Any,
+    stride: Any,
+    padding: Any,
+    gap: Any,
+    _: bool,
+    places: Tensor,
+) -> Tensor:
+    """Each element asks the windows over it whether it was their greatest, so nothing is zeroed or scattered."""
+    settings, batch = for_each(rank, size, stride or size, padding, gap), x.rank - rank
+    spans = [(taps - 1) * apart + 1 for taps, _, _, apart in settings]
+    counts = [-(-span // step) for span, (_, step, _, _) in zip(spans, settings, strict=True)]
+    require(math.prod(counts) <= MOST_OVERLAPPING)
+    counter = _counter(x.shape[batch:])
+
+    def share(at: Point, earlier: Sequence[int]) -> Value:
+        window, margins = list(at[:batch]), []
+        for dim, (back, span, (_, step, pad, _)) in enumerate(zip(earlier, spans, settings, strict=True), batch):
+            window.append(number := (at[dim] + pad) // step - back)
+            margins += [number, gradient.shape[dim] - 1 - number, number * step + span - 1 - pad - at[dim]]
+        inside, own = Mask.of(margins), position(flatten(at[batch:], x.shape[batch:]), counter)
+        return where(cast(padded(places[window], inside, 0), counter).eq(own), padded(gradient[window], inside, 0), 0)
+
+    overlapping = list(itertools.product(*map(range, counts)))
+    gathered = site.result(lambda at: reduce(add, (share(at, earlier) for earlier in overlapping)))
+    if site.buffer:  # or else each of its readers would make all those loads again
+        gathered = site.lowering.store(gathered, site.buffer)
+        site.lowering.keep_last_apart()
+    return gathered
+
+
+def _counter(extents: Sequence[Index]) -> torch.dtype:
+    return INT if product(extents).high < 2**31 - 1 else LONG
+
+
 def _average_pool(
     rank: int,
     site: Site,
@@ -133,6 +179,7 @@ def _adaptive_pool(pool: Callable[..., Any], rank: int, site: Site, x: Tensor, _
 
 for _rank in (1, 2, 3):
     RULES.lowers(f"max_pool{_rank}d", f"max_pool{_rank}d_with_indices")(partial(_max_pool, _rank))
+    RULES.lowers(f"max_pool{_rank}d_with_indices_backward")(partial(_max_pool_gradient, _rank))
     RULES.lowers(f"avg_pool{_rank}d")(partial(_average_pool, _rank))
     RULES.lowers(f"adaptive_max_pool{_rank}d")(partial(_adaptive_pool, _greatest, _rank))
     RULES.lowers(f"_adaptive_avg_pool{_rank}d")(partial(_adaptive_pool, _average, _rank))

@@ -14,6 +14,7 @@ from burnish.compiler.training.heads import with_grouped_heads
 from burnish.compiler.training.joined_gradients import with_joined_gradients
 from burnish.compiler.training.one_hot import with_one_hot_sums_known
 from burnish.compiler.training.saving import AUTOGRADS, FUSED, LEANER, Saving, divided
+from burnish.compiler.training.waiting import with_products_waiting
 from burnish.core.device import Device
 from burnish.core.joint import Joint, Roots
 from burnish.core.plan import Plan
@@ -39,7 +40,8 @@ def plans_of(joint: Joint, saving: Saving, device: Device, rewrites: bool) -> tu
 def backward_from(roots: Roots, joint: Joint, backward: Plan, device: Device, rewrites: bool) -> Plan:
     """Gradients are joined only now, since a weight that these results do not reach must get none."""
     plan = joint.restricted(backward, roots)
-    return with_joined_gradients(plan) if rewrites and device.kind == "cuda" else plan
+    plan = with_joined_gradients(plan) if rewrites and device.kind == "cuda" else plan
+    return with_products_waiting(plan, joint.tangents.values())
 
 
 def _arranged(joint: Joint, device: Device, rewrites: bool) -> Plan:
