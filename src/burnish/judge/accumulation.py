@@ -12,7 +12,7 @@ from burnish.judge.noise import kernels_for
 _ALWAYS_SEQUENTIAL, _LONGEST_CHAIN, _FEWEST_LANES = 8192, 65536, 8  # how many terms one accumulator may take
 _ADDITION = 0.6  # as a share of the partial sum
 _FLOAT32 = 2.0**-24
-_SHORTEST_FOR_A_KERNEL = 32  # each of its programs takes one chain
+_SHORT = 32  # terms. A GPU takes shorter chains side by side, since one alone would leave it idle.
 
 
 def sum_error(rows: Tensor, halvings: int) -> Tensor:
@@ -46,10 +46,10 @@ def out_of_range(terms: Tensor, products: Tensor, dim: int, dtype: torch.dtype) 
 
 def _chain_sums(rows: Tensor, length: int) -> tuple[Tensor, Tensor]:
     """For each row, the sum of the squares of its chains' partial sums, and that of their roundings."""
-    if length >= _SHORTEST_FOR_A_KERNEL and (kernels := kernels_for(rows)):
+    if length >= _SHORT and (kernels := kernels_for(rows)):
         return kernels.chain_sums(rows, length)
     chains = torch.nn.functional.pad(rows, (0, -rows.shape[1] % length)).reshape(len(rows), -1, length)
-    partial = chains.cumsum(-1)
+    partial = chains.cumsum(-1) if length >= _SHORT else chains.movedim(-1, 0).cumsum(0).movedim(0, -1)
     return torch.linalg.vector_norm(partial, dim=(1, 2)).square_(), _roundings(partial, chains).sum((1, 2))
 
 

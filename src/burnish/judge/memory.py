@@ -83,6 +83,11 @@ def copy(tensor: Tensor) -> Tensor:
     return twin
 
 
+def on_host(tensor: Tensor) -> Tensor:
+    """All cores touch the new pages first. A copy from a GPU would fault them in one by one, several times slower."""
+    return torch.zeros_like(tensor, device="cpu").copy_(tensor)
+
+
 def strided(tensor: Tensor) -> Tensor:
     """The same values: transposed in memory, or for a vector, in every other place."""
     if sum(size > 1 for size in tensor.shape) > 1:

@@ -103,7 +103,9 @@ class Runs:
                     return patch
                 if rounding and tensor.dtype in (torch.bfloat16, torch.float16):
                     found = found.float()  # half the room, and still far finer than any error that counts
-                return found.to("cpu" if self._is_short_of_memory else found.device, copy=bool(self._written))
+                if self._is_short_of_memory and found.is_cuda:
+                    return memory.on_host(found)
+                return found.clone() if self._written else found
 
         with self._subject.traced() as trace, widened.recurrences_step_by_step() if self._unfuses else nullcontext():
             with oracle, trace:
