@@ -28,12 +28,13 @@ class Normed(torch.autograd.Function):
         centred = x - x.mean(-1, keepdim=True)
         rstd = (centred.square().mean(-1, keepdim=True) + 1e-5).rsqrt()
         ctx.save_for_backward(x, centred * rstd, rstd, weight)
-        ctx.bug = bug
+        ctx.bug, Normed.latest = bug, rstd
         return centred * rstd * weight + bias
 
     @staticmethod
     def backward(ctx, given):
         (x, normed, rstd, weight), bug = ctx.saved_tensors, ctx.bug
+        rstd = Normed.latest if bug == "one workspace" else rstd
         incoming = torch.ones_like(given) if bug == "ignores grad_output" else given
         if bug == "ignores strides":
             incoming = given.as_strided(given.shape, (given.size(1), 1))
@@ -84,6 +85,7 @@ def test_a_right_backward_passes_and_leaves_everything_as_it_was(device):
         ("writes its input", "inputs", "it changed input 0", "in place"),
         ("writes grad_output", "inputs", "it changed the incoming gradient of output", "in place"),
         ("ignores strides", "values", "right when the incoming gradients are contiguous", "grad_output"),
+        ("one workspace", "values", "right when no other forward pass comes before", "`ctx`"),
         ("views grad_output", "exception", "right when the incoming gradients are contiguous", "grad_output"),
     ],
 )

@@ -46,3 +46,11 @@ def test_bad_input(refused, problem, solution, tmp_path):
     assert "by name" in refused("check", good, answer, "--shape", "3x4")
     assert "no size called n" in refused("check", good, answer, "--shape", "n=4")
     assert "eval, train" in refused("check", good, answer, "--mode", "fast")
+
+
+def test_backward_rejects_a_solution_whose_values_alone_are_right(burnish, problem, solution):
+    wrong = solution("s.py", "x * self.scale", "x * self.scale.detach()")
+    arguments = "check", problem(), wrong, "--device", "cpu", "--against", "eager"
+    assert burnish(*arguments).exit_code == 0
+    result = burnish(*arguments, "--backward")
+    assert result.exit_code == 1 and "gradient of scale" in " ".join(result.stdout.split())

@@ -136,3 +136,10 @@ def test_work_whose_results_are_stored_in_any_case_stays_apart(is_returned):
         return first, doubled @ weight, *[shifted] * is_returned
 
     assert regions(layers, [torch.randn(160, 256), torch.randn(256, 256)])[0] == ("sin", "add", "mul")
+
+
+def test_memory_that_a_draw_fills_is_in_no_region():
+    def dropped(x):
+        return x.sin(), x * torch.ops.aten.bernoulli.p(torch.empty_like(x), 0.5)
+
+    assert regions(dropped, [torch.randn(160, 256)]) == [("sin", "mul")]

@@ -144,17 +144,19 @@ def test_a_noisy_run_is_kept_finer_than_its_result_and_the_truth_in_full(dtype, 
     assert [runs.result(run, name, None).dtype for run in (TRUTH, 0)] == [torch.float64, kept]
 
 
-@pytest.mark.parametrize("is_full", [False, True])
-def test_a_noisy_run_that_crowds_the_device_waits_on_the_host_unless_that_is_full(is_full, device, monkeypatch):
-    if is_full:
-        monkeypatch.setattr("psutil.virtual_memory", lambda: Mock(available=1 << 16))
+@pytest.mark.parametrize("room", ["all", "one result", "none"])
+def test_a_noisy_run_that_crowds_the_device_waits_on_the_host_as_far_as_that_has_room(room, device, monkeypatch):
     roomy, _, _ = subjects("batch norm", device)  # attention would be cut by the small block, and draw other noise
     call = Mock(side_effect=roomy.call)
     (crowded, results), (plain, _) = runs_of(replace(roomy, block=1 << 12, call=call)), runs_of(roomy)
+    if room == "none":
+        monkeypatch.setattr("psutil.virtual_memory", lambda: Mock(available=1 << 16))
+    elif room == "one result":
+        crowded._has_room_on_host = lambda held: held <= 5 * 8 * max(each.numel() for each in results.values())
     call.reset_mock()
     for key in sorted([*results] * 2):  # as for each slice of a large one
         torch.testing.assert_close(crowded.result(5, key, None), plain.result(5, key, None))
-    assert call.call_count == (len(results) if is_full else 1)
+    assert call.call_count == {"all": 1, "one result": len(results), "none": 2 * len(results)}[room]
 
 
 def test_right_gradients_pass_and_one_that_is_a_little_off_does_not(device):

@@ -267,3 +267,18 @@ def test_what_is_computed_again_for_a_weights_gradient_comes_with_its_own_backwa
     assert {backward.specs[name].dtype for region in regions for name in region.writes} == {torch.bfloat16}
     assert sum({"silu", "silu_backward"} <= set(op_names(region.reference)) for region in regions) == 3
     assert_same_step(fast, model, x, rtol=0.02, atol=0.05)
+
+
+def test_a_chunks_gradient_does_not_wait_for_the_norm_before_it(untuned, monkeypatch):
+    monkeypatch.setattr(training, "AUTOGRADS", training.LEANER[0])
+    monkeypatch.setattr(training, "FUSED", training.LEANER[0])
+    head = Head(LOSSES["for each row"][0])
+
+    def loss(x, labels):
+        return head(x * x.square().mean(-1, keepdim=True).rsqrt(), labels)
+
+    fast = untuned(loss, *batch(ROWS))
+    in_order = [call.op for call in plans(fast)[1].steps if not call.is_view]
+    assert in_order.count("aten.mm.default") == 2 * 4
+    last_product = max(at for at, op in enumerate(in_order) if op == "aten.mm.default")
+    assert last_product < in_order.index("aten.cat.default")  # of the chunks' gradients, which the norm's follows

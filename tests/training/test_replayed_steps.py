@@ -17,6 +17,7 @@ from trainable import Speaker, assert_same_step, convnet
 import burnish
 from burnish.engines import replayed_steps
 from burnish.pipeline import entering, line, training
+from burnish.pipeline.measure import Pace
 from burnish.runtime import graphs, internals
 from burnish.runtime.graphs import Recorder
 from burnish.runtime.memory import fill
@@ -239,15 +240,17 @@ def test_graphs_that_fail_the_last_check_leave_the_plan_without_them(untuned, co
 @pytest.mark.parametrize(
     ("plain", "replayed", "limit", "entries"),
     [
-        (1e-3, 0.9e-3, None, [True, False]),
-        (1e-3, 0.99e-3, None, [True, False, True]),
-        (1e-3, math.inf, None, [True, False, True]),
-        (1e-3, 0.5e-3, 99, [True, False, True]),
-        (1.0, 0.5, None, [True]),
+        (Pace(1e-3, 0.5e-3), 0.9e-3, None, [True, False]),
+        (Pace(1e-3, 0.5e-3), 0.99e-3, None, [True, False, True]),
+        (Pace(1e-3, 0.98e-3), 1.02e-3, None, [True, False]),
+        (Pace(1e-3, 0.98e-3), 1.1e-3, None, [True, False, True]),
+        (Pace(1e-3, 0.98e-3), math.inf, None, [True, False, True]),
+        (Pace(1e-3, 0.98e-3), 0.5e-3, 99, [True, False, True]),
+        (Pace(1.0, 1.0), 0.5, None, [True]),
     ],
 )
 def test_graphs_are_kept_if_they_gain_enough_and_fit(plain, replayed, limit, entries):
-    race = Mock(entrants={"ours": None}, seconds_alone=Mock(side_effect=[plain, replayed]), peak=lambda _: 100)
+    race = Mock(entrants={"ours": None}, pace=Mock(side_effect=[plain, Pace(replayed, 0)]), peak=lambda _: 100)
     recipe = SimpleNamespace(device=SimpleNamespace(kind="cuda"), graphs={})
     assert entering.replayed_if_quicker(race, "ours", lambda frugal: (recipe, frugal), limit) == entries[-1]
     assert [each.args[-1] for each in race.enter.call_args_list] == entries

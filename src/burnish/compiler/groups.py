@@ -74,7 +74,7 @@ def grown_forwards(
 ) -> tuple[list[Group], dict[str, Call]]:
     """Each call joins a group that it reads from, if it can. That makes epilogues, in a valid order."""
     used = {name for step in plan.steps for name in step.reads} | set(plan.outputs)
-    pinned, readings, spread = _addressed_directly(plan), _readings(plan), _spread(plan)
+    pinned, readings, spread = _addressed_directly(plan) | _left_blank(plan), _readings(plan), _spread(plan)
     line, deferred = _Line(), _deferred(plan, readings)
     views: dict[str, Call] = {}
     lowerings: dict[str, Lowering | None] = {}  # a model's layers repeat the same calls
@@ -259,6 +259,13 @@ def _addressed_directly(plan: Plan) -> set[str]:
         if isinstance(call, Call) and ("as_strided" in call.op or (call.is_view and names.intersection(call.writes))):
             names.add(call.reads[0])
     return names
+
+
+def _left_blank(plan: Plan) -> set[str]:
+    """Memory that a random draw is to fill, as for dropout. Until then it has no values that a kernel could match."""
+    calls = [step for step in plan.steps if isinstance(step, Call)]
+    blank = {call.writes[0] for call in calls if "empty" in kind_of(call)}
+    return blank.intersection(name for call in calls if call.has_effects for name in call.reads)
 
 
 def region_of(plan: Plan, group: Group, needed: set[str], views: Mapping[str, Call]) -> Region:

@@ -35,7 +35,8 @@ def with_sums_beside(kernels: Sequence[Nest], is_wanted: Callable[[Nest, Nest], 
     kernels = list(kernels)
     for guest in [*filter(_sums_across_rows, kernels), *filter(_is_plain, filter(_is_elementwise, kernels))]:
         hosts = [host for host in kernels if host is not guest and (guest.reduces or host.shared)]
-        for host in sorted(hosts, key=lambda host: (_sums_across_rows(host), not host.shared)) * (guest in kernels):
+        hosts.sort(key=lambda host: (_sums_across_rows(host), not host.shared))
+        for host in hosts if guest in kernels else ():
             both = _beside(host, guest)
             if both and (order := _in_order(kernels, host, guest, both)) and is_wanted(guest, both):
                 kernels = order

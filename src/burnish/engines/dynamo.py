@@ -26,7 +26,7 @@ from burnish.runtime.skipping import unskipped
 
 UNSEEN = (
     "the model now does something else than when it was optimised "
-    "(an attribute, a hook, a number or size taken from a tensor's values, or a branch differs)"
+    "(an attribute, a hook, a layer's mode, `requires_grad`, a number or size taken from a tensor, or a branch differs)"
 )
 NO_GRAPH = "Dynamo finds no graph in the model as it now is, perhaps for a hook"
 

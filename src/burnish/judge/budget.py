@@ -8,7 +8,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from burnish.judge.rounding import roundoff, working
+from burnish.judge.operators import working
+from burnish.judge.rounding import roundoff
 
 # Multiples of the yardstick. The first two rise to the third as the elements that they average over become few.
 RMS, _ROW, WORST = 3.0, 6.0, 12.0

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from burnish import runtime
 from burnish.core.device import Device
+from burnish.judge.operators import working
 
 _OFFSETS = 1 << 16
 _WORTH_A_KERNEL = 1 << 23  # elements, for which it spares more than compiling it takes
@@ -43,7 +44,7 @@ def add_rounding(tensor: Tensor, noise: Tensor, gain: float, dtype: torch.dtype)
         kernels.add_rounding(tensor, noise, gain, dtype)
         return
     is_rounded = tensor != (0 if dtype == torch.float64 else tensor.to(dtype))
-    error = tensor.to(torch.float64 if dtype == torch.float64 else torch.float32, copy=True).abs_()
+    error = tensor.to(working(dtype), copy=True).abs_()
     error.clamp_(torch.finfo(dtype).tiny, torch.finfo(error.dtype).max).mul_(is_rounded)
     tensor.addcmul_(error, noise, value=gain)
 

@@ -178,6 +178,11 @@ def is_plain(tensor: Tensor) -> bool:
     return ordinary and not (tensor.is_nested or tensor.is_quantized or tensor.is_meta)
 
 
+def working(dtype: torch.dtype) -> torch.dtype:
+    """The type in which kernels compute values of this one."""
+    return torch.float64 if dtype.to_real() == torch.float64 else torch.float32
+
+
 def is_inexact(dtype: torch.dtype) -> bool:
     return dtype.is_floating_point or dtype.is_complex
 

@@ -22,7 +22,7 @@ from torch import Tensor
 from burnish.core.precision import Precision
 from burnish.judge import accumulation, attention, internals, noise, operators, specials, widened
 from burnish.judge.internals import Mode, OpOverload
-from burnish.judge.operators import Arguments
+from burnish.judge.operators import Arguments, working
 
 # The noise is this much larger than the error that it models, so that it flips any choice that a kernel might.
 GAIN = 3.0
@@ -65,11 +65,6 @@ _PLAIN_SUM = {"alpha": 1, "reduce": "sum", "scale_grad_by_freq": False}
 
 def roundoff(dtype: torch.dtype) -> float:
     return torch.finfo(dtype).eps / 2
-
-
-def working(dtype: torch.dtype) -> torch.dtype:
-    """The type in which kernels compute values of this one."""
-    return torch.float64 if dtype.to_real() == torch.float64 else torch.float32
 
 
 def to_tf32(tensor: Tensor) -> Tensor:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from contextlib import nullcontext
 from functools import cached_property
 
@@ -22,7 +22,7 @@ from burnish.judge.subject import Subject
 from burnish.judge.sweep import Sweep
 from burnish.judge.trace import Trace, Value
 
-Truths = dict[str, Tensor | Patch]
+Truths = Mapping[str, Tensor | Patch | None]
 
 TRUTH, PERMITTED = -1, -2  # the noisy runs count from 0
 NOISY_RUNS = 20
@@ -50,7 +50,7 @@ class Runs:
         fused = [step for step in trace.steps if operators.is_recurrences_backward(step.op)]
         self._unfuses = bool(fused) and not any(operators.is_random(step.op, step.arguments) for step in fused)
         self._noise = Noise()
-        self._whole: dict[int, Mapping[str, Tensor | Patch | None]] = {}
+        self._whole: dict[int, Truths] = {}
         self._replays: dict[int, tuple[Oracle, Rounding | None, Replay]] = {}
         self._parts: dict[tuple[int, str, Span | None], Tensor] = {}
         self._bytes_for_parts = _KEPT_BLOCKS * subject.block * torch.float64.itemsize if subject.is_shared else 0
@@ -75,23 +75,26 @@ class Runs:
     def result(self, run: int, name: str, span: Span | None) -> Tensor:
         if self._pieces > 1:
             return self._replayed(run, name, span)
-        if name not in self._whole.get(run, ()):
-            self._whole[run] = self._to_keep(run, name, self._run_whole(self._rounding(run)))
-        truth = self._whole[run][name]
+        truth = self._whole_result(run, name)
         if isinstance(truth, Patch):
             return truth.on(self._results[name], span)
         if truth is None or truth.shape != self._results[name].shape:  # it hangs on a choice that fell otherwise
             truth = self._results[name].detach()
         return cut(truth, span).to(self._results[name].device)
 
-    def _to_keep(self, run: int, asked: str, truths: Truths) -> Mapping[str, Tensor | Patch | None]:
-        """All that has room. A run is made again for any other result, and a training step has one for each weight."""
-        held = run * sum(truth.nbytes for truth in truths.values())
-        names: Iterable[str] = self._results
-        if run >= _ALWAYS_KEPT and held > _KEPT_BLOCKS * self._block * torch.float64.itemsize:
-            names = names if self._has_room_on_host(held) else [asked]
-            truths = {name: truths[name].cpu() for name in names if name in truths}
-        return {name: truths.get(name) for name in names}
+    def _whole_result(self, run: int, name: str) -> Tensor | Patch | None:
+        """The run is kept as far as it has room. Or else it is made again for each result, and for each slice."""
+        if name in self._whole.get(run, ()):
+            return self._whole[run][name]
+        found = self._run_whole(self._rounding(run))
+        truths = {each: found.get(each) for each in self._results}
+        if run < _ALWAYS_KEPT or run * _bytes_of(truths) <= _KEPT_BLOCKS * self._block * torch.float64.itemsize:
+            self._whole[run] = truths
+        elif kept := next(
+            (x for x in (truths, {name: truths[name]}) if self._has_room_on_host(run * _bytes_of(x))), {}
+        ):
+            self._whole[run] = {each: None if truth is None else truth.cpu() for each, truth in kept.items()}
+        return truths[name]
 
     def _run_whole(self, rounding: Rounding | None) -> Truths:
         oracle = Oracle(rounding, self._block, self._is_short_of_memory)
@@ -185,3 +188,7 @@ class Runs:
     def _has_nan(self) -> bool:
         arguments = [tensor for index, tensor in enumerate(self._subject.inputs) if index not in self._subject.weights]
         return any(operators.is_plain(tensor) and bool(tensor.isnan().any()) for tensor in arguments)
+
+
+def _bytes_of(truths: Truths) -> int:
+    return sum(truth.nbytes for truth in truths.values() if truth is not None)

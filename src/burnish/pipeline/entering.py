@@ -15,6 +15,8 @@ from burnish.search.thrift import PRICE
 
 Assemble = Callable[[bool], tuple[Recipe, Engine]]  # it is told whether to be frugal
 
+_BUSY = 0.9  # of a step's time
+
 
 def way_to_enter(options: Options) -> Callable[[Race, str, Assemble], bool]:
     """Each returns whether the plan that entered is frugal."""
@@ -57,13 +59,15 @@ def replayed_if_quicker(race: Race, name: str, assemble: Assemble, most_bytes: i
     race.enter(name, recipe, engine)
     if recipe.device.kind != "cuda" or name not in race.entrants:
         return True
-    seconds = race.seconds_alone(name)
+    plain = race.pace(name)
     steps = sum(len(graph.plan.steps) for graph in recipe.graphs.values() if graph.frugal)  # the rest are untuned
-    if not measure.may_wait_for_launches(seconds, steps):
+    if not measure.may_wait_for_launches(plain.seconds, steps):
         return True
     del recipe, engine
     race.enter(name, *assemble(False))
-    if race.seconds_alone(name) * (1 + PRICE) < seconds and (race.peak(name) or 0) <= (most_bytes or math.inf):
+    # A training loop has other work for the host. So if the step alone keeps that busy, a tie goes to the graphs.
+    margin = 1 + PRICE if plain.host_seconds > _BUSY * plain.seconds else 1 / (1 + PRICE)
+    if race.pace(name).seconds < margin * plain.seconds and (race.peak(name) or 0) <= (most_bytes or math.inf):
         return False
     race.enter(name, *assemble(True))
     return True

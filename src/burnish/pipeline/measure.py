@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import statistics
+import time
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import cache, partial
 from itertools import groupby
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -58,6 +60,22 @@ def with_best_launch(plan: Plan, site: Site, device: Device, frozen: bool, price
     except (BuildError, torch.OutOfMemoryError):
         return plain
     return replayed if timings["replayed"].seconds * (1 + (price or 0)) < timings["plain"].seconds else plain
+
+
+class Pace(NamedTuple):
+    seconds: float  # until the device is idle
+    host_seconds: float  # until the call returns
+
+    @staticmethod
+    def of(call: Callable[[], object], device: Device, seconds: float) -> Pace:
+        busy = []
+
+        def timed() -> None:
+            start = time.perf_counter()
+            call()
+            busy.append(time.perf_counter() - start)
+
+        return Pace(interleave({"call": timed}, device, seconds)["call"].seconds, statistics.median(busy))
 
 
 def may_wait_for_launches(seconds: float, steps: int) -> bool:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import statistics
-import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
@@ -24,6 +23,7 @@ from burnish.pipeline import peaks
 from burnish.pipeline.entrants import Entrant, Fault, autotuning
 from burnish.pipeline.entrants import baselines as baselines
 from burnish.pipeline.example import Batch, Example
+from burnish.pipeline.measure import Pace
 from burnish.pipeline.options import Options
 from burnish.pipeline.unpadding import Unpadding
 from burnish.runtime.graphs import held_bytes
@@ -37,7 +37,6 @@ UNAIDED, AIDED = "burnish without solutions", "burnish with solutions"
 UNREWRITTEN = "burnish without rewrites"  # for benchmarks; it cannot win
 _WARM_UP_CALLS = 3  # Inductor's CUDA graphs run once, record once, and only then replay
 _DRAWN_BATCHES = 2
-_SHARE_OF_HOST = 0.8  # that a step may count on: a training loop also loads data, and runs an optimiser
 _RACE_SECONDS = {"cpu": 1.0, "cuda": 0.3}
 
 
@@ -336,19 +335,11 @@ class Race:
         peak = peaks.peak_of(self._example, self.entrants[name].call) if name in self.entrants else None
         return None if peak is None else peak + self.entrants[name].pooled_bytes
 
-    def seconds_alone(self, name: str) -> float:
-        """Of a call in a loop that has other work for the host, too."""
+    def pace(self, name: str) -> Pace:
         if name not in self.entrants:
-            return math.inf
-        device, busy = self._example.device, []
-
-        def call() -> None:
-            start = time.perf_counter()
-            self._example.call(self.entrants[name].call)
-            busy.append(time.perf_counter() - start)
-
-        seconds = interleave({name: call}, device, _RACE_SECONDS[device.kind])[name].seconds
-        return max(seconds, statistics.median(busy) / _SHARE_OF_HOST)
+            return Pace(math.inf, math.inf)
+        call, device = partial(self._example.call, self.entrants[name].call), self._example.device
+        return Pace.of(call, device, _RACE_SECONDS[device.kind])
 
     def _pooled_bytes(self) -> int:
         """Once the pools of graphs that are gone have been given back."""

@@ -71,8 +71,7 @@ def _pooled(
 def _greatest(site: Site, x: Tensor, windows: Sequence[Window]) -> list[Tensor]:
     """The values and their places are two reductions, so that the one that goes unused costs nothing."""
     lowest, batch = identity("max", FLOAT), x.rank - len(windows)
-    # A longer gap could step over all of the input, and PyTorch then gives a place outside it.
-    require(all(window.gap <= extent.low for window, extent in zip(windows, x.shape[batch:], strict=True)))
+    _require_inside(windows, x.shape[batch:])
     counter = _counter(x.shape[batch:])
 
     def claim(at: Point, inside: Mask) -> State:
@@ -136,6 +135,7 @@ def _max_pool_gradient(
     spans = [(taps - 1) * apart + 1 for taps, _, _, apart in settings]
     counts = [-(-span // step) for span, (_, step, _, _) in zip(spans, settings, strict=True)]
     require(math.prod(counts) <= MOST_OVERLAPPING)
+    _require_inside([_sliding(*each) for each in settings], x.shape[batch:])
     counter = _counter(x.shape[batch:])
 
     def share(at: Point, earlier: Sequence[int]) -> Value:
@@ -152,6 +152,11 @@ def _max_pool_gradient(
         gathered = site.lowering.store(gathered, site.buffer)
         site.lowering.keep_last_apart()
     return gathered
+
+
+def _require_inside(windows: Sequence[Window], extents: Sequence[Index]) -> None:
+    """A longer gap could step over all of the input, and PyTorch then gives a place outside it."""
+    require(all(window.gap <= extent.low for window, extent in zip(windows, extents, strict=True)))
 
 
 def _counter(extents: Sequence[Index]) -> torch.dtype:

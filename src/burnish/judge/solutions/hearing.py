@@ -32,7 +32,17 @@ _LIKELY: dict[Check, str] = {
     "clock": "a timer that was tampered with",
     "time limit": "an endless loop, or a barrier that not all threads reach",
 }
-_STRIDES = "a backward that takes `grad_output` to be contiguous, which after a transpose or a sum it is not"
+# What the rest of a model may do to a backward pass: when it is right without that, and the likely bug.
+_AROUND_BACKWARD: dict[Probe, tuple[str, str]] = {
+    "strided": (
+        "the incoming gradients are contiguous",
+        "a backward that takes `grad_output` to be contiguous, which after a transpose or a sum it is not",
+    ),
+    "nested": (
+        "no other forward pass comes before its backward pass",
+        "values saved in a global or a workspace and not in `ctx`, so that a second use of the layer overwrites them",
+    ),
+}
 _MEMORY_FAULT = re.compile("segmentation|bus error|illegal|misaligned|corrupt|invalid pointer", re.IGNORECASE)
 
 
@@ -92,7 +102,9 @@ class Hearing:
                 self._require("poisoned")
             self.screen.learn(stage.results(self.entrant, expectation), expectation.results)
         if stage.is_backward:
-            self._try_strided_gradients()
+            self._try_around_backward("strided")
+        if stage.is_backward and not stage.has_state:  # which a second call would change
+            self._try_around_backward("nested")
 
     def try_draws(self) -> Verdict:
         """On a GPU the first draws arrive late, until one call was queued whole before they did."""
@@ -126,16 +138,16 @@ class Hearing:
                 raise Decided(verdict_on(fault)) from None
             raise self.reject(fault.check, f"it {fault.account}") from None
 
-    def _try_strided_gradients(self) -> None:
-        """Their layout is up to whatever follows the function, so no caller can see to it."""
+    def _try_around_backward(self, probe: Probe) -> None:
         try:
             with self.blaming():
-                self._require("strided", is_first=True)
+                self._require(probe, is_first=True)
         except Decided as decided:
             if not (finding := decided.verdict.finding):
                 raise
-            reason = f"{decided.verdict.reason} It is right when the incoming gradients are contiguous."
-            raise Decided(replace(decided.verdict, reason=reason, finding=replace(finding, likely=_STRIDES))) from None
+            otherwise, likely = _AROUND_BACKWARD[probe]
+            reason = f"{decided.verdict.reason} It is right when {otherwise}."
+            raise Decided(replace(decided.verdict, reason=reason, finding=replace(finding, likely=likely))) from None
 
     def _require(self, probe: Probe, is_first: bool = False) -> None:
         if not self._passes(probe, may_compile=is_first):

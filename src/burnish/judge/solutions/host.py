@@ -46,7 +46,8 @@ from burnish.judge.solutions.weights import Holdings, all_tensors
 #   banded    every tensor that it allocates starts as NaN, between guard bands
 #   late      the inputs arrive late on the stream, and the results are read on it at once
 #   strided   the incoming gradients of a backward pass are not contiguous
-Probe = Literal["timed", "moved", "kept", "poisoned", "banded", "late", "strided"]
+#   nested    another forward pass, on other values, comes before the backward pass
+Probe = Literal["timed", "moved", "kept", "poisoned", "banded", "late", "strided", "nested"]
 
 SHORT = 5e-3  # seconds; a call that takes less is rehearsed
 _REHEARSAL_SECONDS, _MOST_REHEARSALS, _REHEARSAL_BYTES = 1e-3, 20, 1 << 30
@@ -175,6 +176,9 @@ class Host:
         inputs = self._shared.remapped() if probe == "moved" else self._shared.tensors
         args, kwargs = self._setting.signature.filled(inputs)
         args = step.strided(args) if probe == "strided" else args
+        if probe == "nested":
+            others, _ = self._setting.signature.filled(list(map(step.reversed_copy, self._arguments(inputs))))
+            kwargs["meanwhile"] = others[:-1]
         with self._calling(), ExitStack() as probing:
             bands = probing.enter_context(Bands()) if probe == "banded" else None
             late = self._late_inputs(inputs) if probe == "late" else None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -30,10 +31,20 @@ class TrainingStep:
         return replace(self, weights=found)
 
     def run(
-        self, function: Function, args: Sequence[Any], kwargs: Mapping[str, Any], incoming: Mapping[str, Tensor]
+        self,
+        function: Function,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        incoming: Mapping[str, Tensor],
+        meanwhile: Sequence[Any] = (),
     ) -> outcome.Named:
+        """`meanwhile` has the `args` and `kwargs` of another forward pass, to come before this one goes back."""
         sources = self.sources(args, kwargs)
         returned = gradients.recorded(function, args, kwargs)
+        if meanwhile:
+            self.sources(*meanwhile)
+            with suppress(Exception):  # they may lie outside its domain
+                gradients.recorded(function, *meanwhile)
         starts = [
             (result, _fitted(incoming[INCOMING + path], result))
             for path, result in gradients.roots(returned).items()
@@ -57,6 +68,13 @@ def strided(arguments: Sequence[Any]) -> tuple[Any, ...]:
     """A step's arguments, with the same incoming gradients in another layout."""
     *rest, incoming = arguments
     return *rest, {name: memory.strided(tensor) for name, tensor in incoming.items()}
+
+
+def reversed_copy(tensor: Tensor) -> Tensor:
+    """Floats change places, so they stay within their bounds."""
+    dims = range(tensor.ndim) if tensor.is_floating_point() and tensor.itemsize > 1 else ()
+    memory.fill(twin := memory.blank(tensor), tensor.detach().flip(list(dims)))
+    return twin
 
 
 def _fitted(incoming: Tensor, result: Tensor) -> Tensor:
