@@ -8,10 +8,12 @@ from itertools import accumulate
 import torch
 
 from burnish.core.device import Device
+from burnish.core.garbage import not_collecting
 from burnish.judge import internals
 from burnish.runtime.arena import drop_idle_blocks
 
 
+@not_collecting()  # older garbage that went meanwhile would be taken off
 def peak_bytes(work: Callable[[], object], device: Device) -> int | None:
     """The most that it holds of PyTorch's allocator at once, results included. None while a profiler is running.
 
